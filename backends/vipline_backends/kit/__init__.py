@@ -1,0 +1,1 @@
+"""Netfilter code that several backends share."""

@@ -1,0 +1,150 @@
+"""The contract between the core and a backend, and how backends are found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from vipline.config.settings import Settings
+from vipline.errors import ConfigError, ViplineError
+from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
+
+ENTRY_POINT_GROUP = "vipline.backends"
+
+
+class Line(NamedTuple):
+    """One rule that a plan adds or removes, in the syntax of the backend's native tool."""
+
+    service: str | None  # None for a rule that Services share, or that belongs to none
+    sign: Literal["+", "-"]
+    text: str
+
+
+class Document(NamedTuple):
+    """Text that `command` loads from its standard input."""
+
+    name: str
+    command: str
+    text: str
+
+
+class WriteFailed(ViplineError):
+    """The kernel refused a plan, or a part of it. `culprits` are the frontends to blame, if known."""
+
+    def __init__(self, message: str, culprits: Collection[FrontendKey] = ()) -> None:
+        super().__init__(message)
+        self.culprits = culprits
+
+
+class Plan(ABC):
+    """The writes that lead from one state of the kernel to another. Making one writes nothing."""
+
+    @abstractmethod
+    def lines(self) -> Iterator[Line]:
+        """Every write, in an order that depends on the two states alone."""
+
+    def __bool__(self) -> bool:
+        return next(self.lines(), None) is not None
+
+
+class Snapshot(ABC):
+    """What a backend found of its own in the kernel."""
+
+    @abstractmethod
+    def frontend_keys(self) -> Iterable[FrontendKey]:
+        """The frontends that have rules, so that flows of one deleted while we were down can be ended."""
+
+
+SnapshotT = TypeVar("SnapshotT", bound=Snapshot)
+PlanT = TypeVar("PlanT", bound=Plan)
+
+
+class Backend(ABC, Generic[SnapshotT, PlanT]):
+    """Translates frontends into kernel state.
+
+    Methods may block. The core calls them one at a time, from one thread, which is in the network
+    namespace to be programmed. Start-up, drift repair and recovery are the same three steps: `read`,
+    `plan`, `apply`. Each `plan_changes` presumes that the plans before it were applied; after any failure
+    the core starts again from `read`.
+
+    The constructor, `unsupported`, `plan`, `plan_changes` and `render` need no privilege and never touch
+    the kernel. `check`, `read` and `drifted` only look.
+    """
+
+    # What this backend cannot do, one sentence each. Logged at start.
+    limits: ClassVar[Sequence[str]] = ()
+    # kube-proxy's default for node port addresses differs by mode: the node's own IPs, or every address.
+    node_ports_default_to_primary: ClassVar[bool] = False
+    offers_loopback_node_ports: ClassVar[bool] = False
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def unsupported(self, frontend: Frontend) -> str | None:
+        """Why this frontend cannot be served. The core reports it, and has it rejected instead."""
+        return None
+
+    def check(self) -> None:
+        """Raise `Unavailable` if this host cannot run the backend."""
+
+    def start(self) -> None:
+        """Set sysctls and open what is needed. Called once, after `check`, and only if writes will follow."""
+
+    def stop(self) -> None:
+        """Close all that was opened, with or without `start`. Rules that work without us stay in place."""
+
+    @abstractmethod
+    def read(self) -> SnapshotT: ...
+
+    @abstractmethod
+    def plan(self, wanted: Ruleset, held: SnapshotT | None) -> PlanT:
+        """The least that turns `held`, which it may consume, into `wanted`. None is an empty kernel."""
+
+    @abstractmethod
+    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> PlanT:
+        """The least that turns the last plan's result into `wanted`, at a cost that follows the change.
+
+        It must notice a change to `wanted.families` or `wanted.health_check_ports` by itself. It is also
+        called with no changes about twice a second, for work that time or the host brings about.
+        """
+
+    @abstractmethod
+    def apply(self, plan: PlanT) -> None:
+        """Execute the plan, or raise `WriteFailed`. Being killed midway must break no working frontend."""
+
+    def drifted(self) -> bool:
+        """Whether somebody else may have changed our state since `read`. Called about twice a second."""
+        return False
+
+    def flow_targets(self, frontend: Frontend) -> Collection[Endpoint]:
+        """Where conntrack may have a UDP flow to this frontend going. Other flows to it are ended."""
+        return frontend.serving
+
+    def render(self, wanted: Ruleset) -> Sequence[Document]:
+        """The whole ruleset, the same for the same frontends in any order."""
+        text = "".join(f"{line.text}\n" for line in self.plan(wanted, None).lines())
+        return [Document("rules", "", text)]
+
+    @abstractmethod
+    def cleanup(self) -> None:
+        """Remove all that this backend ever writes. Quick and silent if the host has none, or lacks it."""
+
+    def remove_kube_proxy(self) -> None:
+        """Remove what kube-proxy's mode of the same name left. Safe beside any running backend's rules."""
+
+
+AnyBackend = Backend[Any, Any]
+
+
+def backend_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def load_backend(name: str, settings: Settings) -> AnyBackend:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        backend: AnyBackend = entry.load()(settings)
+        return backend
+    raise ConfigError(f"unknown proxy mode {name!r}: choose from {', '.join(backend_names())}")

@@ -1,0 +1,1 @@
+"""What the core and the backends need from Linux itself."""

@@ -1,0 +1,145 @@
+"""Netlink with pre-packed messages.
+
+pyroute2 builds an object for every attribute, which makes loading or dumping a large table 100 times slower.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+NETLINK_ROUTE, NETLINK_NETFILTER, NETLINK_GENERIC = 0, 12, 16
+REQUEST, ACK, DUMP = 0x1, 0x4, 0x300
+REPLACE, EXCLUSIVE, CREATE = 0x100, 0x200, 0x400
+HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence number, port id
+
+_ATTRIBUTE = struct.Struct("=HH")
+_NESTED, _TYPE_MASK = 0x8000, 0x3FFF
+_ERROR, _DONE = 2, 3
+_SOL_NETLINK, _ADD_MEMBERSHIP, _CAP_ACK = 270, 1, 10
+_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
+_BUFFER_BYTES = 8 << 20
+_READ_BYTES = 1 << 16
+
+
+def attribute(kind: int, value: bytes) -> bytes:
+    return _ATTRIBUTE.pack(len(value) + 4, kind) + value + bytes(-len(value) % 4)
+
+
+def nested(kind: int, *children: bytes) -> bytes:
+    return attribute(kind | _NESTED, b"".join(children))
+
+
+def string(kind: int, text: str) -> bytes:
+    return attribute(kind, text.encode(errors="surrogateescape") + b"\0")
+
+
+def text_of(value: bytes) -> str:
+    return value.partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+def each_attribute(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    while offset + 4 <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        if length < 4:
+            return
+        yield kind & _TYPE_MASK, data[offset + 4 : offset + length]
+        offset += (length + 3) & ~3
+
+
+def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
+    return dict(each_attribute(data, offset))
+
+
+def message(kind: int, flags: int, payload: bytes, sequence: int = 0) -> bytes:
+    return HEADER.pack(HEADER.size + len(payload), kind, REQUEST | flags, sequence, 0) + payload
+
+
+def each_message(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the type, sequence number and payload of each message in a datagram."""
+    offset = 0
+    while offset + HEADER.size <= len(data):
+        length, kind, _, sequence, _ = HEADER.unpack_from(data, offset)
+        if length < HEADER.size:
+            return
+        yield kind, sequence, data[offset + HEADER.size : offset + length]
+        offset += (length + 3) & ~3
+
+
+def _error_number(payload: bytes) -> int:
+    return -int(struct.unpack_from("=i", payload)[0])
+
+
+class Netlink:
+    """A socket in the network namespace of the thread that opens it, subscribed to `groups`."""
+
+    def __init__(self, protocol: int, groups: Sequence[int] = ()) -> None:
+        self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        try:
+            self.socket.bind((0, 0))
+            self.socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
+            for forced, capped in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
+                try:
+                    self.socket.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_BYTES)
+                except PermissionError:  # in a user namespace
+                    self.socket.setsockopt(socket.SOL_SOCKET, capped, _BUFFER_BYTES)
+            for group in groups:
+                self.socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
+        except OSError:
+            self.socket.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    @property
+    def port_id(self) -> int:
+        return int(self.socket.getsockname()[0])
+
+    @property
+    def largest_write(self) -> int:
+        return self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) - 32
+
+    def request(self, kind: int, flags: int, payload: bytes) -> Iterator[bytes]:
+        """Yield the payload of each reply, or raise OSError. It must be read to its end."""
+        self.socket.send(message(kind, flags if flags & DUMP == DUMP else flags | ACK, payload))
+        while True:
+            for reply_kind, _, reply in each_message(self.socket.recv(_READ_BYTES)):
+                if reply_kind not in (_ERROR, _DONE):
+                    yield reply
+                elif number := _error_number(reply):
+                    raise OSError(number, os.strerror(number))
+                else:
+                    return
+
+    def write(self, messages: bytes) -> dict[int, int]:
+        """Send messages in one call, and return the errno of each that failed, by sequence number.
+
+        The kernel handles them during the call, so there are no acknowledgements to wait for.
+        """
+        self.socket.send(messages)
+        replies = (reply for reply in self.pending() if reply[0] == _ERROR)
+        return {sequence: number for _, sequence, payload in replies if (number := _error_number(payload))}
+
+    def pending(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the messages that are waiting. OSError(ENOBUFS), raised last, means that some were lost."""
+        overflow = None
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                try:
+                    yield from each_message(self.socket.recv(_READ_BYTES, socket.MSG_DONTWAIT))
+                except OSError as error:
+                    if error.errno != errno.ENOBUFS:
+                        raise
+                    overflow = error
+        if overflow:
+            raise overflow

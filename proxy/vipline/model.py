@@ -1,0 +1,158 @@
+"""What the core decides and every backend translates. Immutable values, with no trace of Kubernetes.
+
+Addresses are canonical text (see `vipline.addresses`), so they are safe inside a rule.
+Names are users' text: a backend must escape them.
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from vipline.addresses import Family, Network, host_port
+
+Protocol = Literal["tcp", "udp", "sctp"]
+PROTOCOL_NUMBERS: Mapping[Protocol, int] = {"tcp": 6, "udp": 17, "sctp": 132}
+PROTOCOL_NAMES: Mapping[int, Protocol] = {number: name for name, number in PROTOCOL_NUMBERS.items()}
+
+# The address in a node port's key. It stands for the host addresses in `FamilyRules.node_port_ranges`.
+NODE_PORT_ADDRESS: Mapping[Family, str] = {4: "0.0.0.0", 6: "::"}
+
+
+class Kind(StrEnum):
+    """A ClusterIP belongs to its Service whole: its other ports, in any protocol, are rejected.
+
+    An external or load-balancer address may be somebody else's too, so only its listed ports are ours.
+    """
+
+    CLUSTER_IP = "ClusterIP"
+    NODE_PORT = "NodePort"
+    EXTERNAL_IP = "ExternalIP"
+    LOAD_BALANCER = "LoadBalancer"
+
+
+class Origin(StrEnum):
+    """Tested in this order: it matches the pod detector; its source is an address of this host; the rest."""
+
+    POD = "pod"
+    NODE = "node"
+    OUTSIDE = "outside"
+
+
+class Endpoint(Struct, frozen=True, order=True, gc=False):
+    address: str
+    port: int
+
+    def __str__(self) -> str:
+        return host_port(self.address, self.port)
+
+
+class Affinity(Struct, frozen=True, gc=False):
+    """A client address stays with its endpoint until `seconds` pass without a new connection from it.
+
+    Outcomes of one family with the same `group` have the same endpoints, and share what they remember.
+    """
+
+    group: str
+    seconds: int
+
+
+class Forward(Struct, frozen=True, gc=False):
+    """Send the connection to one of `endpoints`: sorted, never empty, and of the frontend's family.
+
+    A connection whose source is the chosen endpoint (a hairpin) is masqueraded whatever `masquerade` says.
+    """
+
+    endpoints: tuple[Endpoint, ...]
+    masquerade: bool = False
+    affinity: Affinity | None = None
+
+
+class Block(StrEnum):
+    """For new connections only. REJECT answers with ICMP port unreachable, for TCP too."""
+
+    REJECT = "reject"
+    DROP = "drop"
+
+
+Outcome = Forward | Block
+
+
+class FrontendKey(NamedTuple):
+    address: str
+    protocol: Protocol
+    port: int
+
+    @property
+    def family(self) -> Family:
+        return 6 if ":" in self.address else 4
+
+    @property
+    def is_node_port(self) -> bool:
+        return self.address in ("0.0.0.0", "::")
+
+    def __str__(self) -> str:
+        return f"{host_port(self.address, self.port)}/{self.protocol}"
+
+
+class Frontend(Struct, frozen=True, gc=False):
+    """One address, protocol and port, and what becomes of a new connection to it.
+
+    A frontend with an address is matched before a node port. Pods and the node always get the same
+    endpoints, or the same block: they can differ in masquerade alone. A reject is for all three origins.
+    """
+
+    key: FrontendKey
+    kind: Kind
+    service: str  # namespace/name
+    port_name: str
+    pod: Outcome
+    node: Outcome
+    outside: Outcome
+    # Other sources are dropped, whatever their origin and outcome. None allows all; empty allows none.
+    allowed_sources: tuple[Network, ...] | None = None
+    # UDP only: a flow already under way may stay with any of these, even one that gets no new flows.
+    serving: tuple[Endpoint, ...] = ()
+
+    def outcome(self, origin: Origin) -> Outcome:
+        return self.pod if origin is Origin.POD else self.node if origin is Origin.NODE else self.outside
+
+
+class PodInterface(Struct, frozen=True):
+    """Traffic that arrives on this interface, or on any whose name starts with `name`, is from a pod."""
+
+    name: str  # letters, digits and "_.-" only
+    is_prefix: bool
+
+
+PodDetector = Network | PodInterface
+
+
+class FamilyRules(Struct, frozen=True):
+    """What holds for every frontend of one family."""
+
+    # Without one, nothing has the pod origin.
+    pod_detector: PodDetector | None = None
+    # Node ports answer on host addresses inside these (None: on all), but never on loopback ones...
+    node_port_ranges: tuple[Network, ...] | None = None
+    # ...unless this is set, which it is only for a backend that offers it.
+    loopback_node_ports: bool = False
+    # New connections to an address in these that is no frontend's and no ClusterIP are dropped.
+    service_cidrs: tuple[Network, ...] = ()
+
+
+class Ruleset(Struct, frozen=True):
+    """All that the kernel should hold. It has nothing of a family that is not in `families`."""
+
+    families: Mapping[Family, FamilyRules]
+    frontends: Mapping[FrontendKey, Frontend]
+    # TCP ports that the core listens on, for backends that open the host's firewall.
+    health_check_ports: frozenset[int] = frozenset()
+
+
+class Change(NamedTuple):
+    """One frontend, before and after. At most one side is None."""
+
+    old: Frontend | None
+    new: Frontend | None

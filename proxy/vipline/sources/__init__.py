@@ -1,0 +1,28 @@
+"""Where objects come from: the Kubernetes API, or manifest files."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from vipline.objects import Key, Object
+
+
+class Sink(Protocol):
+    """Takes objects, on the event loop's thread. Putting an object that is already there costs little."""
+
+    def put(self, obj: Object) -> None: ...
+
+    def delete(self, kind: type[Object], key: Key) -> None: ...
+
+    def replace(self, kind: type[Object], objects: Iterable[Object]) -> None:
+        """These are now all the objects of their kind."""
+
+
+class Source(Protocol):
+    async def load(self, sink: Sink) -> None:
+        """Deliver every object once, or soon raise `SourceError`."""
+
+    async def follow(self, sink: Sink, on_complete: Callable[[], None]) -> None:
+        """Deliver every object, call `on_complete`, then deliver changes until cancelled.
+
+        It rides out whatever can pass. It raises `SourceError` only for what an operator has to mend.
+        """
