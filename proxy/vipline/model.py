@@ -156,3 +156,20 @@ class Change(NamedTuple):
 
     old: Frontend | None
     new: Frontend | None
+
+
+class HealthCheck(Struct, frozen=True):
+    """What a Service's `healthCheckNodePort` answers."""
+
+    port: int
+    service: str  # namespace/name
+    # Distinct addresses of ready endpoints on this node, for each family that the Service has.
+    local_endpoints: Mapping[Family, int]
+
+
+class Problem(Struct, frozen=True, order=True):
+    """A part of a Service that is not served, and why."""
+
+    service: str  # namespace/name
+    kind: Literal["skipped", "conflict"]
+    message: str

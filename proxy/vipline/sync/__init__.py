@@ -1,0 +1,1 @@
+"""The loop that keeps the kernel equal to what the tracker calls for."""

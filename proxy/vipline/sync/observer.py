@@ -1,0 +1,47 @@
+"""How the rest of the program hears what the sync loop does."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from vipline.backend import Plan
+from vipline.model import Change, FrontendKey, HealthCheck, Ruleset
+
+
+class SyncReport(Struct, frozen=True):
+    """A sync that succeeded. It covers all that happened since the last one, failed attempts included."""
+
+    # Live: look at it during the call, and keep no part of it but the immutable frontends and families.
+    ruleset: Ruleset
+    changes: Sequence[Change]
+    # Only those that changed. None closes the port.
+    health_checks: Mapping[int, HealthCheck | None]
+    # The last-change-trigger-time annotations of the slices that changed, as they were written.
+    trigger_times: Sequence[str]
+    plan: Plan
+    seconds: float
+    # The kernel was read first: at start, after a failure, or because it may have drifted.
+    full: bool = False
+    # Somebody else had changed our state, and `plan` put it right.
+    repaired: bool = False
+    # In a full sync, the frontends that the kernel held and that nothing calls for.
+    removed: Sequence[FrontendKey] = ()
+
+
+class Observer:
+    """Called on the event loop, so every hook must be quick."""
+
+    async def run(self) -> None:
+        """Background work, from before the first list until it is cancelled. Not started by `--once`."""
+
+    def queued(self) -> None:
+        """An object changed, and a sync will follow."""
+
+    def synced(self, report: SyncReport) -> None:
+        pass
+
+    def failed(self, error: Exception, seconds: float) -> None:
+        """A sync failed, and will be tried again."""
+
+    async def finish(self) -> None:
+        """Complete what the last sync called for. Awaited by `--once` alone, before it exits."""
