@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from vipline.addresses import Family
 from vipline.backend import Plan
 from vipline.model import Change, FrontendKey, HealthCheck, Ruleset
 
@@ -42,6 +43,9 @@ class Observer:
 
     def failed(self, error: Exception, seconds: float) -> None:
         """A sync failed, and will be tried again."""
+
+    def flows_cleaned(self, family: Family, deleted: int, seconds: float) -> None:
+        """The conntrack table was searched for stale UDP flows."""
 
     async def finish(self) -> None:
         """Complete what the last sync called for. Awaited by `--once` alone, before it exits."""
