@@ -6,6 +6,7 @@ Names are users' text: a backend must escape them.
 
 from collections.abc import Mapping
 from enum import StrEnum
+from ipaddress import ip_address
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -141,6 +142,12 @@ class FamilyRules(Struct, frozen=True):
     # New connections to an address in these that is no frontend's and no ClusterIP are dropped.
     service_cidrs: tuple[Network, ...] = ()
 
+    def has_node_ports_on(self, host_address: str) -> bool:
+        address = ip_address(host_address)
+        if address.is_loopback and not self.loopback_node_ports:
+            return False
+        return self.node_port_ranges is None or any(address in network for network in self.node_port_ranges)
+
 
 class Ruleset(Struct, frozen=True):
     """All that the kernel should hold. It has nothing of a family that is not in `families`."""
@@ -156,6 +163,12 @@ class Change(NamedTuple):
 
     old: Frontend | None
     new: Frontend | None
+
+    @property
+    def key(self) -> FrontendKey:
+        frontend = self.new or self.old
+        assert frontend
+        return frontend.key
 
 
 class HealthCheck(Struct, frozen=True):

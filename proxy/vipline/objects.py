@@ -17,7 +17,6 @@ class Metadata(Slim, frozen=True):
     name: str
     namespace: str | None = None
     uid: str | None = None
-    resource_version: str | None = None
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 
@@ -26,7 +25,6 @@ class ProxyLabels(Slim, frozen=True):
     service_name: str | None = field(default=None, name="kubernetes.io/service-name")
     proxy_name: str | UnsetType | None = field(default=UNSET, name="service.kubernetes.io/service-proxy-name")
     headless: str | UnsetType | None = field(default=UNSET, name="service.kubernetes.io/headless")
-    skip_mirror: str | None = field(default=None, name="endpointslice.kubernetes.io/skip-mirror")
 
 
 class ProxyAnnotations(Slim, frozen=True):

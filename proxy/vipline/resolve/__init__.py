@@ -1,0 +1,1 @@
+"""Traffic policy, decided once: from Kubernetes objects to the frontends that backends translate."""

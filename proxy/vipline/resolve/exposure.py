@@ -1,0 +1,86 @@
+"""Where a Service can be reached, and by whom."""
+
+from collections.abc import Iterable
+from ipaddress import ip_address, ip_network
+
+from msgspec import Struct
+
+from vipline.addresses import Family, Network, family_of, merge_networks, parse_address, parse_network
+from vipline.objects import Service, ServiceSpec
+from vipline.resolve.candidates import is_unroutable
+from vipline.resolve.node import NodeView
+
+
+class Exposure(Struct, frozen=True, gc=False):
+    """One family's addresses."""
+
+    family: Family
+    cluster_ip: str
+    external_ips: list[str]
+    load_balancer_ips: list[str]
+    load_balancer_sources: tuple[Network, ...] | None
+
+
+def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: list[str]) -> list[Exposure]:
+    cluster_texts = spec.cluster_ips or ((spec.cluster_ip,) if spec.cluster_ip else ())
+    if (
+        not service.metadata.is_for_us
+        or spec.type == "ExternalName"
+        or "None" in (spec.cluster_ip, *cluster_texts)
+    ):
+        return []
+    if not cluster_texts:
+        complaints.append("it has no clusterIP yet")
+    external = _addresses("externalIP", spec.external_ips, complaints) if spec.external_ips else []
+    balanced = _addresses("load-balancer IP", _ingress_texts(service), complaints) if service.status else []
+    found: dict[Family, Exposure] = {}
+    for cluster_ip in _addresses("clusterIP", cluster_texts, complaints):
+        family = family_of(cluster_ip)
+        if family not in node.families:
+            complaints.append(f"clusterIP {cluster_ip} is not served: this host has no IPv{family}")
+        elif family not in found:
+            ours = [address for address in balanced if family_of(address) == family]
+            found[family] = Exposure(
+                family,
+                cluster_ip,
+                [address for address in external if family_of(address) == family],
+                ours,
+                _allowed_sources(spec, family, ours, node, complaints) if ours else None,
+            )
+    return list(found.values())
+
+
+def _ingress_texts(service: Service) -> list[str]:
+    balancer = service.status.load_balancer if service.status else None
+    return [
+        entry.ip for entry in (balancer and balancer.ingress) or () if entry.ip and entry.ip_mode != "Proxy"
+    ]
+
+
+def _addresses(what: str, texts: Iterable[str], complaints: list[str]) -> list[str]:
+    addresses = []
+    for text in texts:
+        address = parse_address(text)
+        if address is None or is_unroutable(address):
+            complaints.append(f"{what} {text!r} is not a usable address")
+        else:
+            addresses.append(address)
+    return addresses
+
+
+def _allowed_sources(
+    spec: ServiceSpec, family: Family, addresses: list[str], node: NodeView, complaints: list[str]
+) -> tuple[Network, ...] | None:
+    parsed = {text: parse_network(text) for text in spec.load_balancer_source_ranges or ()}
+    broken = [text for text, network in parsed.items() if network is None]
+    complaints += (f"source range {text!r} is not a CIDR, and lets nobody in" for text in broken)
+    ranges = merge_networks(filter(None, parsed.values()), family)
+    if not ranges:
+        # A broken range may have been meant for this family, so its frontends must not fall open.
+        return () if broken else None
+    if ranges[0].prefixlen == 0:
+        return None
+    if family in node.addresses and any(ip_address(node.addresses[family]) in network for network in ranges):
+        # A host that holds the load balancer's address uses it as the source of its own connections.
+        return merge_networks([*ranges, *map(ip_network, addresses)], family)
+    return ranges

@@ -1,0 +1,129 @@
+"""What this node and its settings contribute to every decision."""
+
+from collections.abc import Iterable, Mapping
+from ipaddress import ip_address, ip_network
+
+from msgspec import Struct
+
+from vipline.addresses import (
+    FAMILIES,
+    Family,
+    Network,
+    family_of,
+    merge_networks,
+    parse_address,
+    parse_network,
+)
+from vipline.config.settings import Settings
+from vipline.model import FamilyRules, PodDetector, PodInterface
+from vipline.objects import Node, ServiceCIDR
+
+_LOOPBACK = ip_address("127.0.0.1")
+
+
+class Platform(Struct, frozen=True):
+    """What the host and the backend offer."""
+
+    families: tuple[Family, ...] = FAMILIES
+    node_ports_default_to_primary: bool = False
+    offers_loopback_node_ports: bool = False
+
+
+class NodeView(Struct, frozen=True):
+    """When this changes, every Service is resolved again."""
+
+    name: str
+    zone: str | None
+    addresses: Mapping[Family, str]
+    families: tuple[Family, ...]
+    detects_pods: frozenset[Family]
+    masquerade_all: bool
+    obeys_node_hints: bool
+
+
+def zone_of(node: Node | None) -> str | None:
+    return (node.metadata.labels or {}).get("topology.kubernetes.io/zone") or None if node else None
+
+
+def is_being_removed(node: Node) -> bool:
+    taints = node.spec.taints or () if node.spec else ()
+    return bool(node.metadata.deletion_timestamp) or any(
+        taint.key == "ToBeDeletedByClusterAutoscaler" for taint in taints
+    )
+
+
+def view_node(settings: Settings, platform: Platform, node: Node | None) -> NodeView:
+    return NodeView(
+        name=settings.node_name,
+        zone=zone_of(node),
+        addresses=_node_addresses(settings, node),
+        families=platform.families,
+        detects_pods=frozenset(f for f in platform.families if _pod_detector(settings, node, f)),
+        masquerade_all=settings.masquerade_all,
+        obeys_node_hints=dict(settings.feature_gates).get("PreferSameTrafficDistribution", True),
+    )
+
+
+def family_rules(
+    settings: Settings, platform: Platform, node: Node | None, service_cidrs: Iterable[ServiceCIDR]
+) -> dict[Family, FamilyRules]:
+    service_ranges = _networks(text for cidr in service_cidrs if cidr.spec for text in cidr.spec.cidrs or ())
+    rules = {}
+    for family in platform.families:
+        ranges = _node_port_ranges(settings, platform, node, family)
+        loopback = (
+            family == 4 and platform.offers_loopback_node_ports and settings.iptables_localhost_node_ports
+        )
+        rules[family] = FamilyRules(
+            pod_detector=_pod_detector(settings, node, family),
+            node_port_ranges=ranges,
+            loopback_node_ports=loopback and (ranges is None or any(map(_covers_loopback, ranges))),
+            service_cidrs=merge_networks(service_ranges, family),
+        )
+    return rules
+
+
+def _covers_loopback(network: Network) -> bool:
+    return _LOOPBACK in network or network.network_address.is_loopback
+
+
+def _networks(texts: Iterable[str]) -> list[Network]:
+    return [network for text in texts if (network := parse_network(text))]
+
+
+def _node_addresses(settings: Settings, node: Node | None) -> dict[Family, str]:
+    """The first address of each family: the bind address, then InternalIPs, then ExternalIPs."""
+    listed = node.status.addresses or () if node and node.status else ()
+    texts = [
+        entry.address or "" for kind in ("InternalIP", "ExternalIP") for entry in listed if entry.type == kind
+    ]
+    addresses: dict[Family, str] = {}
+    for text in (settings.bind_address, *texts):
+        if (address := parse_address(text)) and not ip_address(address).is_unspecified:
+            addresses.setdefault(family_of(address), address)
+    return addresses
+
+
+def _pod_detector(settings: Settings, node: Node | None, family: Family) -> PodDetector | None:
+    networks: Iterable[Network] = settings.cluster_cidrs
+    match settings.detect_local_mode:
+        case "BridgeInterface":
+            return PodInterface(settings.pod_bridge_interface, is_prefix=False)
+        case "InterfaceNamePrefix":
+            return PodInterface(settings.pod_interface_name_prefix, is_prefix=True)
+        case "NodeCIDR":
+            networks = (
+                _networks(node.spec.pod_cidrs or [node.spec.pod_cidr or ""]) if node and node.spec else ()
+            )
+    return next((network for network in networks if network.version == family), None)
+
+
+def _node_port_ranges(
+    settings: Settings, platform: Platform, node: Node | None, family: Family
+) -> tuple[Network, ...] | None:
+    wanted = settings.node_port_addresses
+    if wanted == "primary" or (not wanted and platform.node_ports_default_to_primary):
+        addresses = _node_addresses(settings, node).values()
+        wanted = tuple(ip_network(address) for address in addresses if not ip_address(address).is_loopback)
+    ranges = merge_networks(wanted, family)
+    return ranges if ranges and ranges[0].prefixlen else None

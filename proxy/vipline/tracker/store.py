@@ -1,0 +1,106 @@
+"""The objects, joined by Service. Each write notes the Services that it may affect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vipline.objects import (
+    Endpoints,
+    EndpointSlice,
+    Key,
+    Node,
+    Object,
+    Pod,
+    Service,
+    ServiceCIDR,
+    ServiceSpec,
+)
+from vipline.resolve.candidates import referenced_pod
+from vipline.resolve.derived import slices_of_endpoints, slices_of_pods
+from vipline.resolve.node import zone_of
+from vipline.tracker.index import Index
+from vipline.tracker.pods import PodJoin
+
+
+def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
+    """The Service that the label names, whether or not it exists."""
+    if piece and piece.metadata.labels and piece.metadata.labels.service_name and piece.metadata.is_for_us:
+        return key[0], piece.metadata.labels.service_name
+    return None
+
+
+class Store:
+    def __init__(self) -> None:
+        self._pod_join = PodJoin()
+        self.services: dict[Key, Service] = {}
+        self.slices: dict[Key, EndpointSlice] = {}
+        self.endpoints: dict[Key, Endpoints] = {}
+        self.pods = self._pod_join.pods
+        self.nodes: dict[Key, Node] = {}
+        self.service_cidrs: dict[Key, ServiceCIDR] = {}
+        self.by_kind: dict[type[Object], dict[Key, Any]] = {
+            Service: self.services,
+            EndpointSlice: self.slices,
+            Endpoints: self.endpoints,
+            Pod: self.pods,
+            Node: self.nodes,
+            ServiceCIDR: self.service_cidrs,
+        }
+        self.dirty: set[Key] = set()
+        self._slices_by_owner: Index[Key, Key] = Index()
+        self._zones: dict[str, str] = {}
+        self._zone_users: set[Key] = set()
+        # Most proxies never see a Pod, and so never pay for the indexes.
+        self._joins_pods = False
+
+    def write(self, kind: type[Object], key: Key, new: Any) -> bool:
+        """Store an object, or remove it if `new` is None. Returns whether that changed anything."""
+        objects = self.by_kind[kind]
+        old = objects.get(key)
+        if old == new:
+            return False
+        if new is None:
+            del objects[key]
+        else:
+            objects[key] = new
+        if kind is EndpointSlice:
+            self._move_slice(key, owner_of(key, old), owner_of(key, new))
+        elif kind is Service or kind is Endpoints:
+            self.dirty.add(key)
+        elif kind is Pod:
+            if not self._joins_pods:
+                self._joins_pods = True
+                self.dirty.update(self.services)
+            self.dirty.update(self._pod_join.update(key, old, new))
+        elif kind is Node and zone_of(old) != zone_of(new):
+            self._zones.pop(key[1], None)
+            if zone := zone_of(new):
+                self._zones[key[1]] = zone
+            self.dirty |= self._zone_users
+        return True
+
+    def _move_slice(self, key: Key, old_owner: Key | None, new_owner: Key | None) -> None:
+        if old_owner:
+            self._slices_by_owner.discard(old_owner, key)
+            self.dirty.add(old_owner)
+        if new_owner:
+            self._slices_by_owner.add(new_owner, key)
+            self.dirty.add(new_owner)
+
+    def join(self, key: Key) -> Sequence[EndpointSlice]:
+        """A Service's slices, or failing that its Endpoints, or failing that its Pods."""
+        service = self.services.get(key)
+        slices = [self.slices[name] for name in self._slices_by_owner[key]] if service else []
+        takes_pods = not slices and key not in self.endpoints
+        if service and not slices and not takes_pods:
+            slices = list(slices_of_endpoints(self.endpoints[key]))
+        if not self._joins_pods:
+            return slices
+
+        spec = service.spec if service and service.spec and takes_pods else ServiceSpec()
+        selected = self._pod_join.select(key, spec.selector)
+        named = (
+            referenced_pod(listed.target_ref, key[0]) for piece in slices for listed in piece.endpoints or ()
+        )
+        self._pod_join.refer(key, filter(None, named))
+        (self._zone_users.add if spec.traffic_distribution else self._zone_users.discard)(key)
+        return list(slices_of_pods(service, selected, self._zones)) if service and selected else slices

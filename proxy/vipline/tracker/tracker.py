@@ -1,0 +1,218 @@
+"""From a stream of objects to the frontends that changed."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vipline.addresses import Family
+from vipline.config.settings import Settings
+from vipline.model import Block, Change, Frontend, FrontendKey, HealthCheck, Kind, Problem, Ruleset
+from vipline.objects import EndpointSlice, Key, Node, Object, ServiceCIDR, key_of
+from vipline.resolve.node import Platform, family_rules, is_being_removed, view_node
+from vipline.resolve.service import Grounds, Resolution, resolve
+from vipline.tracker.claims import Claims
+from vipline.tracker.store import Store
+
+_NOTHING = Resolution()
+_MOST_TRIGGER_TIMES = 10_000
+
+
+class Delta(Struct, frozen=True):
+    changes: Sequence[Change]
+    health_checks: Mapping[int, HealthCheck | None]
+    new_problems: Sequence[Problem]
+    trigger_times: Sequence[tuple[Family, str]]
+
+
+class Tracker:
+    """A source's `Sink`. What it hands out depends on the objects that it holds, not on their history.
+
+    `ruleset` changes only in `collect`, so another thread may read it between two calls.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        platform: Platform,
+        unsupported: Callable[[Frontend], str | None] = lambda _: None,
+    ) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.event_counts: Counter[str] = Counter()
+        self.pending_counts: Counter[str] = Counter()
+        self._settings, self._platform, self._unsupported = settings, platform, unsupported
+        self._store = Store()
+        self._node_key = ("", settings.node_name)
+        self._resolutions: dict[Key, Resolution] = {}
+        self._frontends: Claims[FrontendKey, Frontend] = Claims(self._rank)
+        self._health_checks: Claims[int, HealthCheck] = Claims(self._rank)
+        self._problems: dict[Hashable, list[Problem]] = {}
+        self._new_problems: list[Problem] = []
+        self._refused: dict[FrontendKey, tuple[Frontend, str]] = {}
+        self._trigger_times: list[tuple[Family, str]] = []
+        self._view = view_node(settings, platform, None)
+        self._families = family_rules(settings, platform, None, ())
+        self.ruleset = Ruleset(self._families, self._frontends.winners)
+
+    def put(self, obj: Object) -> None:
+        if self._write(type(obj), key_of(obj), obj) and isinstance(obj, EndpointSlice):
+            time = obj.metadata.annotations.trigger_time if obj.metadata.annotations else None
+            if time and len(self._trigger_times) < _MOST_TRIGGER_TIMES:
+                self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))
+
+    def delete(self, kind: type[Object], key: Key) -> None:
+        self._write(kind, key, None)
+
+    def replace(self, kind: type[Object], objects: Iterable[Object], keep: Collection[Key] = ()) -> None:
+        missing = set(self._store.by_kind[kind]).difference(keep)
+        for obj in objects:
+            key = key_of(obj)
+            missing.discard(key)
+            self._write(kind, key, obj)
+        for key in missing:
+            self._write(kind, key, None)
+
+    def _write(self, kind: type[Object], key: Key, obj: Object | None) -> bool:
+        self.event_counts[kind.kind] += 1
+        if not self._store.write(kind, key, obj):
+            return False
+        self.pending_counts[kind.kind] += 1
+        if kind is ServiceCIDR or (kind is Node and key == self._node_key):
+            self._look_at_node()
+        self.on_change()
+        return True
+
+    def set_platform(self, platform: Platform) -> None:
+        if platform != self._platform:
+            self._platform = platform
+            self._look_at_node()
+            self.on_change()
+
+    def _look_at_node(self) -> None:
+        self._families = family_rules(
+            self._settings, self._platform, self.node, self._store.service_cidrs.values()
+        )
+        view = view_node(self._settings, self._platform, self.node)
+        if view != self._view:
+            self._view = view
+            self._store.dirty.update(self._store.services)
+
+    def refuse(self, keys: Iterable[FrontendKey], reason: str) -> None:
+        """Leave out frontends that the kernel will not take, until they change or are forgiven."""
+        for key in keys:
+            if frontend := self._frontends.winners.get(key):
+                self._refused[key] = frontend, reason
+                self._store.dirty.add(_service_key(frontend.service))
+
+    def forgive(self) -> None:
+        self._store.dirty.update(_service_key(frontend.service) for frontend, _ in self._refused.values())
+        if self._refused:
+            self._refused.clear()
+            self.on_change()
+
+    def resolve_some(self, most: int) -> bool:
+        """Do a share of the work of `collect` ahead of it. Returns whether any is left."""
+        dirty = self._store.dirty
+        for _ in range(min(most, len(dirty))):
+            self._resolve(dirty.pop())
+        return bool(dirty)
+
+    def collect(self) -> Delta:
+        """All that changed since the last call."""
+        self.resolve_some(len(self._store.dirty))
+        self._store.dirty.clear()  # shrinks it
+        self.pending_counts.clear()
+        changes, health_checks = [], {}
+        for key, old, new, losers in self._frontends.settle():
+            self._report_losers(key, new, losers)
+            if old != new:
+                changes.append(Change(old, new))
+        for port, old_check, check, lost in self._health_checks.settle():
+            self._report_losers(port, check, lost)
+            if old_check != check:
+                health_checks[port] = check
+        ports = frozenset(self._health_checks.winners) if health_checks else self.ruleset.health_check_ports
+        self.ruleset = Ruleset(self._families, self._frontends.winners, ports)
+        delta = Delta(changes, health_checks, self._new_problems, self._trigger_times)
+        self._new_problems, self._trigger_times = [], []
+        return delta
+
+    def _resolve(self, key: Key) -> None:
+        service, slices = self._store.services.get(key), self._store.join(key)
+        old = self._resolutions.pop(key, _NOTHING)
+        new = self._servable(resolve(service, slices, self._view, self._store.pods)) if service else _NOTHING
+        if service:
+            self._resolutions[key] = new
+        for frontend in old.frontends:
+            self._frontends.withdraw(frontend.key, frontend)
+        for frontend in new.frontends:
+            self._frontends.claim(frontend.key, frontend)
+        if old.health_check:
+            self._health_checks.withdraw(old.health_check.port, old.health_check)
+        if new.health_check:
+            self._health_checks.claim(new.health_check.port, new.health_check)
+        if old.complaints or new.complaints:
+            self._report(key, [Problem("/".join(key), "skipped", message) for message in new.complaints])
+
+    def _servable(self, resolution: Resolution) -> Resolution:
+        frontends, complaints = [], []
+        for frontend in resolution.frontends:
+            if reason := self._unsupported(frontend):
+                complaints.append(f"{frontend.key} is rejected: {reason}")
+                frontend = replace(
+                    frontend, pod=Block.REJECT, node=Block.REJECT, outside=Block.REJECT, serving=()
+                )
+            if (refusal := self._refused.get(frontend.key)) and refusal[0] == frontend:
+                complaints.append(f"{frontend.key} is left out: {refusal[1]}")
+            else:
+                frontends.append(frontend)
+        if not complaints:
+            return resolution
+        return Resolution(tuple(frontends), resolution.health_check, (*resolution.complaints, *complaints))
+
+    def _rank(self, claim: Frontend | HealthCheck) -> tuple[bool, str, str]:
+        service = self._store.services.get(_service_key(claim.service))
+        owns_address = isinstance(claim, Frontend) and claim.kind is Kind.CLUSTER_IP
+        # RFC 3339 times in UTC sort as text. A Service without one has not been created yet, so is youngest.
+        return not owns_address, (service and service.metadata.creation_timestamp) or "~", claim.service
+
+    def _report_losers(self, key: FrontendKey | int, winner: Any, losers: Sequence[Any]) -> None:
+        if losers or key in self._problems:
+            what = f"health check port {key}" if isinstance(key, int) else key
+            self._report(
+                key, [Problem(it.service, "conflict", f"{what} belongs to {winner.service}") for it in losers]
+            )
+
+    def _report(self, subject: Hashable, problems: list[Problem]) -> None:
+        known = set(self._problems.pop(subject, ()))
+        self._new_problems += (problem for problem in problems if problem not in known)
+        if problems:
+            self._problems[subject] = problems
+
+    @property
+    def node(self) -> Node | None:
+        return self._store.nodes.get(self._node_key)
+
+    @property
+    def node_eligible(self) -> bool:
+        """Whether load balancers should send traffic here. Files need not describe the node."""
+        return not is_being_removed(self.node) if self.node else bool(self._settings.files)
+
+    def problems(self) -> list[Problem]:
+        return sorted(problem for problems in self._problems.values() for problem in problems)
+
+    def services(self) -> list[str]:
+        return sorted(map("/".join, self._store.services))
+
+    def grounds(self, service: str) -> dict[FrontendKey, Grounds]:
+        """The reasons behind a Service's frontends, from the very code that decides them."""
+        key, grounds = _service_key(service), dict[FrontendKey, Grounds]()
+        resolve(self._store.services[key], self._store.join(key), self._view, self._store.pods, grounds)
+        return grounds
+
+
+def _service_key(service: str) -> Key:
+    namespace, _, name = service.partition("/")
+    return namespace, name
