@@ -1,8 +1,9 @@
 """Where objects come from: the Kubernetes API, or manifest files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
+from vipline.config.settings import Settings
 from vipline.objects import Key, Object
 
 
@@ -13,8 +14,8 @@ class Sink(Protocol):
 
     def delete(self, kind: type[Object], key: Key) -> None: ...
 
-    def replace(self, kind: type[Object], objects: Iterable[Object]) -> None:
-        """These are now all the objects of their kind."""
+    def replace(self, kind: type[Object], objects: Iterable[Object], keep: Collection[Key] = ()) -> None:
+        """These are now all the objects of their kind, but for those in `keep`, which stay as they are."""
 
 
 class Source(Protocol):
@@ -26,3 +27,13 @@ class Source(Protocol):
 
         It rides out whatever can pass. It raises `SourceError` only for what an operator has to mend.
         """
+
+
+def open_source(settings: Settings) -> Source:
+    if settings.files:
+        from vipline.sources.files import FileSource
+
+        return FileSource(settings.files)
+    from vipline.sources.api import ApiSource
+
+    return ApiSource(settings)

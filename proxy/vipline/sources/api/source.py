@@ -1,0 +1,88 @@
+"""The resources that a proxy follows."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import msgspec
+
+from vipline.config.settings import Settings
+from vipline.objects import EndpointSlice, Node, Pod, Service, ServiceCIDR
+from vipline.sources import Sink
+from vipline.sources.api.client import Client
+from vipline.sources.api.kubeconfig import find_access
+from vipline.sources.api.reflector import FAILURES, Reflector, Resource, describe
+from vipline.tasks import task_group
+
+log = logging.getLogger(__name__)
+
+_FOR_US = {"labelSelector": "!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name"}
+# ServiceCIDRs only close unused addresses, so Services are not kept waiting for them.
+_OPTIONAL_SECONDS = 2.0
+
+
+def _resources(settings: Settings) -> list[Resource]:
+    name = settings.node_name.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
+    # The zones of other Nodes are needed only to give hints to Pods.
+    nodes = {} if settings.watch_pods else {"fieldSelector": f"metadata.name={name}"}
+    resources = [
+        Resource(Service, "/api/v1/services", _FOR_US),
+        Resource(EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", _FOR_US),
+        Resource(Node, "/api/v1/nodes", nodes),
+        Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", {}, "skip"),
+    ]
+    return [*resources, Resource(Pod, "/api/v1/pods", {}, "fail")] if settings.watch_pods else resources
+
+
+class ApiSource:
+    def __init__(self, settings: Settings) -> None:
+        self.client = Client(find_access(settings.kubeconfig, settings.master))
+        self._resources = _resources(settings)
+        self._node_name = settings.node_name
+
+    async def load(self, sink: Sink) -> None:
+        async with task_group() as tasks:
+            for resource in self._resources:
+                tasks.create_task(Reflector(self.client, resource, sink).list_once())
+
+    async def follow(self, sink: Sink, on_complete: Callable[[], None]) -> None:
+        await self.client.credentials.current()  # credentials that cannot even be loaded need an operator
+        reflectors = [(resource, Reflector(self.client, resource, sink)) for resource in self._resources]
+        async with task_group() as tasks:
+            for _, reflector in reflectors:
+                tasks.create_task(reflector.follow())
+            for resource, reflector in sorted(reflectors, key=lambda pair: pair[0].when_refused == "skip"):
+                try:
+                    async with asyncio.timeout(
+                        _OPTIONAL_SECONDS if resource.when_refused == "skip" else None
+                    ):
+                        await reflector.listed.wait()
+                except TimeoutError:
+                    log.warning("starting without %s", resource.path)
+            on_complete()
+
+    async def post_event(self, kind: str, reason: str, action: str, note: str, service: str = "") -> None:
+        """About a Service, or else this Node. Events are a courtesy: a failure is only logged."""
+        namespace, _, name = service.partition("/") if service else ("default", "", self._node_name)
+        subject = {"kind": "Service", "namespace": namespace} if service else {"kind": "Node", "uid": name}
+        event = {
+            "apiVersion": "events.k8s.io/v1",
+            "kind": "Event",
+            "metadata": {"name": f"{name[:200]}.{time.time_ns():x}", "namespace": namespace},
+            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "reportingController": "kube-proxy",
+            "reportingInstance": f"kube-proxy-{self._node_name}"[:128],
+            "regarding": {**subject, "name": name},
+            "type": kind,
+            "reason": reason,
+            "action": action,
+            "note": note[:1000],
+        }
+        path = f"/apis/events.k8s.io/v1/namespaces/{namespace}/events"
+        try:
+            async with self.client.request("POST", path, {}, msgspec.json.encode(event)):
+                log.debug("posted the Event %s", reason)
+        except FAILURES as error:
+            log.warning("cannot post the Event %s: %s", reason, describe(error))

@@ -1,0 +1,140 @@
+"""Comparing the files on disk with what was last read from them."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import stat
+import threading
+from collections.abc import Iterator, Sequence
+
+from vipline.errors import SourceError
+from vipline.objects import Object
+from vipline.sources.files.manifests import Found, Identity, describe, read_manifests
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_Signature = tuple[int, ...]
+
+
+def _signature(path: str) -> _Signature:
+    """Empty for a stream, which can be read only once."""
+    if path == "-" or not stat.S_ISREG((status := os.stat(path)).st_mode):
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_open_for_writing(path: str) -> bool:
+    """The kernel refuses a read lease on such a file. Where leases are not to be had, we cannot tell."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would end the process
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class Scanner:
+    def __init__(self, paths: Sequence[str], stop: threading.Event) -> None:
+        self.has_unfinished_files = False
+        self._paths, self._stop = paths, stop
+        self._listings: dict[str, list[str]] = {}
+        self._signatures: dict[str, _Signature] = {}
+        self._errors: dict[str, str] = {}
+        self._contents: dict[str, dict[Identity, Found]] = {}
+        self._definers: dict[Identity, list[str]] = {}  # the first is the one in use
+        self._duplicated: set[Identity] = set()
+
+    def folders(self) -> set[tuple[str, int]]:
+        """Those where a change may concern us, each with its inode, since a watch does not follow a swap."""
+        found = set()
+        for path in self._paths:
+            real = os.path.realpath(path)
+            for folder in os.path.dirname(os.path.abspath(path)), os.path.dirname(real), real:
+                if path != "-" and os.path.isdir(folder) and os.access(folder, os.R_OK):
+                    with contextlib.suppress(OSError):
+                        found.add((os.path.realpath(folder), os.stat(folder).st_ino))
+        return found
+
+    def scan(self) -> tuple[dict[Identity, Object | None], list[str]]:
+        """The objects that changed, and all that is wrong now. A broken file keeps its last good objects."""
+        errors: list[str] = []
+        touched: set[Identity] = set()
+        self.has_unfinished_files = False
+        files = dict.fromkeys(file for path in self._paths for file in self._files(path, errors))
+        for file in files:
+            if (objects := self._read_if_changed(file)) is not None:
+                touched |= self._adopt(file, objects)
+        # A file that is being renamed must not lose its objects while its new name cannot be read.
+        if not self.has_unfinished_files:
+            for file in (
+                self._signatures.keys() | self._errors.keys() | self._contents.keys()
+            ) - files.keys():
+                touched |= self._adopt(file, {})
+                for known in self._contents, self._signatures, self._errors:
+                    known.pop(file, None)
+        changes = {identity: self._current(identity) for identity in touched}
+        return changes, [
+            *errors,
+            *self._errors.values(),
+            *sorted(map(self._duplicate_error, self._duplicated)),
+        ]
+
+    def _files(self, path: str, errors: list[str]) -> Iterator[str]:
+        """A path that was given and is gone is an error, not a request to remove its Services."""
+        try:
+            if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
+                names = (
+                    name for name in sorted(os.listdir(path)) if name.endswith(_SUFFIXES) and name[0] != "."
+                )
+                self._listings[path] = [os.path.normpath(os.path.join(path, name)) for name in names]
+            else:
+                self._listings[path] = [os.path.normpath(path)]
+        except OSError as error:
+            errors.append(f"{path}: {error.strerror}")
+        yield from self._listings.get(path, ())
+
+    def _read_if_changed(self, file: str) -> dict[Identity, Found] | None:
+        try:
+            signature = _signature(file)
+            if self._signatures.get(file) == signature:
+                return None
+            if signature and _is_open_for_writing(file):
+                self.has_unfinished_files = True
+                raise SourceError(f"{file}: it is still being written")
+            self._signatures[file] = signature
+            objects = read_manifests(file, self._stop)
+            if signature and not signature[1] and self._contents.get(file):
+                raise SourceError(f"{file}: it is empty; to remove its objects, leave a comment in it")
+            if signature != _signature(file):
+                self.has_unfinished_files = True
+                raise SourceError(f"{file}: it is still being written")
+        except OSError as error:
+            self._errors[file] = f"{file}: {error.strerror}"
+            self._signatures.pop(file, None)
+        except SourceError as error:
+            self._errors[file] = str(error)
+        else:
+            self._errors.pop(file, None)
+            return objects
+        return None
+
+    def _adopt(self, file: str, objects: dict[Identity, Found]) -> set[Identity]:
+        before = self._contents.get(file, {})
+        self._contents[file] = objects
+        for identity in before.keys() ^ objects.keys():
+            definers = self._definers.setdefault(identity, [])
+            (definers.append if identity in objects else definers.remove)(file)
+            (self._duplicated.add if len(definers) > 1 else self._duplicated.discard)(identity)
+            if not definers:
+                del self._definers[identity]
+        edited = {it for it in before.keys() & objects.keys() if before[it].object != objects[it].object}
+        return edited | (before.keys() ^ objects.keys())
+
+    def _current(self, identity: Identity) -> Object | None:
+        definers = self._definers.get(identity)
+        return self._contents[definers[0]][identity].object if definers else None
+
+    def _duplicate_error(self, identity: Identity) -> str:
+        first, second = (self._contents[file][identity].where for file in self._definers[identity][:2])
+        return f"{second}: {describe(identity)} is already defined at {first}"
