@@ -1,0 +1,52 @@
+"""What every rule-based translation shares."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from vipline.model import Forward, Frontend, Origin, Outcome
+
+
+def outside_differs(frontend: Frontend) -> bool:
+    """Whether outside clients get other endpoints, or another block, than pods and the node."""
+    inner, outside = frontend.pod, frontend.outside
+    if isinstance(inner, Forward) and isinstance(outside, Forward):
+        return inner.affinity != outside.affinity or inner.endpoints != outside.endpoints
+    return inner is not outside
+
+
+def masquerades(outcome: Outcome) -> bool:
+    return isinstance(outcome, Forward) and outcome.masquerade
+
+
+def masquerade_tests(pod: bool, node: bool, outside: bool, detects_pods: bool) -> list[tuple[Origin, ...]]:
+    """The masqueraded origins, in as few groups as can be told by one rule each.
+
+    A group is every origin, one origin, or the node and outside together.
+    """
+    if node and outside and (pod or not detects_pods):
+        return [tuple(Origin)]
+    groups: list[tuple[Origin, ...]] = [(Origin.POD,)] if pod and detects_pods else []
+    others = (Origin.NODE,) * node + (Origin.OUTSIDE,) * outside
+    return [*groups, others] if others else groups
+
+
+def changed_rules(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[Literal["+", "-"], int]]:
+    """The places of the rules that leave a chain, then of those that join it. If they moved, all of them."""
+    if old == new:
+        return
+    kept = Counter(old) & Counter(new)
+
+    def split(rules: Sequence[str]) -> tuple[list[str], list[int]]:
+        left, staying, places = kept.copy(), [], []
+        for place, rule in enumerate(rules):
+            left[rule] -= 1
+            if left[rule] >= 0:
+                staying.append(rule)
+            else:
+                places.append(place)
+        return staying, places
+
+    (before, gone), (after, come) = split(old), split(new)
+    yield from (("-", place) for place in (gone if before == after else range(len(old))))
+    yield from (("+", place) for place in (come if before == after else range(len(new))))
