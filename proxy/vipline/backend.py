@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
+from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.errors import ConfigError, ViplineError
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
@@ -17,6 +18,15 @@ class Line(NamedTuple):
     service: str | None  # None for a rule that Services share, or that belongs to none
     sign: Literal["+", "-"]
     text: str
+
+
+class RuleCount(NamedTuple):
+    """For kube-proxy's metrics of iptables rules."""
+
+    family: Family
+    table: str
+    owned: int
+    written: int
 
 
 class Document(NamedTuple):
@@ -41,6 +51,9 @@ class Plan(ABC):
     @abstractmethod
     def lines(self) -> Iterator[Line]:
         """Every write, in an order that depends on the two states alone."""
+
+    def rule_counts(self) -> Iterable[RuleCount]:
+        return ()
 
     def __bool__(self) -> bool:
         return next(self.lines(), None) is not None
@@ -75,6 +88,8 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     # kube-proxy's default for node port addresses differs by mode: the node's own IPs, or every address.
     node_ports_default_to_primary: ClassVar[bool] = False
     offers_loopback_node_ports: ClassVar[bool] = False
+    # False if traffic flows only while the process runs.
+    outlives_process: ClassVar[bool] = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -86,8 +101,11 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     def check(self) -> None:
         """Raise `Unavailable` if this host cannot run the backend."""
 
+    def tune(self) -> None:
+        """Set sysctls. Called once, after `check`, and never by a command that only looks."""
+
     def start(self) -> None:
-        """Set sysctls and open what is needed. Called once, after `check`, and only if writes will follow."""
+        """Start what runs beside the rules. Called once, after `tune`, and only if writes will follow."""
 
     def stop(self) -> None:
         """Close all that was opened, with or without `start`. Rules that work without us stay in place."""

@@ -56,15 +56,14 @@ class FlowCleaner(Observer):
                 self._suspect(key)
             self._sweeper.frontends = frontends = live
         for change in report.changes:
-            touched = change.new or change.old
-            if touched is None or touched.key.protocol != "udp":
+            if change.key.protocol != "udp":
                 continue
-            if current := report.ruleset.frontends.get(touched.key):
-                frontends[touched.key] = current
+            if current := report.ruleset.frontends.get(change.key):
+                frontends[change.key] = current
             else:
-                frontends.pop(touched.key, None)
+                frontends.pop(change.key, None)
             if report.full or may_strand_flows(change, self._flow_targets):
-                self._suspect(touched.key)
+                self._suspect(change.key)
         if report.ruleset.families != self._sweeper.families:
             self._sweeper.families = dict(report.ruleset.families)
             self._wake.set()

@@ -1,7 +1,6 @@
 """Which UDP flows are stale. No I/O."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from ipaddress import ip_address
 from typing import NamedTuple
 
 from vipline.addresses import family_of, unpack
@@ -21,15 +20,8 @@ class HostAddresses(NamedTuple):
 
     def updated(self, present: Iterable[str], rules: FamilyRules | None) -> "HostAddresses":
         present = frozenset(present)
-        answering = {address for address in present if rules is not None and _answers(address, rules)}
+        answering = {address for address in present if rules is not None and rules.has_node_ports_on(address)}
         return HostAddresses(present, answering, self.answering - answering)
-
-
-def _answers(address: str, rules: FamilyRules) -> bool:
-    parsed = ip_address(address)
-    if parsed.is_loopback and not rules.loopback_node_ports:
-        return False
-    return rules.node_port_ranges is None or any(parsed in network for network in rules.node_port_ranges)
 
 
 def may_strand_flows(change: Change, flow_targets: FlowTargets) -> bool:

@@ -143,3 +143,13 @@ class Netlink:
                     overflow = error
         if overflow:
             raise overflow
+
+    def discard_pending(self) -> None:
+        while True:
+            try:
+                self.socket.recv(1, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise

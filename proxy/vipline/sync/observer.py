@@ -18,7 +18,7 @@ class SyncReport(Struct, frozen=True):
     # Only those that changed. None closes the port.
     health_checks: Mapping[int, HealthCheck | None]
     # The last-change-trigger-time annotations of the slices that changed, as they were written.
-    trigger_times: Sequence[str]
+    trigger_times: Sequence[tuple[Family, str]]
     plan: Plan
     seconds: float
     # The kernel was read first: at start, after a failure, or because it may have drifted.

@@ -1,0 +1,3 @@
+from vipline.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `vipline` command."""
+
+from vipline.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,39 @@
+"""The group of subcommands."""
+
+import click
+
+from vipline import __version__
+from vipline.cli import look, serve
+from vipline.cli.flags import CONTEXT
+
+
+@click.group(context_settings=CONTEXT)
+@click.version_option(__version__, message="vipline %(version)s")
+def vipline() -> None:
+    """A Service proxy for Linux: a drop-in replacement for kube-proxy.
+
+    \b
+    Try it, in throw-away network namespaces:
+      vipline demo
+
+    \b
+    Shell completion (or zsh_source, fish_source):
+      eval "$(_VIPLINE_COMPLETE=bash_source vipline)"
+    """
+
+
+for command in (
+    serve.run,
+    serve.cleanup,
+    serve.ready,
+    serve.demo,
+    look.diff,
+    look.render,
+    look.explain,
+    look.status,
+):
+    vipline.add_command(command)
+
+
+def main() -> None:
+    vipline(prog_name="vipline")

@@ -1,0 +1,102 @@
+"""`vipline run` as a process: signals, the OOM score, the garbage collector and the config file."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from vipline import proxy
+from vipline.cli.output import progress, show
+from vipline.config.settings import Settings
+from vipline.errors import ViplineError
+from vipline.report.plan import report_plan
+from vipline.sync.observer import Observer, SyncReport
+
+log = logging.getLogger(__name__)
+
+_CONFIG_CHECK_SECONDS = 1.0
+
+
+def serve(settings: Settings, output: str) -> None:
+    # Nearly all that we allocate lives long and has no cycles, so frequent collections only cause pauses.
+    gc.set_threshold(50_000, 20, 100)
+    observers: list[proxy.ObserverFactory] = [lambda *_: _Freezer()]
+    if settings.dry_run:
+        observers.append(lambda *_: _PlanPrinter(settings.mode, output))
+    elif not settings.once:
+        from vipline.monitoring.monitor import Monitor
+
+        _claim_resources(settings)
+        observers.append(partial(Monitor, settings))
+    if Path(settings.config).is_file():
+        observers.append(lambda *_: _ConfigWatcher(Path(settings.config)))
+    with progress("Syncing") if settings.once and not settings.dry_run else contextlib.nullcontext():
+        uvloop.run(_until_signalled(settings, observers))
+
+
+async def _until_signalled(settings: Settings, observers: list[proxy.ObserverFactory]) -> None:
+    running = asyncio.create_task(proxy.run(settings, observers))
+
+    def stop() -> None:
+        if not running.cancelling():  # a second signal must not cut the clean-up short
+            running.cancel()
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    try:
+        await running
+    except asyncio.CancelledError:
+        if settings.once:
+            raise ViplineError("stopped before the sync was complete") from None
+        log.info("stopped")
+
+
+def _claim_resources(settings: Settings) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        Path("/proc/self/oom_score_adj").write_text(str(settings.oom_score_adj))
+    except OSError as error:
+        log.info("the OOM score stays as it is: %s", error.strerror)
+
+
+class _Freezer(Observer):
+    """Hides what the first sync built from the collector, which would otherwise walk all of it now and then."""
+
+    _has_frozen = False
+
+    def synced(self, report: SyncReport) -> None:
+        if not self._has_frozen:
+            self._has_frozen = True
+            gc.freeze()
+
+
+class _PlanPrinter(Observer):
+    def __init__(self, mode: str, output: str) -> None:
+        self._mode, self._output = mode, output
+
+    def synced(self, report: SyncReport) -> None:
+        if report.full or report.plan:
+            show(report_plan(self._mode, report.plan), self._output, on_one_line=True)
+
+
+class _ConfigWatcher(Observer):
+    """Ends the process, for its supervisor to start it again. Content is compared, so any way of swapping counts."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._content = path, path.read_bytes()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_CONFIG_CHECK_SECONDS)
+            with contextlib.suppress(OSError):
+                if self._path.read_bytes() != self._content:
+                    raise ViplineError(
+                        f"{self._path} has changed: exiting, to be started with the new settings"
+                    )

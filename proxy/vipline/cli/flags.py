@@ -1,0 +1,121 @@
+"""Settings as flags, read the way Go programs read theirs."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from vipline import logs
+from vipline.config import values
+from vipline.config.load import load_settings
+from vipline.config.option import Option
+from vipline.config.settings import INERT_OPTIONS, OPTIONS, Settings
+from vipline.errors import ViplineError
+
+log = logging.getLogger(__name__)
+
+CONTEXT = {"help_option_names": ["-h", "--help"]}
+_SHORT = {"--filename": ["-f"], "--v": ["-v"]}
+_PREFIX = "setting_"
+
+
+class Switch(click.Option):
+    """`--name`, or `--name=false`. It never takes the next argument."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        return None if self.hidden else (self.opts[0], self.help or "")
+
+
+def switch(flag: str, help: str) -> Callable[[Any], Any]:
+    return click.option(flag, cls=Switch, type=bool, default=False, help=help)
+
+
+class Command(click.Command):
+    """Takes every setting, and shows those in `shown`. Its callback gets them as `settings`."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        shown: Iterable[str] = OPTIONS,
+        is_daemon: bool = False,
+        fails_with: int = 2,
+        **more: Any,
+    ) -> None:
+        super().__init__(*arguments, **{**more, "context_settings": CONTEXT})
+        self._is_daemon, self._fails_with = is_daemon, fails_with
+        for name, option in OPTIONS.items():
+            self.params += _parameters(option, hidden=name not in shown)
+        for option in INERT_OPTIONS:
+            self.params += _parameters(option, hidden=True)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        switches = {parameter.opts[0] for parameter in self.params if isinstance(parameter, Switch)}
+        spelled = []
+        for argument in args:
+            name, equals, value = argument.partition("=")
+            if name.startswith("--"):
+                name = name.replace("_", "-")
+                spelled.append(f"{name}=true" if name in switches and not equals else name + equals + value)
+            else:
+                spelled += [name, value] if equals and len(name) == 2 and name[0] == "-" else [argument]
+        try:
+            return super().parse_args(ctx, spelled)
+        except click.UsageError as error:
+            error.show()
+            ctx.exit(self._fails_with)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        given = {name: ctx.params.pop(name) for name in list(ctx.params) if name.startswith(_PREFIX)}
+        flags = {
+            "--" + name.removeprefix(_PREFIX).replace("_", "-"): value
+            for name, value in given.items()
+            if value not in (None, ())
+        }
+        logs.configure(flags.get("--logging-format", "text"))
+        try:
+            ctx.params["settings"] = self._settings(flags, ctx.obj or Settings.mode)
+            return super().invoke(ctx)
+        except ViplineError as error:
+            log.error("%s", error)
+            ctx.exit(self._fails_with)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+        except (click.exceptions.Exit, click.ClickException):
+            raise
+        except Exception:
+            # Left to Python, the status would be 1, which `diff` uses to report a difference.
+            log.exception("this is a bug in vipline: please report it")
+            ctx.exit(self._fails_with)
+
+    def _settings(self, flags: dict[str, Any], default_mode: str) -> Settings:
+        lists = {
+            flag: ",".join(it) for flag, it in flags.items() if isinstance(it, tuple) and flag != "--filename"
+        }
+        settings, warnings, ignored = load_settings(flags | lists, default_mode)
+        is_daemon = self._is_daemon and not settings.once
+        logs.configure(settings.logging_format, settings.verbosity, is_daemon=is_daemon)
+        for warning in warnings:
+            log.warning("%s", warning)
+        if ignored:
+            log.info("accepted, but without effect here: %s", ", ".join(ignored))
+        return settings
+
+
+def _parameters(option: Option, hidden: bool) -> list[click.Parameter]:
+    default = option.type.dump(option.default)
+    is_switch = option.type is values.BOOLEAN
+    return [
+        (Switch if is_switch else click.Option)(
+            [*_SHORT.get(flag, ()), flag, _PREFIX + flag[2:].replace("-", "_")],
+            type=click.Path(readable=False) if option.type.metavar == "PATH" else str,
+            metavar=option.type.metavar,
+            multiple=option.type.repeatable,
+            help=option.help
+            + (f" [default: {str(default).lower() if is_switch else default}]" if option.default else ""),
+            hidden=hidden,
+        )
+        for flag in dict.fromkeys(spelling.flag for spelling in option.spellings)
+        if flag
+    ]

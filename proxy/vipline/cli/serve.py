@@ -1,0 +1,115 @@
+"""The commands that program the kernel."""
+
+import click
+
+from vipline import __version__
+from vipline.cli.flags import Command, Switch, switch
+from vipline.cli.output import output_option, progress, write
+from vipline.config.settings import Settings
+from vipline.errors import ConfigError, ViplineError
+from vipline.kernel import instance, netns
+
+
+@click.command(cls=Command, is_daemon=True, fails_with=1)
+@switch("--cleanup", "Do as `vipline cleanup` does, and exit.")
+@switch("--init-only", "Set the sysctls, and exit.")
+@click.option(
+    "--write-config-to", type=click.Path(), help="Write the settings as a KubeProxyConfiguration, and exit."
+)
+@click.option("--version", cls=Switch, default="false", help="Print the version, and exit.")
+@output_option
+def run(
+    settings: Settings, cleanup: bool, init_only: bool, write_config_to: str | None, version: str, output: str
+) -> None:
+    """Follow the Services, and program the kernel.
+
+    It takes all of kube-proxy's flags. The rules stay in place when it exits.
+
+    \b
+    Examples:
+      sudo vipline run --kubeconfig kubeconfig --cluster-cidr 10.244.0.0/16
+      sudo vipline run -f manifests/ --dry-run
+    """
+    if version in ("true", "raw"):
+        write([f"vipline {__version__}\n"])
+    elif write_config_to:
+        _write_config(settings, write_config_to)
+    elif cleanup:
+        _clean(settings, keep_kube_proxy=False)
+    elif init_only:
+        from vipline.proxy import initialise
+
+        initialise(settings)
+    else:
+        from vipline.cli.daemon import serve
+
+        serve(settings, output)
+
+
+def _write_config(settings: Settings, path: str) -> None:
+    import yaml
+
+    from vipline.config.load import as_configuration
+
+    try:
+        with open(path, "w") as file:
+            yaml.safe_dump(as_configuration(settings), file)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def _clean(settings: Settings, keep_kube_proxy: bool) -> None:
+    from vipline.kernel.host import require_net_admin
+    from vipline.takeover import remove_rules
+
+    if settings.dry_run:
+        raise ConfigError("cleanup has no dry run")
+    with instance.lock(settings.netns), netns.inside(settings.netns), progress("Removing"):
+        require_net_admin()
+        failures = remove_rules(settings, keep_kube_proxy=keep_kube_proxy)
+    if failures:
+        raise ViplineError("; ".join(failures))
+
+
+@click.command(cls=Command, shown=("netns", "ipvs_exclude_cidrs"), fails_with=1)
+@switch("--keep-kube-proxy", "Leave kube-proxy's rules, as when going back to it.")
+def cleanup(settings: Settings, keep_kube_proxy: bool) -> None:
+    """Remove the rules of every mode, and kube-proxy's.
+
+    Other programs' rules stay, and so do sysctls.
+
+    \b
+    Example:
+      sudo vipline cleanup
+    """
+    _clean(settings, keep_kube_proxy)
+
+
+@click.command(cls=Command, shown=("netns",))
+def ready(settings: Settings) -> None:
+    """Succeed if a running proxy has its rules in.
+
+    It is for probes, and needs no privilege.
+
+    \b
+    Example:
+      until vipline ready; do sleep 1; done
+    """
+    is_ready = instance.is_ready(settings.netns)
+    write(["ready\n" if is_ready else "not ready\n"])
+    raise click.exceptions.Exit(not is_ready)
+
+
+@click.command(cls=Command, shown=("mode",), fails_with=1)
+def demo(settings: Settings) -> None:
+    """Watch it work, in throw-away network namespaces.
+
+    It needs no root where user namespaces are allowed, and leaves nothing behind.
+
+    \b
+    Example:
+      vipline demo
+    """
+    from vipline.demo import launch
+
+    launch(settings.mode)

@@ -1,0 +1,1 @@
+"""What probes, load balancers and Prometheus ask the proxy."""

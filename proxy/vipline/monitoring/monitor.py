@@ -1,0 +1,126 @@
+"""The health and metrics servers, and Kubernetes Events."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+
+from prometheus_client import generate_latest
+
+from vipline.addresses import Family
+from vipline.config.settings import Settings
+from vipline.config.values import BindAddress
+from vipline.errors import Unavailable
+from vipline.monitoring.configz import configz
+from vipline.monitoring.health import Health
+from vipline.monitoring.http import NOT_FOUND, Handler, Listeners, Reply
+from vipline.monitoring.metrics import Metrics
+from vipline.monitoring.node_ports import HealthCheckPorts
+from vipline.monitoring.readings import Readings
+from vipline.sources import Source
+from vipline.sources.api import ApiSource
+from vipline.sync.observer import Observer, SyncReport
+from vipline.tasks import task_group
+from vipline.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+_REBIND_SECONDS = 2.0
+_MOST_WAITING_EVENTS = 100
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Monitor(Observer):
+    def __init__(self, settings: Settings, source: Source, tracker: Tracker) -> None:
+        self._settings, self._tracker = settings, tracker
+        self._api = source if isinstance(source, ApiSource) else None
+        self._health = Health(settings.sync_period)
+        self._metrics = Metrics(settings.mode)
+        self._metrics.registry.register(
+            Readings(settings.mode, tracker, self._api.client if self._api else None)
+        )
+        self._ports = HealthCheckPorts(settings.netns, self._health, self._tell_of_health_check_port)
+        self._events: asyncio.Queue[tuple[str, str, str, str, str]] = asyncio.Queue(_MOST_WAITING_EVENTS)
+        self._has_synced = asyncio.Event()
+
+    def queued(self) -> None:
+        self._health.queued()
+        self._metrics.queued()
+
+    def synced(self, report: SyncReport) -> None:
+        self._has_synced.set()
+        self._health.synced(report.ruleset.families)
+        self._metrics.synced(report)
+        self._ports.synced(report)
+
+    def failed(self, error: Exception, seconds: float) -> None:
+        self._health.queued()
+        self._metrics.failed(error, seconds)
+
+    def flows_cleaned(self, family: Family, deleted: int, seconds: float) -> None:
+        self._metrics.flows_cleaned(family, deleted, seconds)
+
+    async def run(self) -> None:
+        settings = self._settings
+        self._event("Normal", "Starting", "StartKubeProxy", "")
+        with contextlib.closing(Listeners(settings.netns)) as listeners:
+            async with task_group() as tasks:
+                tasks.create_task(self._ports.run())
+                for address, handler, reason in (
+                    (settings.healthz_address, self._answer_health, "FailedToStartProxierHealthcheck"),
+                    (settings.metrics_address, self._answer_metrics, "FailedToStartMetricServer"),
+                ):
+                    if address:
+                        tasks.create_task(self._listen(listeners, address, handler, reason))
+                await self._has_synced.wait()  # by then the API server is known to answer
+                while self._api:
+                    await self._api.post_event(*await self._events.get())
+
+    async def _listen(
+        self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str
+    ) -> None:
+        has_complained = False
+        while True:
+            try:
+                return await listeners.open(address, handler, both_families=True)
+            except OSError as error:
+                message = f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
+                if self._settings.bind_address_hard_fail:
+                    raise Unavailable(message) from None
+                if not has_complained:
+                    log.error("%s; we keep trying", message)
+                    self._event("Warning", reason, "StartKubeProxy", message)
+            has_complained = True
+            await asyncio.sleep(_REBIND_SECONDS)
+
+    def _tell_of_health_check_port(self, service: str, message: str) -> None:
+        self._event("Warning", "FailedToStartServiceHealthcheck", "Listen", message, service)
+
+    def _event(self, kind: str, reason: str, action: str, note: str, service: str = "") -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            self._events.put_nowait((kind, reason, action, note, service))
+
+    def _answer_health(self, path: str) -> Reply:
+        if path == "/healthz":
+            reply, counter = self._health.reply(self._tracker.node_eligible), self._metrics.healthz
+        elif path == "/livez":
+            reply, counter = self._health.reply(None), self._metrics.livez
+        else:
+            return NOT_FOUND
+        counter.labels(str(reply.status)).inc()
+        return reply
+
+    def _answer_metrics(self, path: str) -> Reply:
+        match path:
+            case "/metrics":
+                return Reply(200, generate_latest(self._metrics.registry).decode(), _EXPOSITION)
+            case "/metrics/slis":
+                return Reply(200, "", _EXPOSITION)
+            case "/healthz":
+                return Reply(200, "ok")
+            case "/proxyMode":
+                return Reply(200, self._settings.mode)
+            case "/configz":
+                return Reply(200, json.dumps(configz(self._settings)), "application/json")
+        return NOT_FOUND

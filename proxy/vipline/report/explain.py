@@ -1,0 +1,231 @@
+"""What happens to a connection, and why. It reads the core's frontends and their grounds, and decides nothing."""
+
+from collections.abc import Iterator
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vipline.addresses import family_of, parse_address
+from vipline.errors import ConfigError
+from vipline.model import (
+    NODE_PORT_ADDRESS,
+    PROTOCOL_NUMBERS,
+    Block,
+    FamilyRules,
+    Forward,
+    Frontend,
+    FrontendKey,
+    Kind,
+    Origin,
+    PodInterface,
+)
+from vipline.report import Styled
+from vipline.resolve.service import Grounds
+from vipline.tracker import Tracker
+
+_ORIGIN_NAMES = {Origin.POD: "Pods", Origin.NODE: "this node", Origin.OUTSIDE: "outside"}
+_BASES = {
+    "node hints": "hinted for this node",
+    "zone hints": "hinted for this zone",
+    "terminating": "none is ready",
+}
+
+
+class Host(NamedTuple):
+    addresses: frozenset[str]
+    # The interface that the source's packets arrive on, if one was given.
+    source_interface: str | None
+
+
+class LeftOut(Struct):
+    endpoint: str
+    reason: str
+
+
+class Decision(Struct, rename="camel"):
+    origins: list[Origin]
+    action: str  # forward, reject or drop
+    reason: str | None = None
+    endpoints: list[str] = []
+    left_out: list[LeftOut] = []
+    masquerade: bool = False
+    # The endpoint that is the source itself, and so is masqueraded in any case.
+    hairpin: list[str] = []
+    affinity_seconds: int | None = None
+
+    def text(self) -> Iterator[Styled]:
+        how = [self.action, *(["with masquerade"] if self.masquerade else [])]
+        how += [f"sticky for {self.affinity_seconds} s"] if self.affinity_seconds else []
+        origins = (
+            "anywhere"
+            if len(self.origins) == len(Origin)
+            else " and ".join(map(_ORIGIN_NAMES.__getitem__, self.origins))
+        )
+        yield Styled(f"  From {origins}: {', '.join(how)}" + (f" ({self.reason})" if self.reason else ""))
+        for endpoint in self.endpoints:
+            yield Styled(
+                f"    + {endpoint}" + ("  hairpin, masqueraded" if endpoint in self.hairpin else ""), "green"
+            )
+        for left in self.left_out:
+            yield Styled(f"    - {left.endpoint}  {left.reason}", "dim")
+
+
+class Explained(Struct, rename="camel"):
+    frontend: str
+    decisions: list[Decision]
+    service: str | None = None
+    port_name: str | None = None
+    kind: Kind | None = None
+    policy: str | None = None
+    allowed_sources: list[str] | None = None
+
+    def text(self) -> Iterator[Styled]:
+        port = f", port {self.port_name}" if self.port_name else ""
+        owner = f"{self.kind} of Service {self.service}{port}" if self.service else "no Service's frontend"
+        yield Styled(f"{self.frontend}: {owner}", "bold")
+        if self.policy:
+            yield Styled(f"  {self.policy}")
+        if self.allowed_sources is not None:
+            yield Styled(f"  Sources allowed: {', '.join(self.allowed_sources) or 'none'}")
+        for decision in self.decisions:
+            yield from decision.text()
+
+
+class Explanation(Struct):
+    frontends: list[Explained]
+    problems: list[str]
+
+    def text(self) -> Iterator[Styled]:
+        for index, frontend in enumerate(self.frontends):
+            yield from [Styled("")] * bool(index)
+            yield from frontend.text()
+        if not self.frontends:
+            yield Styled(
+                "This Service has no frontend: it is headless, an ExternalName, another proxy's, or skipped."
+            )
+        yield from (Styled(f"Not served: {problem}", "yellow") for problem in self.problems)
+
+
+def parse_target(text: str) -> FrontendKey | str:
+    """A frontend, or else a Service's namespace/name."""
+    where, _, protocol = text.partition("/")
+    if ":" not in where and protocol:
+        return text
+    host, _, port = where.rpartition(":")
+    address = parse_address(host.removeprefix("[").removesuffix("]"))
+    known = [name for name in PROTOCOL_NUMBERS if name == (protocol.lower() or "tcp")]
+    if not (address and known and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+        raise ConfigError(
+            f"{text!r} is not ADDRESS:PORT[/PROTOCOL], like 10.96.0.10:53/udp, or NAMESPACE/SERVICE"
+        )
+    return FrontendKey(address, known[0], int(port))
+
+
+def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, host: Host) -> Explanation:
+    frontends = tracker.ruleset.frontends
+    if isinstance(target, str):
+        if target not in tracker.services():
+            raise ConfigError(f"there is no Service {target}: `vipline status` lists them")
+        service = target
+        found = [frontends[key] for key in sorted(frontends) if frontends[key].service == target]
+        found = [it for it in found if source is None or it.key.family == family_of(source)]
+    else:
+        if source and family_of(source) != target.family:
+            raise ConfigError(f"the source {source} and {target.address} are not of one family")
+        frontend = _match(tracker, target, host)
+        if frontend is None:
+            return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
+        service, found = frontend.service, [frontend]
+    grounds = tracker.grounds(service)
+    explained = [
+        _explain(it, grounds[it.key], tracker.ruleset.families[it.key.family], source, host) for it in found
+    ]
+    return Explanation(
+        explained, [problem.message for problem in tracker.problems() if problem.service == service]
+    )
+
+
+def _match(tracker: Tracker, key: FrontendKey, host: Host) -> Frontend | None:
+    frontends, rules = tracker.ruleset.frontends, tracker.ruleset.families.get(key.family)
+    if (
+        key not in frontends
+        and rules
+        and key.address in host.addresses
+        and rules.has_node_ports_on(key.address)
+    ):
+        key = key._replace(address=NODE_PORT_ADDRESS[key.family])
+    return frontends.get(key)
+
+
+def _unmatched(tracker: Tracker, key: FrontendKey, host: Host) -> Decision:
+    for frontend in tracker.ruleset.frontends.values():
+        if frontend.kind is Kind.CLUSTER_IP and frontend.key.address == key.address:
+            return Decision(list(Origin), Block.REJECT, f"Service {frontend.service} has no such port")
+    rules = tracker.ruleset.families.get(key.family) or FamilyRules()
+    if key.address not in host.addresses and any(
+        ip_address(key.address) in cidr for cidr in rules.service_cidrs
+    ):
+        return Decision(list(Origin), Block.DROP, "an unused address of a ServiceCIDR")
+    return Decision(list(Origin), "pass", "routed as if there were no proxy")
+
+
+def _origins(rules: FamilyRules, source: str | None, host: Host) -> list[Origin]:
+    detector = rules.pod_detector
+    if source is None:
+        return list(Origin)[detector is None :]
+    if isinstance(detector, PodInterface):
+        name = host.source_interface or ""
+        is_pod = name.startswith(detector.name) if detector.is_prefix else name == detector.name
+    else:
+        is_pod = detector is not None and ip_address(source) in detector
+    return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
+
+
+def _explain(
+    frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: str | None, host: Host
+) -> Explained:
+    decisions: list[Decision] = []
+    for origin in _origins(rules, source, host):
+        decision = _decide(frontend, grounds, origin, source)
+        if decisions and replace(decisions[-1], origins=[origin]) == decision:
+            decisions[-1].origins.append(origin)
+        else:
+            decisions.append(decision)
+    sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
+    return Explained(
+        str(frontend.key),
+        decisions,
+        frontend.service,
+        frontend.port_name,
+        frontend.kind,
+        grounds.policy,
+        sources,
+    )
+
+
+def _decide(frontend: Frontend, grounds: Grounds, origin: Origin, source: str | None) -> Decision:
+    allowed = frontend.allowed_sources
+    if source and allowed is not None and not any(ip_address(source) in network for network in allowed):
+        return Decision([origin], Block.DROP, f"{source} is outside loadBalancerSourceRanges")
+    outcome, pool = frontend.outcome(origin), grounds.pools[origin]
+    chosen = set(pool.endpoints)
+    left_out = [
+        LeftOut(str(it.endpoint), pool.reason_against(it))
+        for it in grounds.candidates
+        if it.endpoint not in chosen
+    ]
+    if not isinstance(outcome, Forward):
+        lack = "no endpoint on this node" if outcome is Block.DROP else "no endpoint is usable"
+        return Decision([origin], outcome, "this mode cannot serve it" if chosen else lack, left_out=left_out)
+    return Decision(
+        [origin],
+        "forward",
+        _BASES.get(pool.basis),
+        list(map(str, outcome.endpoints)),
+        left_out,
+        outcome.masquerade,
+        [str(endpoint) for endpoint in outcome.endpoints if endpoint.address == source],
+        outcome.affinity.seconds if outcome.affinity else None,
+    )

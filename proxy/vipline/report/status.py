@@ -1,0 +1,105 @@
+"""Every Service at a glance, and whether the kernel agrees."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from vipline.model import Forward, Frontend, Kind, Origin, Problem
+from vipline.report import Styled, plural
+from vipline.report.plan import PlanReport
+from vipline.tracker import Tracker
+
+
+class FrontendStatus(Struct):
+    frontend: str
+    kind: Kind
+    # Those that any origin can get.
+    endpoints: list[str]
+    actions: dict[Origin, str]
+
+    def summary(self) -> str:
+        blocked = {origin: action for origin, action in self.actions.items() if action != "forward"}
+        if not self.endpoints:
+            return f"0, {blocked[Origin.POD]}"
+        return ", ".join(
+            [str(len(self.endpoints)), *(f"{origin}: {action}" for origin, action in blocked.items())]
+        )
+
+
+class ServiceStatus(Struct):
+    service: str
+    frontends: list[FrontendStatus]
+    # None when the kernel could not be read.
+    agrees: bool | None
+
+
+class KernelStatus(Struct):
+    agrees: bool | None
+    detail: str
+
+
+class Status(Struct):
+    mode: str
+    services: list[ServiceStatus]
+    problems: list[Problem]
+    kernel: KernelStatus
+
+    def text(self) -> Iterator[Styled]:
+        rows = [(("SERVICE", "FRONTEND", "KIND", "ENDPOINTS"), "bold")]
+        for service in self.services:
+            style, mark = ("red", " *") if service.agrees is False else ("", "")
+            rows += [((service.service + mark, "-", "-", "-"), style or "dim")] * (not service.frontends)
+            for index, it in enumerate(service.frontends):
+                rows.append(
+                    (("" if index else service.service + mark, it.frontend, it.kind, it.summary()), style)
+                )
+        widths = [max(len(cells[column]) for cells, _ in rows) for column in range(4)]
+        for cells, style in rows:
+            yield Styled("  ".join(map(str.ljust, cells, widths)).rstrip(), style)
+        yield Styled("")
+        for problem in self.problems:
+            yield Styled(f"{problem.kind.capitalize()}: {problem.service}: {problem.message}", "yellow")
+        frontends = sum(len(service.frontends) for service in self.services)
+        yield Styled(
+            f"{plural(len(self.services), 'Service')}, {plural(frontends, 'frontend')}, {self.mode} mode."
+        )
+        yield Styled(self.kernel.detail, {True: "green", False: "red", None: "yellow"}[self.kernel.agrees])
+
+
+def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status:
+    """`plan` is what the kernel lacks, or the reason why it could not be read."""
+    by_service: dict[str, list[Frontend]] = defaultdict(list)
+    for frontend in tracker.ruleset.frontends.values():
+        by_service[frontend.service].append(frontend)
+    if isinstance(plan, str):
+        kernel, differing = KernelStatus(None, f"The kernel was not read: {plan}."), None
+    else:
+        difference = (
+            f"The kernel differs (*): {plan.added:,} to add, {plan.removed:,} to remove. See `vipline diff`."
+        )
+        kernel = KernelStatus(not plan.changes, difference if plan.changes else "The kernel agrees.")
+        differing = {change.service for change in plan.changes}
+    services = [
+        ServiceStatus(
+            name, _frontends(by_service[name]), None if differing is None else name not in differing
+        )
+        for name in tracker.services()
+    ]
+    return Status(mode, services, tracker.problems(), kernel)
+
+
+def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
+    statuses = []
+    for frontend in sorted(frontends, key=lambda it: (list(Kind).index(it.kind), it.key)):
+        outcomes = {origin: frontend.outcome(origin) for origin in Origin}
+        endpoints = {
+            it for outcome in outcomes.values() if isinstance(outcome, Forward) for it in outcome.endpoints
+        }
+        actions = {
+            origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()
+        }
+        statuses.append(
+            FrontendStatus(str(frontend.key), frontend.kind, list(map(str, sorted(endpoints))), actions)
+        )
+    return statuses
