@@ -146,6 +146,9 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     def cleanup(self) -> None:
         """Remove all that this backend ever writes. Quick and silent if the host has none, or lacks it."""
 
+    def remove_leftovers(self) -> None:
+        """Remove what this backend wrote under other settings, where `read` does not look."""
+
     def remove_kube_proxy(self) -> None:
         """Remove what kube-proxy's mode of the same name left. Safe beside any running backend's rules."""
 

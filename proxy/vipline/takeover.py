@@ -18,7 +18,9 @@ def remove_rules(settings: Settings, *, keep_mode: str = "", keep_kube_proxy: bo
             try:
                 if not keep_kube_proxy:
                     backend.remove_kube_proxy()
-                if name != keep_mode:
+                if name == keep_mode:
+                    backend.remove_leftovers()
+                else:
                     backend.cleanup()
             finally:
                 backend.stop()

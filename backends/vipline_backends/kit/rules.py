@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from vipline.model import Forward, Frontend, Origin, Outcome
+from vipline.model import Forward, Frontend, Origin
 
 
 def outside_differs(frontend: Frontend) -> bool:
@@ -15,8 +15,13 @@ def outside_differs(frontend: Frontend) -> bool:
     return inner is not outside
 
 
-def masquerades(outcome: Outcome) -> bool:
-    return isinstance(outcome, Forward) and outcome.masquerade
+def masquerade_flags(frontend: Frontend) -> tuple[bool, bool, bool]:
+    pod, node, outside = frontend.pod, frontend.node, frontend.outside
+    return (
+        isinstance(pod, Forward) and pod.masquerade,
+        isinstance(node, Forward) and node.masquerade,
+        isinstance(outside, Forward) and outside.masquerade,
+    )
 
 
 def masquerade_tests(pod: bool, node: bool, outside: bool, detects_pods: bool) -> list[tuple[Origin, ...]]:

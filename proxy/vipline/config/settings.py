@@ -123,7 +123,7 @@ class Settings:
         16384, of.integer(1), "TCP connections that the relay holds. More are refused.",
         "--userspace-max-connections")
     userspace_max_udp_sessions: int = setting(
-        16384, of.integer(1), "UDP sessions that the relay holds. More are dropped.",
+        65536, of.integer(1), "UDP sessions that the relay holds. More are dropped.",
         "--userspace-max-udp-sessions")
     userspace_udp_idle_timeout: float = setting(
         30.0, of.PERIOD, "How long the relay keeps a silent UDP session.",

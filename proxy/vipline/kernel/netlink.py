@@ -73,6 +73,14 @@ def _error_number(payload: bytes) -> int:
     return -int(struct.unpack_from("=i", payload)[0])
 
 
+def enlarge_buffers(sock: socket.socket) -> None:
+    for forced, capped in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_BYTES)
+        except PermissionError:  # in a user namespace
+            sock.setsockopt(socket.SOL_SOCKET, capped, _BUFFER_BYTES)
+
+
 class Netlink:
     """A socket in the network namespace of the thread that opens it, subscribed to `groups`."""
 
@@ -81,11 +89,7 @@ class Netlink:
         try:
             self.socket.bind((0, 0))
             self.socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
-            for forced, capped in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
-                try:
-                    self.socket.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_BYTES)
-                except PermissionError:  # in a user namespace
-                    self.socket.setsockopt(socket.SOL_SOCKET, capped, _BUFFER_BYTES)
+            enlarge_buffers(self.socket)
             for group in groups:
                 self.socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
         except OSError:

@@ -13,7 +13,7 @@ from vipline_backends.kit.nft.elements import Element
 from vipline_backends.kit.nft.objects import Chain, Set, Table, base_chain
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, sources_chain_name
 from vipline_backends.kit.nft.syntax import Syntax, prefix
-from vipline_backends.kit.rules import masquerade_tests, masquerades, outside_differs
+from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
 
 FRONTENDS = "frontends"
 # What the names of a pool's sets start with.
@@ -37,6 +37,7 @@ class Layout(ABC):
     """Matching, source ranges, origins, masquerade, reject and drop. A subclass says how a pool is reached."""
 
     table_name: ClassVar[str]
+    masquerades: ClassVar[bool] = True
 
     def __init__(self, settings: Settings, family: Family) -> None:
         self.table = Table(family, self.table_name)
@@ -140,7 +141,7 @@ class Layout(ABC):
             frontend.kind is Kind.NODE_PORT,
             self._outcome_shape(frontend.pod),
             self._outcome_shape(frontend.outside) if differs else None,
-            (masquerades(frontend.pod), masquerades(frontend.node), masquerades(frontend.outside)),
+            masquerade_flags(frontend) if self.masquerades else (False, False, False),
             None if sources is None else tuple(sorted({network.prefixlen for network in sources})),
         )
         key = elements.pack_key(frontend.key)

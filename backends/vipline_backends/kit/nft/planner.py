@@ -27,6 +27,16 @@ class HeldTable:
         keys = (elements.unpack_key(elements.key_of(packed)) for packed in self.elements.get(FRONTENDS, ()))
         return filter(None, keys)
 
+    def owners(self) -> dict[FrontendKey, str]:
+        return _owners(self.elements.get(FRONTENDS, ()))
+
+
+def _owners(frontends: Iterable[bytes]) -> dict[FrontendKey, str]:
+    named = (
+        (elements.unpack_key(elements.key_of(packed)), elements.comment_of(packed)) for packed in frontends
+    )
+    return {key: service_of(note) for key, note in named if key and note}
+
 
 class Planner:
     """It remembers no element but the shared ones: a change carries its old frontend, which gives them again."""
@@ -91,12 +101,7 @@ class Planner:
     ) -> None:
         """An element that differs from the wanted one must leave in the transaction that brings the other."""
         size = elements.key_size(self.layout.table.family)
-        owners = dict(wanted)
-        for packed in leftovers.get(FRONTENDS, ()):
-            if (key := elements.unpack_key(elements.key_of(packed))) and (
-                note := elements.comment_of(packed)
-            ):
-                owners.setdefault(key, service_of(note))
+        owners = _owners(leftovers.get(FRONTENDS, ())) | wanted
         by_key = {group.key: group for group in groups}
         by_identity = {
             (name, elements.key_of(it)): group for group in shared.values() for name, it in group.added

@@ -24,6 +24,9 @@ class HeldTables(Snapshot):
     def frontend_keys(self) -> Iterable[FrontendKey]:
         return (key for table in self.tables.values() if table for key in table.frontend_keys())
 
+    def owners(self) -> dict[FrontendKey, str]:
+        return {key: name for table in self.tables.values() if table for key, name in table.owners().items()}
+
 
 @dataclass
 class TablesPlan(Plan):

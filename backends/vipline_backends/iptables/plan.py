@@ -1,0 +1,84 @@
+"""The chains to rewrite in one family, as lines to read and as input for iptables-restore."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vipline.addresses import Family
+from vipline.backend import Line, Plan, RuleCount
+from vipline_backends.iptables.syntax import BUILT_IN, FILTER, NAT, ChainId, Rules, owners
+from vipline_backends.kit.rules import changed_rules
+
+
+class Rewrite(NamedTuple):
+    """None is no chain. Of a built-in chain, these are only our rules."""
+
+    old: Rules | None
+    new: Rules | None
+
+
+@dataclass
+class FamilyPlan:
+    family: Family
+    rewrites: dict[ChainId, Rewrite] = field(default_factory=dict)
+    owned: Counter[str] = field(default_factory=Counter)
+
+    def lines(self) -> Iterator[Line]:
+        for (table, name), (old, new) in sorted(self.rewrites.items()):
+            command = f"{'iptables' if self.family == 4 else 'ip6tables'} -t {table}"
+            sides = {"-": (old or (), owners(old or ())), "+": (new or (), owners(new or ()))}
+            if name not in BUILT_IN and (old is None or new is None):
+                owner = owners(old or new or ("",))[0] if "-SVC-" in name else None
+                yield Line(owner, "+" if old is None else "-", f"{command} -N {name}")
+            for sign, place in changed_rules(old or (), new or ()):
+                rules, services = sides[sign]
+                yield Line(
+                    services[place],
+                    sign,
+                    f"{command} {'-I' if name in BUILT_IN else '-A'} {name} {rules[place]}",
+                )
+
+    def tables(self) -> list[str]:
+        """nat comes first: what it translates, the filter table's old blocks no longer see."""
+        return sorted({chain.table for chain in self.rewrites}, key=lambda table: (table != NAT, table))
+
+    def script(self) -> list[str]:
+        """For `iptables-restore --noflush`, which empties a chain that is declared."""
+        lines = []
+        for table in self.tables():
+            chains = sorted(
+                (chain.name, rewrite) for chain, rewrite in self.rewrites.items() if chain.table == table
+            )
+            lines += [f"*{table}", *(f":{name} - [0:0]" for name, _ in chains if name not in BUILT_IN)]
+            for name, (old, new) in chains:
+                if name in BUILT_IN:
+                    lines += (f"-D {name} {rule}" for rule in old or ())
+                    lines += (f"-I {name} {rule}" for rule in new or ())
+                else:
+                    lines += (f"-A {name} {rule}" for rule in new or ())
+            lines += [
+                *(f"-X {name}" for name, (_, new) in chains if new is None and name not in BUILT_IN),
+                "COMMIT",
+            ]
+        return lines
+
+
+@dataclass
+class IptablesPlan(Plan):
+    families: list[FamilyPlan]
+
+    def lines(self) -> Iterator[Line]:
+        for plan in self.families:
+            yield from plan.lines()
+
+    def __bool__(self) -> bool:
+        return any(plan.rewrites for plan in self.families)
+
+    def rule_counts(self) -> Iterator[RuleCount]:
+        for plan in self.families:
+            for table in NAT, FILTER:
+                written = sum(
+                    len(rewrite.new or ()) for chain, rewrite in plan.rewrites.items() if chain.table == table
+                )
+                yield RuleCount(plan.family, table, plan.owned[table], written)

@@ -1,0 +1,66 @@
+"""Removing our chains, or kube-proxy's, with the jumps to them."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from vipline.addresses import FAMILIES
+from vipline_backends.iptables.plan import FamilyPlan, Rewrite
+from vipline_backends.iptables.programs import Programs
+from vipline_backends.iptables.syntax import (
+    BUILT_IN,
+    MARK_MASQUERADE,
+    NAT,
+    PREFIX,
+    ChainId,
+    Chains,
+    target_of,
+)
+from vipline_backends.iptables.variant import legacy_tables, nft_chains
+
+VARIANTS = ("nft", "legacy")
+# Of its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and other KUBE- chains are other programs'.
+_KUBE_PROXY_CHAIN = re.compile(
+    "KUBE-(SERVICES|EXTERNAL-SERVICES|POSTROUTING|FORWARD|NODEPORTS|NODE-PORT|LOAD-BALANCER|PROXY-FIREWALL"
+    "|PROXY-CANARY|SOURCE-RANGES-FIREWALL|IPVS-FILTER|IPVS-OUT-FILTER|(SVC|SVL|EXT|FW|SEP|XLB)-[A-Z2-7]{16})"
+)
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith(PREFIX)
+
+
+def is_kube_proxys(name: str) -> bool:
+    return _KUBE_PROXY_CHAIN.fullmatch(name) is not None
+
+
+def remove_chains(is_doomed: Callable[[str], bool], variants: Iterable[str] = VARIANTS) -> None:
+    for variant in variants:
+        for family in FAMILIES:
+            if (
+                legacy_tables(family)
+                if variant == "legacy"
+                else any(is_doomed(it.name) for it in nft_chains(family))
+            ):
+                programs = Programs(variant, family)
+                if rewrites := _removal(programs.save(), is_doomed):
+                    programs.restore(FamilyPlan(family, rewrites).script())
+
+
+def _removal(held: Chains, is_doomed: Callable[[str], bool]) -> dict[ChainId, Rewrite]:
+    doomed = {chain for chain in held if is_doomed(chain.name)}
+    rewrites: dict[ChainId, Rewrite] = {}
+    still_used: set[ChainId] = set()
+    for chain in held.keys() - doomed:
+        targets = {rule: ChainId(chain.table, target_of(rule)) for rule in held[chain]}
+        jumps = tuple(rule for rule in held[chain] if targets[rule] in doomed and chain.name in BUILT_IN)
+        still_used.update(target for rule, target in targets.items() if rule not in jumps)
+        if jumps:
+            rewrites[chain] = Rewrite(jumps, None)
+    for chain in doomed:
+        if chain not in still_used or held[chain]:
+            rewrites[chain] = Rewrite(held[chain], () if chain in still_used else None)
+    shared = ChainId(NAT, MARK_MASQUERADE)
+    has_other_owner = any(is_ours(chain.name) or is_kube_proxys(chain.name) for chain in held.keys() - doomed)
+    if doomed and shared in held and shared not in still_used and not has_other_owner:
+        rewrites[shared] = Rewrite(held[shared], None)
+    return rewrites
