@@ -1,0 +1,227 @@
+"""The backend's operations."""
+
+import contextlib
+import errno
+import math
+import os
+import re
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import ip_address
+
+from vipline.addresses import family_of
+from vipline.backend import Backend, Document, Line, Plan, Snapshot, WriteFailed
+from vipline.config.settings import Settings
+from vipline.errors import ConfigError, Unavailable
+from vipline.kernel.host import host_addresses
+from vipline.kernel.sysctl import set_sysctl
+from vipline.model import NODE_PORT_ADDRESS, Change, FrontendKey, Ruleset
+from vipline_backends.ipvs.drift import Patrol
+from vipline_backends.ipvs.kube_proxy import remove_kube_proxy
+from vipline_backends.ipvs.layout import IpvsLayout, steering_mark
+from vipline_backends.ipvs.planner import Planner
+from vipline_backends.ipvs.servers import OURS, Mark, Options, Server, ServerId, Step
+from vipline_backends.ipvs.wire import Ipvs, is_loaded
+from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
+from vipline_backends.kit.routes import (
+    MarkRule,
+    Route,
+    Steering,
+    SteeringPlan,
+    read_steering,
+    remove_steering,
+)
+
+_ROUTING_TABLE = 118
+_PROBE = Mark(4, 0x75000000)
+
+
+@dataclass
+class HeldIpvs(Snapshot):
+    tables: HeldTables
+    steering: set[Steering]
+    servers: dict[ServerId, Server]
+    # Without their real servers, which are read only if we take one over.
+    foreign: dict[ServerId, Options]
+
+    def frontend_keys(self) -> Iterable[FrontendKey]:
+        return self.tables.frontend_keys()
+
+
+@dataclass
+class IpvsPlan(Plan):
+    tables: TablesPlan
+    steering: SteeringPlan
+    steps: list[Step]
+
+    def server_lines(self) -> Iterator[Line]:
+        for step in sorted(self.steps, key=lambda step: (isinstance(step.server, Mark), step.server)):
+            yield Line(
+                step.service,
+                "-" if step.verb in "Dd" or (step.verb, step.weight) == ("e", 0) else "+",
+                str(step),
+            )
+
+    def lines(self) -> Iterator[Line]:
+        yield from self.steering.lines()
+        yield from self.tables.lines()
+        yield from self.server_lines()
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.steering.added or self.steering.removed or self.tables)
+
+
+class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
+    limits = (
+        "session affinity is kept for each address of a Service, not shared among them",
+        "open connections end when their Service or its port is deleted",
+    )
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._tables = Tables(lambda family: IpvsLayout(settings, family))
+        self._planner = Planner(settings, lambda key: self._tables.layouts[key.family].pool_mark(key))
+        self._patrol = Patrol(self._planner)
+        self._steering: set[Steering] = set()
+        # None until the host has been looked at. A node port is then shown on the unspecified address.
+        self._host_addresses: list[str] | None = None
+
+    @cached_property
+    def _ipvs(self) -> Ipvs:
+        return Ipvs()
+
+    def check(self) -> None:
+        self._ipvs.count()
+        self._tables.check()
+
+    def tune(self) -> None:
+        settings = self.settings
+        probe = [Step("A", _PROBE, None, Options(settings.ipvs_scheduler, OURS)), Step("D", _PROBE, None)]
+        if self._ipvs.write(probe).get(probe[0]) == errno.ENOENT:
+            raise Unavailable(
+                f"this kernel has no IPVS scheduler {settings.ipvs_scheduler!r}: try rr, wrr, lc, sh or mh"
+            )
+        if not set_sysctl("net.ipv4.vs.conntrack", 1):
+            raise Unavailable(
+                "ipvs mode cannot masquerade without net.ipv4.vs.conntrack=1: set it from outside"
+            )
+        for name in "vs.expire_nodest_conn", "vs.expire_quiescent_template", "ip_forward":
+            set_sysctl(f"net.ipv4.{name}", 1)
+        if settings.ipvs_strict_arp:
+            set_sysctl("net.ipv4.conf.all.arp_ignore", 1)
+            set_sysctl("net.ipv4.conf.all.arp_announce", 2)
+        timeouts = settings.ipvs_tcp_timeout, settings.ipvs_tcp_fin_timeout, settings.ipvs_udp_timeout
+        if any(timeouts):
+            self._ipvs.set_timeouts(*map(math.ceil, timeouts))
+
+    def stop(self) -> None:
+        self._tables.close()
+        if "_ipvs" in vars(self):
+            self._ipvs.close()
+            del self._ipvs
+
+    def read(self) -> HeldIpvs:
+        tables, listed = self._tables.read(), self._ipvs.virtual_servers()
+        ours = {
+            server: self._ipvs.with_real_servers(server, it)
+            for server, it in listed.items()
+            if it.flags & OURS
+        }
+        foreign = {server: options for server, options in listed.items() if server not in ours}
+        self._patrol.start_again(len(foreign))
+        self._look_at_addresses()
+        return HeldIpvs(tables, read_steering(_ROUTING_TABLE), ours, foreign)
+
+    def _look_at_addresses(self) -> None:
+        """Those on kube-proxy's dummy device are Services', not the host's."""
+        dummy = [index for index, name in socket.if_nameindex() if name == "kube-ipvs0"]
+        found = {it.address for it in host_addresses() if it.interface_index not in dummy}
+        self._host_addresses = sorted(it for it in found if not (":" in it and ip_address(it).is_link_local))
+
+    def _node_port_addresses(self, wanted: Ruleset) -> dict[int, list[str]]:
+        if self._host_addresses is None:
+            return {family: [NODE_PORT_ADDRESS[family]] for family in wanted.families}
+        return {
+            family: [
+                it for it in self._host_addresses if family_of(it) == family and rules.has_node_ports_on(it)
+            ]
+            for family, rules in wanted.families.items()
+        }
+
+    def _plan_steering(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
+        self._steering = {
+            Route(family, _ROUTING_TABLE, NODE_PORT_ADDRESS[family], 0) for family in wanted.families
+        }
+        self._steering |= {
+            MarkRule(family, _ROUTING_TABLE, steering_mark(self.settings)) for family in wanted.families
+        }
+        return SteeringPlan.between(held, self._steering)
+
+    def plan(self, wanted: Ruleset, held: HeldIpvs | None) -> IpvsPlan:
+        if not re.fullmatch("[a-z0-9_]{1,15}", self.settings.ipvs_scheduler):
+            raise ConfigError(f"{self.settings.ipvs_scheduler!r} is not the name of an IPVS scheduler")
+        owners = held.tables.owners() if held else {}
+        tables = self._tables.plan(wanted, held.tables if held else None)
+        addresses, servers = self._node_port_addresses(wanted), held.servers if held else {}
+        for server, options in held.foreign.items() if held else ():
+            if isinstance(server, FrontendKey) and wanted.frontends.keys() & self._claimants(
+                server, addresses
+            ):
+                servers[server] = self._ipvs.with_real_servers(server, options)
+        steps = self._planner.plan(wanted, addresses, servers, owners)
+        return IpvsPlan(tables, self._plan_steering(wanted, held.steering if held else set()), steps)
+
+    def _claimants(self, server: FrontendKey, addresses: dict[int, list[str]]) -> set[FrontendKey]:
+        is_on_host = server.address in addresses.get(server.family, ())
+        return {server, server._replace(address=NODE_PORT_ADDRESS[server.family]) if is_on_host else server}
+
+    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> IpvsPlan:
+        tables = self._tables.plan_changes(wanted, changes)
+        steps = self._planner.plan_changes(wanted, self._node_port_addresses(wanted), changes)
+        return IpvsPlan(tables, self._plan_steering(wanted, self._steering), steps)
+
+    def apply(self, plan: IpvsPlan) -> None:
+        """A second pool is in place before packets are marked for it, and source ranges before a frontend opens."""
+        plan.steering.apply()
+        self._write([step for step in plan.steps if isinstance(step.server, Mark) and step.verb != "D"])
+        self._tables.apply(plan.tables)
+        self._write([step for step in plan.steps if not isinstance(step.server, Mark) or step.verb == "D"])
+
+    def _write(self, steps: list[Step]) -> None:
+        failures = self._ipvs.write(steps)
+        for step, number in failures.items():
+            owners = (
+                self._planner.owner(it.server) for it, error in failures.items() if error != errno.ENOMEM
+            )
+            raise WriteFailed(f"ipvsadm {step}: {os.strerror(number)}", {it.key for it in owners if it})
+
+    def drifted(self) -> bool:
+        self._look_at_addresses()
+        return (
+            self._tables.drifted()
+            or read_steering(_ROUTING_TABLE) != self._steering
+            or self._patrol.finds_drift(self._ipvs)
+        )
+
+    def render(self, wanted: Ruleset) -> Sequence[Document]:
+        plan = self.plan(wanted, None)
+        servers = Document("ipvs", "ipvsadm -R", "".join(f"{line.text}\n" for line in plan.server_lines()))
+        return [servers, plan.tables.script(), plan.steering.script()]
+
+    def cleanup(self) -> None:
+        if is_loaded():
+            with contextlib.closing(Ipvs()) as ipvs:
+                ipvs.write(
+                    [
+                        Step("D", server, None)
+                        for server, it in ipvs.virtual_servers().items()
+                        if it.flags & OURS
+                    ]
+                )
+        self._tables.cleanup()
+        remove_steering(_ROUTING_TABLE)
+
+    def remove_kube_proxy(self) -> None:
+        remove_kube_proxy(self.settings.ipvs_exclude_cidrs)

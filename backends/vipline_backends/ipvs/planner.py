@@ -1,0 +1,157 @@
+"""Working out the steps from the servers that the kernel holds to those that frontends call for."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from vipline.config.settings import Settings
+from vipline.model import Change, Endpoint, Forward, Frontend, FrontendKey, Outcome, Ruleset
+from vipline_backends.ipvs.servers import (
+    BY_SOURCE_PORT,
+    OURS,
+    PERSISTENT,
+    Mark,
+    Options,
+    Server,
+    ServerId,
+    Step,
+)
+from vipline_backends.kit.rules import outside_differs
+
+
+class _Want(NamedTuple):
+    frontend: Frontend
+    # None for a server that stays only until its connections are over.
+    outcome: Outcome | None
+
+
+class Planner:
+    """`believed` is what the kernel holds once the last plan has been applied."""
+
+    def __init__(self, settings: Settings, pool_mark: Callable[[FrontendKey], int | None]) -> None:
+        self.believed: dict[ServerId, Server] = {}
+        # When each real server at weight 0 must go. A full plan keeps them, so that repairs put nothing off.
+        self.draining: dict[ServerId, dict[Endpoint, float]] = {}
+        self._settings, self._pool_mark = settings, pool_mark
+        self._flags = OURS | BY_SOURCE_PORT * (settings.ipvs_scheduler == "mh")
+        self._node_port_addresses: Mapping[int, list[str]] = {}
+        self._owners: dict[ServerId, Frontend] = {}
+        self._marks: dict[FrontendKey, Mark] = {}
+
+    def plan(
+        self,
+        wanted: Ruleset,
+        node_port_addresses: Mapping[int, list[str]],
+        held: dict[ServerId, Server],
+        last_owners: Mapping[FrontendKey, str],
+    ) -> list[Step]:
+        self.believed, self._node_port_addresses = held, node_port_addresses
+        self._owners, self._marks = {}, {}
+        servers = {server for frontend in wanted.frontends.values() for server in self._servers_of(frontend)}
+        self.draining = {server: it for server, it in self.draining.items() if server in held}
+        names: dict[ServerId, str | None] = {
+            server: last_owners.get(server) for server in held if isinstance(server, FrontendKey)
+        }
+        return [
+            step
+            for server in servers | held.keys()
+            for step in self._reconcile(server, wanted, names.get(server))
+        ]
+
+    def plan_changes(
+        self, wanted: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
+    ) -> list[Step]:
+        touched: set[ServerId] = set(self.draining)
+        if node_port_addresses != self._node_port_addresses:
+            changes = [
+                *changes,
+                *(Change(it, it) for key, it in wanted.frontends.items() if key.is_node_port),
+            ]
+        changes = list(changes)
+        for old in filter(None, (change.old for change in changes)):
+            touched.update(self._addressed(old.key))
+            if mark := self._marks.pop(old.key, None):
+                touched.add(mark)
+        self._node_port_addresses = node_port_addresses
+        for new in filter(None, (change.new for change in changes)):
+            touched.update(self._servers_of(new))
+        return [step for server in touched for step in self._reconcile(server, wanted)]
+
+    def _addressed(self, key: FrontendKey) -> list[FrontendKey]:
+        if key.is_node_port:
+            return [
+                key._replace(address=address) for address in self._node_port_addresses.get(key.family, ())
+            ]
+        return [key]
+
+    def _servers_of(self, frontend: Frontend) -> Iterator[ServerId]:
+        yield from self._addressed(frontend.key)
+        if number := self._pool_mark(frontend.key):
+            mark = self._marks[frontend.key] = Mark(frontend.key.family, number)
+            self._owners[mark] = frontend
+            yield mark
+
+    def _want(self, server: ServerId, wanted: Ruleset) -> _Want | None:
+        if isinstance(server, Mark):
+            owner = self._owners.get(server)
+            if owner is None or self._marks.get(owner.key) != server:
+                return None
+            return _Want(
+                owner,
+                owner.outside if outside_differs(owner) and isinstance(owner.outside, Forward) else None,
+            )
+        frontend = wanted.frontends.get(server)
+        if frontend is None and server.address in self._node_port_addresses.get(server.family, ()):
+            frontend = wanted.frontends.get(
+                server._replace(address="0.0.0.0" if server.family == 4 else "::")
+            )
+        return _Want(frontend, frontend.pod) if frontend else None
+
+    def owner(self, server: ServerId) -> Frontend | None:
+        return self._owners.get(server)
+
+    def _reconcile(self, server: ServerId, wanted: Ruleset, last_owner: str | None = None) -> list[Step]:
+        want, held = self._want(server, wanted), self.believed.pop(server, None)
+        if want is None:
+            owner = self._owners.pop(server, None)
+            self.draining.pop(server, None)
+            return [Step("D", server, owner.service if owner else last_owner)] if held else []
+        self._owners[server], service = want.frontend, want.frontend.service
+        pool = want.outcome if isinstance(want.outcome, Forward) else None
+        weights = dict.fromkeys(pool.endpoints if pool else (), 1)
+        if held:
+            weights |= dict.fromkeys(self._still_draining(server, held, weights, want.frontend), 0)
+        if want.outcome is None and not weights:
+            return [Step("D", server, service)] if held else []
+
+        seconds = pool.affinity.seconds if pool and pool.affinity else 0
+        options = Options(self._settings.ipvs_scheduler, self._flags | PERSISTENT * bool(seconds), seconds)
+        self.believed[server] = Server(options, weights)
+        before = held.weights if held else {}
+        steps = (
+            [] if held and held.options == options else [Step("E" if held else "A", server, service, options)]
+        )
+        # The weights of 1 come first, so that the server is never without one.
+        for endpoint, weight in weights.items():
+            if before.get(endpoint) != weight:
+                steps.append(
+                    Step("e" if endpoint in before else "a", server, service, None, endpoint, weight)
+                )
+        return steps + [
+            Step("d", server, service, None, endpoint) for endpoint in sorted(before.keys() - weights.keys())
+        ]
+
+    def _still_draining(
+        self, server: ServerId, held: Server, pool: Mapping[Endpoint, int], frontend: Frontend
+    ) -> list[Endpoint]:
+        """A UDP flow has no end to wait for, so it may stay only while its endpoint still serves."""
+        now, known = time.monotonic(), self.draining.pop(server, {})
+        deadlines = {
+            endpoint: deadline
+            for endpoint in sorted(held.weights.keys() - pool.keys() - held.idle)
+            if (frontend.key.protocol != "udp" or endpoint in frontend.serving)
+            and (deadline := known.get(endpoint, now + self._settings.ipvs_drain_timeout)) > now
+        }
+        if deadlines:
+            self.draining[server] = deadlines
+        return list(deadlines)
