@@ -1,0 +1,128 @@
+"""The backend's operations."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vipline.addresses import Family
+from vipline.backend import Backend, Document, Line, Plan, Snapshot
+from vipline.config.settings import Settings
+from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
+from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
+from vipline_backends.kit.routes import (
+    LOCAL_TABLE,
+    Route,
+    Steering,
+    SteeringPlan,
+    read_steering,
+    remove_steering,
+)
+from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PORTS, RelayLayout
+
+if TYPE_CHECKING:
+    from vipline_backends.userspace.relay import Relay
+
+
+@dataclass
+class HeldSteering(Snapshot):
+    tables: HeldTables
+    routes: set[Steering]
+
+    def frontend_keys(self) -> Iterable[FrontendKey]:
+        return self.tables.frontend_keys()
+
+
+@dataclass
+class RelayPlan(Plan):
+    tables: TablesPlan
+    routes: SteeringPlan
+    families: Collection[Family]
+    # For the relay. None removes a frontend.
+    frontends: Mapping[FrontendKey, Frontend | None]
+
+    def lines(self) -> Iterator[Line]:
+        yield from self.routes.lines()
+        yield from self.tables.lines()
+
+    def __bool__(self) -> bool:
+        return bool(self.routes.added or self.routes.removed or self.tables)
+
+
+class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
+    limits = (
+        "endpoints see this node's address, never the client's",
+        "SCTP is not relayed",
+        "connections do not survive a restart",
+    )
+    outlives_process = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._tables = Tables(lambda family: RelayLayout(settings, family))
+        self._routes: set[Steering] = set()
+        self._relay: Relay | None = None
+
+    def unsupported(self, frontend: Frontend) -> str | None:
+        return "userspace mode cannot relay SCTP" if frontend.key.protocol == "sctp" else None
+
+    def check(self) -> None:
+        self._tables.check()
+
+    def start(self) -> None:
+        from vipline_backends.userspace.relay import Relay
+
+        self._relay = Relay(self.settings)
+
+    def stop(self) -> None:
+        """The steering goes last: without it, connections could not drain."""
+        relay, self._relay = self._relay, None
+        if relay:
+            relay.stop()
+            self.cleanup()
+        self._tables.close()
+
+    def read(self) -> HeldSteering:
+        return HeldSteering(self._tables.read(), read_steering(LOCAL_TABLE))
+
+    def _plan_routes(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
+        self._routes = {
+            Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in wanted.families
+        }
+        return SteeringPlan.between(held, self._routes)
+
+    def plan(self, wanted: Ruleset, held: HeldSteering | None) -> RelayPlan:
+        frontends = {
+            **dict.fromkeys(self._relay.balancer.frontends if self._relay else ()),
+            **wanted.frontends,
+        }
+        tables = self._tables.plan(wanted, held.tables if held else None)
+        return RelayPlan(
+            tables, self._plan_routes(wanted, held.routes if held else set()), wanted.families, frontends
+        )
+
+    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> RelayPlan:
+        tables, frontends = self._tables.plan_changes(wanted, changes), {it.key: it.new for it in changes}
+        return RelayPlan(tables, self._plan_routes(wanted, self._routes), wanted.families, frontends)
+
+    def apply(self, plan: RelayPlan) -> None:
+        assert self._relay
+        self._relay.update(plan.frontends)
+        self._relay.listen(plan.families)
+        plan.routes.apply()
+        self._tables.apply(plan.tables)
+
+    def drifted(self) -> bool:
+        return self._tables.drifted() or read_steering(LOCAL_TABLE) != self._routes
+
+    def flow_targets(self, frontend: Frontend) -> Collection[Endpoint]:
+        """The relay moves its sessions by itself."""
+        address = RELAY_ADDRESSES[frontend.key.family]
+        return [Endpoint(address, port) for port in RELAY_PORTS.values()] if frontend.serving else ()
+
+    def render(self, wanted: Ruleset) -> Sequence[Document]:
+        plan = self.plan(wanted, None)
+        return [plan.tables.script(), plan.routes.script()]
+
+    def cleanup(self) -> None:
+        self._tables.cleanup()
+        remove_steering(LOCAL_TABLE)
