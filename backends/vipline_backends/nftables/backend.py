@@ -7,7 +7,7 @@ from vipline.config.settings import Settings
 from vipline.model import Change, Ruleset
 from vipline_backends.kit.nft import wire
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.nftables.layout import AFFINITY, DnatLayout
+from vipline_backends.nftables.layout import AFFINITY_MAPS, DnatLayout
 
 
 class NftablesBackend(Backend[HeldTables, TablesPlan]):
@@ -36,7 +36,9 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         self._tables.apply(plan)
         for layout in self._tables.layouts.values():
             if layout.needs_purge:
-                self._tables.kernel.purge(layout.table, AFFINITY, layout.staleness_test())
+                kernel = self._tables.kernel
+                held = (kernel.dump(layout.table, name) for name in AFFINITY_MAPS)
+                kernel.purge(layout.table, list(layout.stale_affinity(*held)))
                 layout.needs_purge = False
 
     def drifted(self) -> bool:

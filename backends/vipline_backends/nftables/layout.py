@@ -1,12 +1,13 @@
 """Picking an endpoint, and remembering it for session affinity.
 
-Affinity is one map, filled by packets, from a client and a group's number to an endpoint. The number rides in
+Affinity is a pair of maps, filled by packets, from a client and a group's number to an endpoint. The number rides in
 `meta priority` from the lookup to just after DNAT, where the endpoint can be read and stored. The packet mark
 would not do: its bits belong to network plug-ins.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from vipline.addresses import Family
@@ -14,12 +15,14 @@ from vipline.config.settings import Settings
 from vipline.model import Endpoint, Forward, Frontend, Protocol
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import elements
+from vipline_backends.kit.nft.elements import Element
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.objects import Chain, Set, base_chain
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.slots import slots
 
-AFFINITY = "affinity"
+# One map would do, but nft 1.0.6 aborts on a rule that stores an IPv6 address together with a port.
+AFFINITY_MAPS = _ADDRESSES, _PORTS = "affinity-addresses", "affinity-ports"
 MOST_REMEMBERED_CLIENTS = 262144
 
 
@@ -30,7 +33,7 @@ class DnatLayout(Layout):
         super().__init__(settings, family)
         self._groups = Ids(fixed_bits=0x80000000, free_bits=0x7FFEFFFF)
         self._members: dict[str, tuple[Endpoint, ...]] = {}
-        # Whether the affinity map may lead to an endpoint that has left its pool.
+        # Whether the affinity maps may lead to an endpoint that has left its pool.
         self.needs_purge = True
 
     def pool_shape(self, pool: Forward) -> PoolShape:
@@ -39,9 +42,10 @@ class DnatLayout(Layout):
     def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[str]:
         ip, key = self.syntax.ip, self.syntax.key(shape.is_node_port, shape.protocol)
         pick = f"dnat {ip} to {key} . numgen random mod {pool.size} map @{side}endpoints-{shape.protocol}"
+        client = f"{ip} saddr . meta priority"
         recall = [
             f"meta priority set {key} map @{side}affinity-groups",
-            f"meta l4proto {shape.protocol} dnat {ip} to {ip} saddr . meta priority map @{AFFINITY}",
+            f"meta l4proto {shape.protocol} dnat {ip} to {client} map @{_ADDRESSES}:{client} map @{_PORTS}",
         ]
         # The drop is for an element that somebody has deleted: an untranslated flow would outlive the repair.
         return [*(recall if pool.affinity_seconds else ()), pick, "drop"]
@@ -53,13 +57,14 @@ class DnatLayout(Layout):
         ip, address = self.syntax.ip, self.syntax.address_type
         yield Set(f"{side}affinity-groups", (f"type {self.syntax.key_type} : classid",))
         yield Set("affinity-timeouts", ("type classid : verdict",))
-        entry_type = f"type {address} . classid : {address} . inet_service"
-        yield Set(AFFINITY, (entry_type, f"size {MOST_REMEMBERED_CLIENTS}", "flags dynamic,timeout"))
-        entry = f"{ip} saddr . meta priority timeout {pool.affinity_seconds}s : {ip} daddr . th dport"
-        yield Chain(
-            f"remember-{pool.affinity_seconds}",
-            (f"update @{AFFINITY} {{ {entry} }}", "meta priority set none"),
-        )
+        updates = []
+        for name, kind, field in (_ADDRESSES, address, f"{ip} daddr"), (_PORTS, "inet_service", "th dport"):
+            size = f"size {MOST_REMEMBERED_CLIENTS}"
+            yield Set(name, (f"type {address} . classid : {kind}", size, "flags dynamic,timeout"))
+            updates.append(
+                f"update @{name} {{ {ip} saddr . meta priority timeout {pool.affinity_seconds}s : {field} }}"
+            )
+        yield Chain(f"remember-{pool.affinity_seconds}", (" ".join(updates), "meta priority set none"))
         for hook in "prerouting", "output":
             yield base_chain(
                 f"affinity-{hook}", "filter", hook, -99, "ct state new meta priority vmap @affinity-timeouts"
@@ -92,12 +97,18 @@ class DnatLayout(Layout):
                     del self._members[pool.affinity.group]
                     self.needs_purge = True
 
-    def staleness_test(self) -> Callable[[bytes], bool]:
-        """For the elements of the affinity map."""
+    def stale_affinity(self, addresses: Iterable[bytes], ports: Iterable[bytes]) -> Iterator[list[Element]]:
+        """Of the elements of the affinity maps, those of each client whose endpoint has left its pool."""
 
         @cache
         def members(number: bytes) -> set[bytes]:
             group = self._groups.names.get(int.from_bytes(number, sys.byteorder), "")
             return set(map(elements.pack_endpoint, self._members.get(group, ())))
 
-        return lambda packed: elements.value_of(packed) not in members(elements.key_of(packed)[-4:])
+        by_client: dict[bytes, list[Element]] = defaultdict(list)
+        for name, held in zip(AFFINITY_MAPS, (addresses, ports), strict=True):
+            for packed in held:
+                by_client[elements.key_of(packed)].append((name, packed))
+        for client, pair in by_client.items():
+            if b"".join(elements.value_of(packed) for _, packed in pair) not in members(client[-4:]):
+                yield pair

@@ -63,8 +63,8 @@ class SyncLoop:
     async def once(self) -> None:
         for _ in range(_ONCE_ATTEMPTS - 1):
             with contextlib.suppress(WriteFailed):
-                return await self._sync(look_for_drift=False)
-        return await self._sync(look_for_drift=False)
+                return await self.sync(look_for_drift=False)
+        return await self.sync(look_for_drift=False)
 
     async def run(self) -> None:
         """Call it once the first lists are complete."""
@@ -83,7 +83,7 @@ class SyncLoop:
                 next_pardon = now + self._settings.sync_period
                 self._tracker.forgive()
             try:
-                await self._sync(look)
+                await self.sync(look)
             except ViplineError as error:
                 log.error("sync failed: %s; trying again in %g s", error, delay)
                 await asyncio.sleep(delay)
@@ -94,7 +94,7 @@ class SyncLoop:
             if was_woken and self._settings.min_sync_period:
                 await asyncio.sleep(self._settings.min_sync_period)
 
-    async def _sync(self, look_for_drift: bool) -> None:
+    async def sync(self, look_for_drift: bool) -> None:
         started = time.monotonic()
         while self._tracker.resolve_some(_RESOLVED_PER_TURN):  # noqa: ASYNC110 (lets other tasks have a turn)
             await asyncio.sleep(0)

@@ -34,7 +34,7 @@ def pack_key(key: FrontendKey) -> bytes:
 
 
 def pack_endpoint(endpoint: Endpoint) -> bytes:
-    return pack(endpoint.address) + _PORT(endpoint.port)
+    return pack(endpoint.address) + endpoint.port.to_bytes(2)
 
 
 def key_size(family: Family) -> int:

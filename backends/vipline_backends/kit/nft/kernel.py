@@ -1,9 +1,8 @@
 """Reading our tables from the kernel, and carrying out plans."""
 
-import contextlib
 import errno
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vipline.backend import WriteFailed
@@ -11,13 +10,14 @@ from vipline.errors import Unavailable
 from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
 from vipline_backends.kit.monitor import Monitor
 from vipline_backends.kit.nft import wire
+from vipline_backends.kit.nft.elements import Element
 from vipline_backends.kit.nft.objects import Table, parse_listing
 from vipline_backends.kit.nft.plan import Group, TablePlan
 from vipline_backends.kit.nft.planner import HeldTable
 
 _TRANSACTION_BYTES = 1 << 20
 _BUSY_ATTEMPTS, _BUSY_SECONDS = 40, 0.025
-_PURGE_ATTEMPTS, _PURGED_AT_ONCE = 4, 1000
+_PURGE_ATTEMPTS, _PURGED_AT_ONCE = 4, 500
 # Errors that tell of the moment, not of an element.
 _PASSING = (errno.ENOMEM, errno.ENOBUFS, errno.ENOENT, errno.EEXIST, errno.EBUSY, errno.EAGAIN, errno.EPERM)
 
@@ -91,23 +91,26 @@ class Kernel:
                 time.sleep(_BUSY_SECONDS)
         return None
 
-    def purge(self, table: Table, name: str, is_stale: Callable[[bytes], bool]) -> None:
-        """Delete elements of a set that packets fill. Any of them may expire first, which undoes its batch."""
-        stale: list[bytes] = []
-        with contextlib.suppress(FileNotFoundError):
-            stale += filter(is_stale, wire.dump(self._netlink, table, name))
+    def dump(self, table: Table, name: str) -> set[bytes]:
+        try:
+            return wire.dump(self._netlink, table, name)
+        except FileNotFoundError:
+            return set()
+
+    def purge(self, table: Table, stale: Sequence[list[Element]]) -> None:
+        """Delete elements that packets added, each list at once. One may expire first, which undoes its batch."""
         for start in range(0, len(stale), _PURGED_AT_ONCE):
-            batch = enumerate(stale[start : start + _PURGED_AT_ONCE], 1)
-            messages = {
-                number: wire.element_messages(table, [(name, it)], (), number) for number, it in batch
-            }
+            batch = enumerate(
+                (it for together in stale[start : start + _PURGED_AT_ONCE] for it in together), 1
+            )
+            messages = {number: wire.element_messages(table, [it], (), number) for number, it in batch}
             for _ in range(_PURGE_ATTEMPTS):
                 failures = wire.attempt(self._netlink, b"".join(messages.values()), commits=True)
                 messages = {number: it for number, it in messages.items() if number not in failures}
                 if not failures or not messages:
                     break
             else:
-                raise WriteFailed(f"cannot delete stale elements of {table} {name}")
+                raise WriteFailed(f"cannot delete stale elements of table {table}")
 
     def _transactions(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         batch: list[Group] = []

@@ -61,10 +61,13 @@ class TablePlan:
             yield Line(None, "+", table.declaration())
         if self.before is self.after or not self.after:
             return
+        # What is added comes in an order that nft can load.
+        yield from sorted(self._changed_objects(before, after), key=lambda line: line.sign == "+")
+
+    def _changed_objects(self, before: Objects, after: Objects) -> Iterator[Line]:
+        table, sets = self.table, after.sets | before.sets
         for name in sorted(before.sets.keys() ^ after.sets.keys()):
-            yield Line(
-                None, "+" if name in after.sets else "-", (after.sets | before.sets)[name].declaration(table)
-            )
+            yield Line(None, "+" if name in after.sets else "-", sets[name].declaration(table))
         pairs = [
             (before.chains.get(name), after.chains.get(name)) for name in sorted(before.chains | after.chains)
         ]

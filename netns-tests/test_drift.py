@@ -1,0 +1,109 @@
+"""Other programs change our rules, and their own."""
+
+import signal
+import time
+
+import pytest
+
+from lab.network import V4, V6
+from support.manifests import serving
+from support.waiting import SLOWDOWN, eventually
+
+OBJECTS = [*serving("web", "10.96.0.1", [V4.r]), *serving("six", "fd00:96::1", [V6.r])]
+KEY = "10.96.0.1 . tcp . 80"
+FLUSH = "nft flush ruleset"
+EDITS = {
+    "nftables": [
+        FLUSH,
+        "nft delete table ip6 vipline",
+        "nft flush chain ip vipline services",
+        "nft insert rule ip vipline nat-prerouting drop",
+        "nft add chain ip vipline filter-forward '{ policy drop; }'",
+        "nft add table ip vipline '{ flags dormant; }'",
+        f"nft delete element ip vipline frontends '{{ {KEY} }}'",
+        f"nft 'delete element ip vipline endpoints-tcp {{ {KEY} . 0 }}; add element ip vipline endpoints-tcp {{ {KEY} . 0 : {V4.s} . 8080 }}'",
+        "nft 'add chain ip vipline trap; add element ip vipline frontends { * : goto trap, 10.96.0.9 . icmp . 1 : drop }'",
+        "nft add counter ip vipline stranger",
+    ],
+    "iptables": [
+        "for t in nat filter; do IPTABLES -t $t -F; IPTABLES -t $t -X; done",
+        "IPTABLES -t nat -F PREROUTING",
+        "IPTABLES -t nat -A OUTPUT -j VIPLINE-SERVICES",
+        "IPTABLES -t nat -F VIPLINE-IP-001",
+        f"IPTABLES -t nat -R VIPLINE-IP-001 2 -d 10.96.0.1 -p tcp --dport 80 -j DNAT --to-destination {V4.s}:8080",
+        "IPTABLES -I VIPLINE-FORWARD -j DROP",
+        "IPTABLES -t nat -N VIPLINE-STRAY",
+    ],
+    "ipvs": [
+        FLUSH,
+        "ipvsadm -C",
+        f"ipvsadm -d -t 10.96.0.1:80 -r {V4.r}:8080",
+        f"ipvsadm -e -t 10.96.0.1:80 -r {V4.r}:8080 -m -w 0",
+        f"ipvsadm -e -t 10.96.0.1:80 -r {V4.r}:8080 -i",
+        "ipvsadm -E -t 10.96.0.1:80 -s lc",
+        "ip route flush table 118",
+        "ip -6 rule del table 118",
+    ],
+    "userspace": [
+        FLUSH,
+        "nft flush chain ip vipline-userspace services",
+        "ip route del local 169.254.86.76 table local",
+    ],
+}
+
+
+def edits_for(mode):
+    return [edit.replace("IPTABLES", f"iptables-{mode.variant}") for edit in EDITS[mode.name]]
+
+
+def test_every_edit_is_repaired_and_counted(proxy):
+    lab = proxy.lab
+    proxy.serve(*OBJECTS)
+    for edit in edits_for(proxy.mode):
+        repairs = lab.metric("vipline_drift_repairs_total")
+        lab.sh(edit)
+        eventually(lambda repairs=repairs: lab.metric("vipline_drift_repairs_total") > repairs)
+        eventually(lambda: lab.reached("10.96.0.1") | lab.reached("fd00:96::1"), {V4.r, V6.r})
+    eventually(proxy.agrees)
+
+
+def test_only_the_difference_is_written(proxy):
+    proxy.serve(*OBJECTS)
+    logged = len(proxy.log())
+    proxy.lab.sh(edits_for(proxy.mode)[6 if proxy.mode.name == "nftables" else 2])
+    eventually(lambda: "repaired with" in proxy.log()[logged:])
+    assert int(proxy.log()[logged:].split("repaired with ")[1].split()[0]) == 1
+
+
+def test_a_udp_flow_that_began_while_the_rules_were_missing_is_mended(lab, mode):
+    proxy = lab.proxy(mode).start()
+    proxy.serve(*OBJECTS)
+    lab.sh(
+        "nft add table ip other; nft add chain ip other c '{ type nat hook prerouting priority 0; }'; nft add rule ip other c ct state new"
+    )
+    proxy.process.send_signal(signal.SIGSTOP)
+    lab.sh(
+        {
+            "nftables": "nft flush chain ip vipline services",
+            "ipvs": "nft flush chain ip vipline-ipvs steer",
+        }.get(mode.name)
+        or edits_for(mode)[1]
+    )
+    flow = lab.flow("10.96.0.1")
+    assert flow() != V4.r
+    proxy.process.send_signal(signal.SIGCONT)
+    eventually(flow, V4.r)
+
+
+@pytest.mark.flags("-v=2")
+def test_other_programs_own_rules_cause_no_write(proxy):
+    proxy.serve(*OBJECTS)
+    proxy.lab.sh(
+        "nft add table ip firewall; nft add chain ip firewall vipline; nft delete table ip firewall;"
+        " for v in nft legacy; do iptables-$v -N THEIRS; iptables-$v -A INPUT -j THEIRS; iptables-$v -t nat -I OUTPUT -j RETURN -d 1.1.1.1; done;"
+        " ip route add 10.9.9.9 dev lo; if [ -e /proc/net/ip_vs ]; then ipvsadm -A -t 10.9.9.9:80; fi"
+    )
+    state = proxy.lab.kernel_state()
+    time.sleep(1.5 + SLOWDOWN / 4)
+    assert proxy.lab.kernel_state() == state
+    assert proxy.lab.metric("vipline_drift_repairs_total") == 0

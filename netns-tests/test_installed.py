@@ -1,0 +1,85 @@
+"""vipline away from the checkout, and with a third party's backend."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lab.network import V4
+from lab.proxy import NFTABLES, Mode
+from support.commands import CHECKOUT, vipline
+from support.manifests import serving
+
+DEMO_LINES = "  web-2  10.244.0.12   0\n", "    - 10.244.0.12:8080  terminal Pod\n"
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(tmp_path, origin):
+    pip = sys.executable, "-m", "pip"
+    if origin == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    package = next(tmp_path.glob("*.whl")) if origin == "wheel" else f"git+file://{CHECKOUT}"
+    run(*pip, "--python", tmp_path / "venv/bin/python", "install", package)
+    output = run(tmp_path / "venv/bin/vipline", "demo", cwd=tmp_path)
+    assert all(line in output for line in DEMO_LINES)
+
+
+def test_the_demo_needs_only_a_user_namespace_and_leaves_nothing():
+    output = run(
+        "unshare", "--user", "--map-user=1000", "--map-group=1000", sys.executable, "-m", "vipline", "demo"
+    )
+    assert all(line in output for line in DEMO_LINES)
+    assert "web-1" not in run("ip", "netns", "list")
+
+
+def test_a_missing_library_is_one_line(lab):
+    library = os.path.realpath(
+        run("sh", "-c", "ldconfig -p | sed -n 's/.*libnftables.so.1 .*=> //p'").strip()
+    )
+    command = f"mount --bind /dev/null {library}; exec {sys.executable} -m vipline run --once -f /dev/null --netns {lab.name()}"
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-ec", command], capture_output=True, text=True, check=False
+    )
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: libnftables is missing: install the nftables package\n",
+    )
+
+
+def test_an_outside_backend_runs_through_its_entry_point(lab, tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        tmp_path,
+        CHECKOUT / "examples/backend",
+    )
+    proxy = lab.proxy(Mode("tiny"))
+    proxy.environment["PYTHONPATH"] = str(tmp_path)
+    proxy.start()
+    for address in V4.r, V4.s:
+        proxy.serve(
+            *serving("web", "10.96.0.1", [address]),
+            *serving("exposed", "10.96.0.2", [address], node_port=30080),
+        )
+        assert lab.reached("10.96.0.1") == {address}
+    assert "0.0.0.0:30080/tcp is rejected: tiny mode" in proxy.log()
+    proxy.stop()
+    assert (
+        vipline(
+            "run", "--once", "-f", proxy.manifests, *lab.proxy(NFTABLES).flags, env=proxy.environment
+        ).returncode
+        == 0
+    )
+    assert "tiny" not in lab.kernel_state()

@@ -1,0 +1,86 @@
+"""What hosts rely on in iptables mode."""
+
+import fcntl
+import time
+
+import pytest
+
+from lab.network import V4
+from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, Mode
+from lab.traffic import SILENT
+from support.manifests import serving
+from support.waiting import eventually
+
+pytestmark = pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
+WEB = serving("web", "10.96.0.1", [V4.r], node_port=30080)
+
+
+def test_the_kubelets_hint_decides_the_variant_and_our_own_rules_do_not(lab, mode):
+    other = "legacy" if mode.variant == "nft" else "nft"
+    assert lab.proxy(Mode("iptables", other)).command("run", "--once").returncode == 0
+    lab.sh(f"ip6tables-{mode.variant} -t mangle -N KUBE-IPTABLES-HINT")
+    proxy = lab.proxy(Mode("iptables")).start()
+    assert f"using iptables-{mode.variant}: the kubelet's hint chain is there" in proxy.log()
+    assert "VIPLINE" in lab.sh(f"iptables-{mode.variant}-save")
+    assert "VIPLINE" not in lab.sh(f"iptables-{other}-save")
+
+
+def test_node_ports_answer_on_localhost_but_neighbours_cannot_reach_loopback(lab, mode):
+    lab.proxy(mode).start().serve(*WEB)
+    assert lab.reached("127.0.0.1", 30080, origin="node") == {V4.r}
+    lab.sysctl("ipv4/conf/all/route_localnet", 1, "outside")
+    lab.sh("ip address flush dev lo", "outside")
+    assert lab.reached("127.0.0.1", 8080, origin="outside", times=1) == {SILENT}
+
+
+def test_services_and_health_checks_work_under_policies_of_drop(lab, mode):
+    lab.sh(f"iptables-{mode.variant} -P FORWARD DROP; iptables-{mode.variant} -P INPUT DROP")
+    edge = serving(
+        "edge",
+        "10.96.0.2",
+        [V4.a],
+        ingress=["203.0.113.1"],
+        externalTrafficPolicy="Local",
+        healthCheckNodePort=31000,
+    )
+    lab.proxy(mode).start().serve(*WEB, *edge)
+    assert lab.reached(V4.node, 30080, origin="outside") == {V4.r}
+    eventually(lambda: lab.status(V4.node, 31000, origin="outside"), 200)
+    assert lab.reached(V4.r, 8080, origin="outside", times=1) == {SILENT}
+
+
+def test_a_network_plug_in_can_ask_for_masquerade_and_its_chain_survives_cleanup(lab, mode):
+    proxy = lab.proxy(mode, "--iptables-masquerade-bit=5").start()
+    lab.sh(f"iptables-{mode.variant} -t nat -A PREROUTING -d {V4.s} -j KUBE-MARK-MASQ")
+    assert {answer.peer for answer in lab.ask(V4.s, 8080)} == {"192.168.60.2"}
+    proxy.stop()
+    assert proxy.command("cleanup").returncode == 0
+    assert "-A KUBE-MARK-MASQ -j MARK --set-xmark 0x20/0x20" in lab.sh(f"iptables-{mode.variant}-save")
+
+
+def test_a_change_rewrites_only_its_own_chain(proxy):
+    others = [obj for n in range(2, 40) for obj in serving(f"s{n}", f"10.96.0.{n}", [V4.r])]
+    proxy.serve(*others, *serving("web", "10.96.0.1", [V4.r], protocols=["TCP"]))
+    proxy.serve(*others, *serving("web", "10.96.0.1", [V4.s], protocols=["TCP"]))
+    assert proxy.lab.metric('kubeproxy_sync_proxy_rules_iptables_last{ip_family="IPv4",table="nat"}') == 2
+
+
+def test_a_chain_that_a_stranger_jumps_to_blocks_nothing(lab, mode):
+    proxy = lab.proxy(mode).start()
+    proxy.serve(*WEB)
+    lab.sh(
+        f"iptables-{mode.variant} -t nat -N THEIRS; iptables-{mode.variant} -t nat -A THEIRS -j VIPLINE-IP-001"
+    )
+    proxy.serve(*serving("other", "10.96.0.2", [V4.s]))
+    assert lab.reached("10.96.0.2") == {V4.s}
+    assert "10.96.0.1/32" not in lab.sh(f"iptables-{mode.variant}-save")
+
+
+@pytest.mark.modes(IPTABLES_LEGACY)
+def test_the_lock_is_waited_for(proxy):
+    with open(proxy.lab.folder / "xtables.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        proxy.write(*WEB)
+        time.sleep(1)
+        assert "10.96.0.1" not in proxy.lab.sh("iptables-legacy-save")
+    eventually(lambda: proxy.lab.reached("10.96.0.1"), {V4.r})

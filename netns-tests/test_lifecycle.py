@@ -1,0 +1,125 @@
+"""Cancellation ends everything, at any moment."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from lab.proxy import NFTABLES
+from support.commands import CHECKOUT
+from support.manifests import serving
+from support.scripted_api import ScriptedApi, silence, status
+from support.waiting import eventually
+from vipline import proxy
+from vipline.config.settings import Settings
+from vipline.monitoring.monitor import Monitor
+from vipline.sources.api.reflector import Reflector
+
+SITUATIONS = "idle", "mid-list", "backing-off", "connecting", "plugin", "files", "pipe"
+WEB = serving("web", "10.96.0.1", ["10.244.2.31"])
+
+
+@contextlib.contextmanager
+def source_in(situation, folder):
+    """The flags for a source that is, and stays, in that situation."""
+    with ScriptedApi() as api, socket.create_server(("127.0.0.1", 0)) as mute:
+        api.put(*WEB)
+        api.faults["services", "list"] += {
+            "mid-list": [silence] * 999,
+            "backing-off": [status(503)] * 9999,
+        }.get(situation, [])
+        server = f"https://127.0.0.1:{mute.getsockname()[1]}" if situation == "connecting" else api.url
+        user = {"exec": {"command": "sleep", "args": ["600"]}} if situation == "plugin" else {}
+        config = {
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": {"server": server, "insecure-skip-tls-verify": True}}],
+            "users": [{"name": "it", "user": user}],
+        }
+        (folder / "kubeconfig").write_text(json.dumps(config))
+        os.mkfifo(folder / "pipe")
+        paths = {"files": folder / "manifests.json", "pipe": folder / "pipe"}
+        yield (
+            ["--filename", str(paths[situation])]
+            if situation in paths
+            else ["--kubeconfig", str(folder / "kubeconfig")]
+        )
+
+
+def resources():
+    tasks = Path("/proc/self/task")
+    children = "".join(path.read_text() for path in tasks.glob("*/children"))
+    return len(asyncio.all_tasks()), len(list(tasks.iterdir())), len(os.listdir("/proc/self/fd")), children
+
+
+async def cycle(settings, times):
+    """Runs in a process of its own, where no test server's threads and sockets blur the count."""
+    rng, counts = random.Random(1), []
+    for number in range(times + 1):
+        running = asyncio.create_task(proxy.run(settings, [partial(Monitor, settings)]))
+        await asyncio.sleep(rng.choice([0, 0.002, 0.01, 0.03, 0.1]) * rng.random() if number else 1.5)
+        running.cancel()
+        await asyncio.wait([running], timeout=10)
+        assert running.cancelled(), running
+        if number in (0, times):
+            await asyncio.sleep(1)
+            counts.append(resources())
+    assert counts[0] == counts[1], counts
+    assert (counts[1][0], threading.active_count(), counts[1][3]) == (1, 1, ""), (
+        counts,
+        threading.enumerate(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("situation", "backend"),
+    [*((it, "nftables") for it in SITUATIONS), ("idle", "userspace"), ("idle", "iptables")],
+)
+def test_a_hundred_cancellations_leave_nothing(lab, situation, backend):
+    lab.proxy(NFTABLES).write(*WEB)
+    with source_in(situation, lab.folder) as source:
+        command = [sys.executable, "-W", "error", __file__, lab.name(), backend, *source]
+        environment = os.environ | {"PYTHONPATH": f"{CHECKOUT}/tests:{CHECKOUT}/netns-tests"}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, "Traceback" in result.stderr, "ResourceWarning" in result.stderr) == (
+        0,
+        False,
+        False,
+    ), result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda it: it.name)
+def test_a_signal_ends_the_process_cleanly(lab, situation, how):
+    running = lab.proxy(NFTABLES)
+    with source_in(situation, lab.folder) as source:
+        running.launch(source)
+        eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200)
+        running.process.send_signal(how)
+        assert running.process.wait(10) == 0
+    assert "Traceback" not in running.log()
+
+
+def test_a_watcher_that_dies_takes_the_proxy_down(lab, monkeypatch):
+    async def die(self):
+        raise RuntimeError("the watcher's bug")
+
+    monkeypatch.setattr(Reflector, "_watch", die)
+    with ScriptedApi() as api, pytest.raises(RuntimeError, match="the watcher's bug"):
+        asyncio.run(proxy.run(Settings(master=api.url, netns=lab.name())))
+
+
+if __name__ == "__main__":
+    namespace, backend, flag, path = sys.argv[1:]
+    source = {"files": (path,)} if flag == "--filename" else {"kubeconfig": path}
+    asyncio.run(cycle(Settings(mode=backend, netns=namespace, iptables_variant="nft", **source), 100))

@@ -1,0 +1,90 @@
+"""What sockets cannot show: the headers on the wire, the ICMP reject, and SCTP on a kernel without its sockets."""
+
+import socket
+
+import pytest
+
+from lab.network import V4
+from lab.proxy import USERSPACE
+from support.manifests import serving
+from support.waiting import SLOWDOWN
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def layers():
+    from scapy.layers import inet, inet6, sctp
+
+    return inet, inet6, sctp
+
+
+def send_and_catch(lab, packet, host, protocol, parse):
+    """Send from the client, and return the first packet of `protocol` that reaches `host`."""
+    domain, ethertype = (socket.AF_INET, 0x0800) if packet.version == 4 else (socket.AF_INET6, 0x86DD)
+    with lab.inside(host):
+        tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(ethertype))
+    with tap, lab.inside("client"), socket.socket(domain, socket.SOCK_RAW, socket.IPPROTO_RAW) as sender:
+        tap.settimeout(2 * SLOWDOWN)
+        sender.sendto(bytes(packet), (packet.dst, 0))
+        while protocol not in (caught := parse(tap.recv(2000))):
+            pass
+        return caught
+
+
+@pytest.mark.beyond(USERSPACE, "carry SCTP")
+def test_sctp_is_translated_with_a_valid_checksum(proxy, at, layers):
+    inet, inet6, sctp = layers
+    ip = inet.IP if at is V4 else inet6.IPv6
+    proxy.serve(*serving("signalling", at.cluster + "1", [at.a], protocols=["SCTP"]))
+    init = sctp.SCTPChunkInit(init_tag=7, a_rwnd=1500, n_out_streams=1, n_in_streams=1)
+    packet = ip(src=at.client, dst=at.cluster + "1") / sctp.SCTP(sport=5000, dport=80, tag=0) / init
+    caught = send_and_catch(proxy.lab, packet, "pod-a", sctp.SCTP, ip)
+    assert (caught.src, caught.dst, caught.dport) == (at.client, at.a, 8080)
+    assert bytes(caught[sctp.SCTP]) == bytes(sctp.SCTP(sport=5000, dport=8080, tag=0) / init)
+
+
+@pytest.mark.beyond(USERSPACE, "keep the client's address")
+def test_a_pods_syn_changes_only_in_its_destination(proxy, layers):
+    inet = layers[0]
+    proxy.serve(*serving("web", "10.96.0.1", [V4.a]))
+    packet = inet.IP(src=V4.client, dst="10.96.0.1") / inet.TCP(sport=5001, dport=80, seq=1234, flags="S")
+    caught = send_and_catch(proxy.lab, packet, "pod-a", inet.TCP, inet.IP)
+    assert (caught.src, caught.sport, caught.seq, caught.dst, caught.dport) == (
+        V4.client,
+        5001,
+        1234,
+        V4.a,
+        8080,
+    )
+
+
+def test_a_reject_is_port_unreachable_for_tcp_too(proxy, at, layers):
+    inet, inet6, _ = layers
+    ip, icmp, expected = (
+        (inet.IP, inet.ICMP, (3, 3)) if at is V4 else (inet6.IPv6, inet6.ICMPv6DestUnreach, (1, 4))
+    )
+    proxy.serve(*serving("empty", at.cluster + "1", []))
+    packet = ip(src=at.client, dst=at.cluster + "1") / inet.TCP(sport=5002, dport=80, flags="S")
+    caught = send_and_catch(proxy.lab, packet, "client", icmp, ip)[icmp]
+    assert (caught.type, caught.code) == expected
+
+
+def test_a_smaller_mtu_towards_the_client_is_learnt(lab, mode, layers):
+    """The error comes from beyond the node and names the Service's address. It has to reach whoever sends."""
+    inet = layers[0]
+    lab.proxy(mode).start().serve(
+        *serving("web", "10.96.0.1", [V4.a], ingress=["203.0.113.1"], externalTrafficPolicy="Local")
+    )
+    with lab.inside("outside"):
+        tap = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP))
+        sender = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW))
+    assert lab.flow("203.0.113.1", 80, "tcp", "outside")() == V4.a
+    while b"8080" not in (answer := tap.recv(2000)):
+        pass
+    error = inet.IP(src=V4.outside, dst="203.0.113.1") / inet.ICMP(type=3, code=4, nexthopmtu=1300) / answer
+    with lab.inside("node" if mode == USERSPACE else "pod-a"):
+        errors = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP))
+    errors.settimeout(2 * SLOWDOWN)
+    sender.sendto(bytes(error), ("203.0.113.1", 0))
+    assert inet.IP(errors.recv(2000)).nexthopmtu == 1300

@@ -1,0 +1,120 @@
+"""`diff`, `render`, `status` and `run --dry-run` against the real kernel."""
+
+import json
+import subprocess
+
+import pytest
+
+from lab.network import V4, V6
+from lab.proxy import NFTABLES, USERSPACE
+from support.commands import VIPLINE, write_manifests
+from support.manifests import endpoint_slice, node, service, service_cidr, serving
+from support.waiting import eventually
+
+
+def everything(*endpoints):
+    fields = {"node_port": 30080, "ingress": ["203.0.113.1", "fd00:1b::1"], "externalTrafficPolicy": "Local"}
+    ranges = ["192.168.50.0/24", "10.0.0.1/32", "fd00:50::/64"]
+    return [
+        node(),
+        service_cidr("10.96.0.0/16"),
+        service(
+            "web",
+            "10.96.0.1",
+            "fd00:96::1",
+            loadBalancerSourceRanges=ranges,
+            sessionAffinity="ClientIP",
+            **fields,
+        ),
+        endpoint_slice("web", [V4.a, V4.r]),
+        endpoint_slice("web", [V6.a, V6.r]),
+        *serving("plain", "10.96.0.2", endpoints),
+        *serving("empty", "10.96.0.3", []),
+    ]
+
+
+def planned(result):
+    return [
+        (change["service"], rule["sign"], rule["text"])
+        for change in json.loads(result.stdout)["changes"]
+        for rule in change["rules"]
+    ]
+
+
+def test_diff_writes_nothing_and_shows_just_what_run_then_does(lab, mode):
+    proxy, pristine = lab.proxy(mode), lab.kernel_state()
+    proxy.write(*everything(V4.r))
+    assert proxy.command("diff").returncode == 1
+    assert lab.kernel_state() == pristine
+    assert lab.sysctl("ipv4/conf/all/route_localnet") == "0"
+    proxy.start()
+    assert proxy.command("diff").returncode == 0
+
+    before, proxy.manifests = lab.kernel_state(), lab.folder / "proposal.json"
+    proxy.write(*everything(V4.s))
+    shown = planned(proxy.command("diff", "-o", "json"))
+    assert lab.kernel_state() == before
+    assert sorted((owner, sign, V4.r in text, V4.s in text) for owner, sign, text in shown) == [
+        *[("default/plain", "+", False, True)] * 2,
+        *[("default/plain", "-", True, False)] * 2,
+    ]
+    status = json.loads(proxy.command("status", "-o", "json").stdout)
+    assert [it["service"] for it in status["services"] if not it["agrees"]] == ["default/plain"]
+
+    proxy.manifests = lab.folder / "manifests.json"
+    proxy.serve(*everything(V4.s))
+    eventually(proxy.agrees)
+    old, new = (
+        set(before.replace(",", "\n").split("\n")),
+        set(lab.kernel_state().replace(",", "\n").split("\n")),
+    )
+    old, new = ({line.strip(" \t}").removeprefix("elements = { ") for line in lines} for lines in (old, new))
+    assert [V4.r in line for line in old - new] == [V4.s in line for line in new - old] == [True, True]
+
+
+@pytest.mark.beyond(USERSPACE, "serve without its process")
+def test_diff_is_empty_after_run_once(lab, mode):
+    proxy = lab.proxy(mode)
+    for address in V4.r, V4.s:
+        proxy.write(*everything(address))
+        assert proxy.command("run", "--once").returncode == 0
+        assert proxy.agrees()
+    assert lab.reached("10.96.0.2") == {V4.s}
+
+
+def test_what_render_prints_loads_with_the_native_tools(lab, mode):
+    proxy = lab.proxy(mode)
+    proxy.write(*everything(V4.r))
+    for part in json.loads(proxy.command("render", "-o", "json").stdout)["parts"]:
+        lab.sh(
+            part["command"].replace("tables-restore", f"tables-{mode.variant}-restore"), stdin=part["text"]
+        )
+    # With no host to look at, IPVS's node ports are rendered on the unspecified address.
+    assert [line for line in planned(proxy.command("diff", "-o", "json")) if ":30080" not in line[2]] == []
+
+
+@pytest.mark.modes(NFTABLES)
+def test_a_saved_ruleset_can_be_loaded_again(lab, mode):
+    proxy = lab.proxy(mode)
+    proxy.write(*everything(V4.r))
+    proxy.command("run", "--once")
+    lab.sh("nft -f -", stdin="flush ruleset\n" + lab.sh("nft list ruleset"))
+    assert proxy.agrees()
+
+
+def test_a_dry_run_prints_each_plan_beside_a_live_proxy(proxy):
+    proxy.serve(*everything(V4.r))
+    state, proposal = (
+        proxy.lab.kernel_state(),
+        write_manifests(proxy.lab.folder / "dry.json", everything(V4.r)),
+    )
+    command = [*VIPLINE, "run", "--dry-run", "-o", "json", "-f", proposal, *proxy.flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dry:
+        try:
+            assert json.loads(dry.stdout.readline())["changes"] == []
+            write_manifests(proposal, everything(V4.s))
+            assert V4.s in dry.stdout.readline()
+        finally:
+            dry.terminate()
+    assert dry.returncode == 0
+    assert proxy.lab.kernel_state() == state

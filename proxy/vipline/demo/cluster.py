@@ -1,0 +1,89 @@
+"""A node, which is the current network namespace, and Pods around it."""
+
+import socket
+import subprocess
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from vipline.kernel import netns
+from vipline.kernel.sysctl import set_sysctl
+
+POD_RANGE, SERVICE_ADDRESS = "10.244.0.0/16", "10.96.0.10"
+PODS = {"web-1": "10.244.0.11", "web-2": "10.244.0.12", "web-3": "10.244.0.13"}
+_CLIENT, _GATEWAY, _POD_PORT = "10.244.0.20", "10.244.0.1", 8080
+
+
+def _ip(*commands: str, namespace: str = "") -> None:
+    with netns.inside(namespace):
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+def build() -> None:
+    subprocess.run(["mount", "-t", "tmpfs", "demo", "/run"], check=True)
+    set_sysctl("net.ipv4.ip_forward", 1)
+    _ip("link set lo up")
+    for name, address in {**PODS, "client": _CLIENT}.items():
+        _ip(
+            f"netns add {name}",
+            f"link add {name} up type veth peer name eth0 netns {name}",
+            f"address add {_GATEWAY} peer {address} dev {name}",
+        )
+        _ip(
+            "link set eth0 up",
+            f"address add {address} peer {_GATEWAY} dev eth0",
+            f"route add default via {_GATEWAY}",
+            namespace=name,
+        )
+    for name in PODS:
+        with netns.inside(name):
+            listener = socket.create_server(("", _POD_PORT))
+        threading.Thread(target=_answer_with, args=(name, listener), daemon=True).start()
+
+
+def _answer_with(name: str, listener: socket.socket) -> None:
+    while True:
+        with listener.accept()[0] as client:
+            client.sendall(name.encode())
+
+
+def request(times: int) -> Counter[str]:
+    """Who answered."""
+    answers: Counter[str] = Counter()
+    with netns.inside("client"):
+        for _ in range(times):
+            with socket.create_connection((SERVICE_ADDRESS, 80), timeout=5) as connection:
+                answers[connection.recv(64).decode()] += 1
+    return answers
+
+
+def manifests(phases: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Every Pod is marked ready, so that only its phase can keep traffic away."""
+    spec = {
+        "clusterIP": SERVICE_ADDRESS,
+        "selector": {"app": "web"},
+        "ports": [{"port": 80, "targetPort": _POD_PORT}],
+    }
+    pods = (
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name, "namespace": "shop", "labels": {"app": "web"}},
+            "status": {
+                "phase": phases.get(name, "Running"),
+                "podIP": address,
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
+        }
+        for name, address in PODS.items()
+    )
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": "web", "namespace": "shop"},
+            "spec": spec,
+        },
+        *pods,
+    ]

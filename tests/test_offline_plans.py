@@ -1,0 +1,72 @@
+"""Plans between two sets of objects, on every backend, with no kernel."""
+
+import random
+
+import pytest
+
+from support.clusters import mutate
+from support.manifests import serving
+from support.tracking import feed, settings, tracked
+from vipline.backend import load_backend
+from vipline.model import Endpoint
+from vipline_backends.kit.ids import Ids
+from vipline_backends.kit.slots import slots
+
+MODES = "nftables", "iptables", "ipvs", "userspace"
+
+
+def backend_for(mode):
+    return load_backend(mode, settings(mode=mode, ipvs_drain_timeout=0))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_render_does_not_depend_on_the_order_of_objects(mode):
+    rng, cluster = random.Random(3), {}
+    for _ in range(80):
+        mutate(rng, cluster)
+    orders = (rng.sample(list(cluster.values()), len(cluster)) for _ in range(4))
+    renders = [backend_for(mode).render(tracked(*objects).ruleset) for objects in orders]
+    assert renders[1:] == renders[:-1]
+    assert "10.96.0." in renders[0][0].text
+
+
+@pytest.mark.parametrize("mode", ["nftables", "iptables", "userspace"])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_printed_changes_add_up_to_a_fresh_render(mode, seed):
+    rng, cluster, tracker, backend = random.Random(seed), {}, tracked(), backend_for(mode)
+    held = {line.text for line in backend.plan(tracker.ruleset, None).lines()}
+    for _ in range(50):
+        feed(tracker, *mutate(rng, cluster))
+        changes = tracker.collect().changes
+        lines = list(backend.plan_changes(tracker.ruleset, changes).lines())
+        held = held - {it.text for it in lines if it.sign == "-"} | {
+            it.text for it in lines if it.sign == "+"
+        }
+        assert held == {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("count", [64, 2000])
+def test_one_endpoint_more_or_less_is_a_few_lines(mode, count):
+    def big(numbers):
+        return serving("big", "10.96.0.1", [f"10.128.{n >> 8}.{n & 255}" for n in numbers], protocols=["TCP"])
+
+    tracker, backend = tracked(*big(range(1, count + 1))), backend_for(mode)
+    backend.plan(tracker.ruleset, None)
+    for numbers in range(count + 1), range(count):
+        feed(tracker, big(numbers)[1])
+        changes = tracker.collect().changes
+        assert 0 < sum(1 for _ in backend.plan_changes(tracker.ruleset, changes).lines()) < 50
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5, 8, 9, 100])
+def test_every_endpoint_gets_one_slot(count):
+    endpoints = tuple(Endpoint("10.0.0.1", port) for port in range(1, count + 1))
+    assert tuple(sorted(slots(endpoints))) == endpoints
+
+
+def test_names_that_collide_get_numbers_of_their_own():
+    ids = Ids(fixed_bits=0x100, free_bits=0xF)
+    for name in "abcdefghijklmnop":
+        ids.acquire(name)
+    assert sorted(ids.numbers.values()) == list(range(0x100, 0x110))

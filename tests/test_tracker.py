@@ -1,0 +1,128 @@
+import gc
+import random
+import sys
+
+import pytest
+
+from support.clusters import mutate
+from support.manifests import endpoint, endpoint_slice, node, pod, service, serving
+from support.tracking import brief, feed, frontend, slim, tracked
+from vipline.model import FrontendKey
+from vipline.objects import Service
+
+R, S = "10.244.2.31", "10.244.2.32"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_after_any_events_the_state_is_that_of_a_fresh_build(seed):
+    rng, cluster, tracker = random.Random(seed), {}, tracked()
+    frontends, checks = {}, {}
+    for _ in range(60):
+        for _ in range(rng.randint(1, 4)):
+            feed(tracker, *mutate(rng, cluster))
+            tracker.resolve_some(rng.randint(0, 1))
+        delta = tracker.collect()
+        for change in delta.changes:
+            assert frontends.pop(change.key, None) == change.old != change.new
+            frontends |= {change.key: change.new} if change.new else {}
+        checks |= delta.health_checks
+        fresh = tracked()
+        for obj in rng.sample(list(cluster.values()), len(cluster)):
+            feed(fresh, obj)
+        assert fresh.collect().health_checks == {port: check for port, check in checks.items() if check}
+        assert (tracker.ruleset, tracker.problems()) == (fresh.ruleset, fresh.problems())
+        assert frontends == fresh.ruleset.frontends
+
+
+def test_a_burst_collapses_and_an_undo_costs_nothing():
+    tracker = tracked(*serving("web", "10.96.0.1", [R], protocols=["TCP"]))
+    for address in S, "10.244.2.33", R:
+        feed(tracker, endpoint_slice("web", [address], protocols=["TCP"]))
+        tracker.resolve_some(10)
+    assert tracker.collect().changes == []
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    gc.disable()  # or another test's finalisers could be counted
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+        gc.enable()
+    return count
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        endpoint_slice("s1", [S]),
+        service("s1", "10.96.200.1"),
+        pod("p2", S, labels={"all": "yes", "app": "2"}),
+        pod("p1", R, phase="Failed"),
+        node(taints=[{"key": "busy"}]),
+    ],
+    ids=lambda obj: f"{obj['kind']}-{obj['metadata']['name']}",
+)
+def test_a_change_costs_the_same_in_a_large_cluster(change):
+    def work_in(size):
+        objects = [node()]
+        for n in range(size):
+            objects += [service(f"s{n}", f"10.96.{n >> 8}.{n & 255}", selector={"all": "yes", "app": str(n)})]
+            objects += [pod(f"p{n}", R, labels={"all": "yes", "app": str(n)})]
+            objects += [endpoint_slice(f"s{n}", [endpoint(R, targetRef={"name": f"p{n}"})])] * (n % 2)
+        tracker = tracked(*objects)
+        return lines_run(lambda: (feed(tracker, change), tracker.collect()))
+
+    assert work_in(1000) == pytest.approx(work_in(10), rel=0.05)
+
+
+def test_a_slice_belongs_to_the_service_that_its_label_names():
+    early = endpoint_slice("green", [R], name="blue")
+    early["metadata"]["ownerReferences"] = [{"kind": "Service", "name": "blue"}]
+    tracker = tracked(early, service("blue", "10.96.0.1"))
+    assert (brief(frontend(tracker, "10.96.0.1").pod), tracker.problems()) == ("reject", [])
+    for obj, expected in (
+        (service("green", "10.96.0.2"), ["reject", R]),
+        (endpoint_slice("blue", [R], name="blue"), [R, "reject"]),
+    ):
+        feed(tracker, obj)
+        tracker.collect()
+        assert [brief(frontend(tracker, f"10.96.0.{n}").pod) for n in (1, 2)] == expected
+
+
+def test_a_claim_goes_to_the_cluster_ips_owner_then_the_older_then_by_name():
+    claims = [
+        service("z-owner", "10.96.0.1", created="2026-06-01T00:00:00Z"),
+        service("y-old", "10.96.0.2", externalIPs=["10.96.0.1"], created="2025-01-01T00:00:00Z"),
+        service("a-new", "10.96.0.3", externalIPs=["10.96.0.1"], created="2026-01-01T00:00:00Z"),
+        service("b-new", "10.96.0.4", externalIPs=["10.96.0.1"], created="2026-01-01T00:00:00Z"),
+    ]
+    tracker = tracked(*reversed(claims))
+    for claim in claims:
+        assert frontend(tracker, "10.96.0.1").service == f"default/{claim['metadata']['name']}"
+        feed(tracker, claim, is_present=False)
+        tracker.collect()
+
+
+def test_a_list_replaces_all_but_what_is_to_be_kept():
+    tracker = tracked(*(service(name, f"10.96.0.{n}") for n, name in enumerate("abc", 1)))
+    tracker.replace(Service, [slim(service("a", "10.96.0.1"))], keep=[("default", "b")])
+    assert {change.old.service for change in tracker.collect().changes} == {"default/c"}
+
+
+def test_a_refused_frontend_is_named_and_left_out_until_it_is_forgiven():
+    tracker = tracked(*serving("web", "10.96.0.1", [R]))
+    tracker.refuse([FrontendKey("10.96.0.1", "tcp", 80)], "too big")
+    assert [it.message for it in tracker.collect().new_problems] == ["10.96.0.1:80/tcp is left out: too big"]
+    assert [key.protocol for key in tracker.ruleset.frontends] == ["udp"]
+    tracker.forgive()
+    assert (len(tracker.collect().changes), tracker.problems()) == (1, [])
