@@ -98,8 +98,10 @@ def test_a_saved_ruleset_can_be_loaded_again(lab, mode):
     proxy = lab.proxy(mode)
     proxy.write(*everything(V4.r))
     proxy.command("run", "--once")
+    chosen = lab.reached("10.96.0.1", times=1) | lab.reached("fd00:96::1", times=1)
     lab.sh("nft -f -", stdin="flush ruleset\n" + lab.sh("nft list ruleset"))
     assert proxy.agrees()
+    assert lab.reached("10.96.0.1") | lab.reached("fd00:96::1") == chosen
 
 
 def test_a_dry_run_prints_each_plan_beside_a_live_proxy(proxy):

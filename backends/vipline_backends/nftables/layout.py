@@ -21,7 +21,9 @@ from vipline_backends.kit.nft.objects import Chain, Set, base_chain
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.slots import slots
 
-# One map would do, but nft 1.0.6 aborts on a rule that stores an IPv6 address together with a port.
+# nft 1.0.6 aborts on a rule that stores a key or a value of more than 16 bytes. So the endpoint takes two maps,
+# and an IPv6 client is known by its last 96 bits. Two clients that share those merely share an endpoint.
+_CLIENT = {4: "ip saddr . meta priority", 6: "@nh,96,96 . meta priority"}
 AFFINITY_MAPS = _ADDRESSES, _PORTS = "affinity-addresses", "affinity-ports"
 MOST_REMEMBERED_CLIENTS = 262144
 
@@ -42,7 +44,7 @@ class DnatLayout(Layout):
     def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[str]:
         ip, key = self.syntax.ip, self.syntax.key(shape.is_node_port, shape.protocol)
         pick = f"dnat {ip} to {key} . numgen random mod {pool.size} map @{side}endpoints-{shape.protocol}"
-        client = f"{ip} saddr . meta priority"
+        client = _CLIENT[self.table.family]
         recall = [
             f"meta priority set {key} map @{side}affinity-groups",
             f"meta l4proto {shape.protocol} dnat {ip} to {client} map @{_ADDRESSES}:{client} map @{_PORTS}",
@@ -54,17 +56,15 @@ class DnatLayout(Layout):
         yield self.endpoints_map(protocol, side)
         if not pool.affinity_seconds:
             return
-        ip, address = self.syntax.ip, self.syntax.address_type
+        client, seconds = _CLIENT[self.table.family], pool.affinity_seconds
         yield Set(f"{side}affinity-groups", (f"type {self.syntax.key_type} : classid",))
         yield Set("affinity-timeouts", ("type classid : verdict",))
         updates = []
-        for name, kind, field in (_ADDRESSES, address, f"{ip} daddr"), (_PORTS, "inet_service", "th dport"):
+        for name, field in (_ADDRESSES, f"{self.syntax.ip} daddr"), (_PORTS, "th dport"):
             size = f"size {MOST_REMEMBERED_CLIENTS}"
-            yield Set(name, (f"type {address} . classid : {kind}", size, "flags dynamic,timeout"))
-            updates.append(
-                f"update @{name} {{ {ip} saddr . meta priority timeout {pool.affinity_seconds}s : {field} }}"
-            )
-        yield Chain(f"remember-{pool.affinity_seconds}", (" ".join(updates), "meta priority set none"))
+            yield Set(name, (f"typeof {client} : {field}", size, "flags dynamic,timeout"))
+            updates.append(f"update @{name} {{ {client} timeout {seconds}s : {field} }}")
+        yield Chain(f"remember-{seconds}", (" ".join(updates), "meta priority set none"))
         for hook in "prerouting", "output":
             yield base_chain(
                 f"affinity-{hook}", "filter", hook, -99, "ct state new meta priority vmap @affinity-timeouts"

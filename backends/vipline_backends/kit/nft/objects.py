@@ -71,7 +71,10 @@ class Objects(NamedTuple):
 def parse_listing(text: str, family: Family) -> Objects | None:
     """None for a table that we cannot mend in place: of another layout, dormant, or with unknown objects."""
     objects, properties = Objects({}, {}), []
-    for head, body in _blocks(text.replace("dnat to ", f"dnat {NFT_FAMILIES[family]} to ")):
+    # Where nft lists a rule otherwise than it has to be written.
+    text = text.replace("dnat to ", f"dnat {NFT_FAMILIES[family]} to ")
+    text = text.replace("mark != 0x00000000/1 ", "mark & 0x80000000 != 0x00000000 ")
+    for head, body in _blocks(text):
         keyword, _, name = head.removesuffix(" {").partition(" ")
         if not head.endswith("{"):
             properties.append(head)
