@@ -26,11 +26,7 @@ def pytest_generate_tests(metafunc):
     cases = []
     for mode in chosen.args if chosen else MODES:
         marks = [pytest.mark.ipvs] * (mode == IPVS)
-        marks += (
-            [pytest.mark.xfail(reason=f"{mode} cannot: {beyond[mode]}", strict=True)]
-            if mode in beyond
-            else []
-        )
+        marks += [pytest.mark.xfail(reason=f"{mode} cannot: {beyond[mode]}", strict=True)] if mode in beyond else []
         cases.append(pytest.param(mode, id=str(mode), marks=marks))
     metafunc.parametrize("mode", cases)
 

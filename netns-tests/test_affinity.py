@@ -12,12 +12,7 @@ from support.manifests import endpoint, serving
 def sticky(at, name, endpoints, seconds=600):
     config = {"clientIP": {"timeoutSeconds": seconds}}
     return serving(
-        name,
-        at.cluster + "1",
-        endpoints,
-        node_port=30080,
-        sessionAffinity="ClientIP",
-        sessionAffinityConfig=config,
+        name, at.cluster + "1", endpoints, node_port=30080, sessionAffinity="ClientIP", sessionAffinityConfig=config
     )
 
 
@@ -28,9 +23,7 @@ def remote(at, numbers):
 def test_a_client_stays_through_scaling_and_moves_when_its_endpoint_leaves(proxy, at):
     lab, address, first = proxy.lab, at.cluster + "1", remote(at, range(40, 46))
     proxy.serve(*sticky(at, "holds", first))
-    chosen = {
-        origin: lab.reached(address, origin=origin, times=1) for origin in ("client", "node", "outside")
-    }
+    chosen = {origin: lab.reached(address, origin=origin, times=1) for origin in ("client", "node", "outside")}
     proxy.serve(*sticky(at, "holds", first + remote(at, range(20, 30))))
     assert {origin: lab.reached(address, origin=origin) for origin in chosen} == chosen
     proxy.serve(*sticky(at, "holds", [at.a, *(endpoint(it, "draining") for it in first)]))

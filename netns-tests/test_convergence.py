@@ -42,11 +42,7 @@ def _own_lock(monkeypatch, tmp_path):
 @contextlib.asynccontextmanager
 async def started(lab, mode, objects, **fields):
     chosen = settings(
-        mode=mode.name,
-        iptables_variant=mode.variant or "auto",
-        netns=lab.name(),
-        ipvs_drain_timeout=0,
-        **fields,
+        mode=mode.name, iptables_variant=mode.variant or "auto", netns=lab.name(), ipvs_drain_timeout=0, **fields
     )
     backend = load_backend(mode.name, chosen)
     async with Worker("kernel", patience=60) as worker:
@@ -122,19 +118,12 @@ def test_random_objects_failures_edits_and_restarts_end_as_a_fresh_build(lab, mo
 def every_shape():
     pools = [], ["{}:1::11"], ["{}:2::31"], ["{}:1::11", "{}:2::31"]
     choices = itertools.product(
-        ["Cluster", "Local"],
-        ["None", "ClientIP"],
-        [[], ["10.0.0.0/8", "fd00::1/128", "fc00::/64"], ["junk"]],
-        pools,
+        ["Cluster", "Local"], ["None", "ClientIP"], [[], ["10.0.0.0/8", "fd00::1/128", "fc00::/64"], ["junk"]], pools
     )
     for n, (policy, affinity, ranges, pool) in enumerate(choices, 1):
         protocols, six = ["TCP", "UDP", "SCTP"], [it.format("fd00:244") for it in pool]
         four = [endpoint(f"10.244.{it.split(':')[2]}.{it[-2:]}") for it in six]
-        fields = {
-            "externalTrafficPolicy": policy,
-            "internalTrafficPolicy": policy,
-            "sessionAffinity": affinity,
-        }
+        fields = {"externalTrafficPolicy": policy, "internalTrafficPolicy": policy, "sessionAffinity": affinity}
         yield service(
             f"s{n}",
             f"10.96.0.{n}",
@@ -152,13 +141,7 @@ def every_shape():
 @pytest.mark.parametrize(
     "fields",
     [
-        {
-            "node_port_addresses": (
-                ip_network("10.0.0.0/8"),
-                ip_network("192.168.50.2/32"),
-                ip_network("fd00::/8"),
-            )
-        },
+        {"node_port_addresses": (ip_network("10.0.0.0/8"), ip_network("192.168.50.2/32"), ip_network("fd00::/8"))},
         {"cluster_cidrs": (), "masquerade_bit": 31},
         {
             "detect_local_mode": "BridgeInterface",
@@ -185,17 +168,9 @@ def test_a_frontend_that_the_kernel_refuses_is_named_and_the_rest_is_applied(lab
     from vipline_backends.iptables import frontends
 
     pack_key, comment = elements.pack_key, frontends.comment
-    monkeypatch.setattr(
-        elements, "pack_key", lambda key: pack_key(key) + bytes(4) * (key.address == "10.96.0.7")
-    )
-    monkeypatch.setattr(
-        frontends, "comment", lambda name: comment(name) + " -m absent" * (name == "default/s7")
-    )
-    objects = [
-        it
-        for n in range(1, 20)
-        for it in serving(f"s{n}", f"10.96.0.{n}", ["10.244.2.31"], protocols=["TCP"])
-    ]
+    monkeypatch.setattr(elements, "pack_key", lambda key: pack_key(key) + bytes(4) * (key.address == "10.96.0.7"))
+    monkeypatch.setattr(frontends, "comment", lambda name: comment(name) + " -m absent" * (name == "default/s7"))
+    objects = [it for n in range(1, 20) for it in serving(f"s{n}", f"10.96.0.{n}", ["10.244.2.31"], protocols=["TCP"])]
 
     async def load():
         async with started(lab, mode, objects) as (tracker, _, loop):
@@ -216,9 +191,7 @@ def test_a_hundred_thousand_services_leave_nothing_behind(lab, mode):
             f"10.{96 + (n >> 16)}.{n >> 8 & 255}.{n & 255}",
             [f"10.128.{n & 255}.{k}" for k in range(1, 2 + n % 4)],
         )
-        return serving(
-            f"s{n}", address, pool, protocols=["TCP"], sessionAffinity="ClientIP" if n % 10 else "None"
-        )
+        return serving(f"s{n}", address, pool, protocols=["TCP"], sessionAffinity="ClientIP" if n % 10 else "None")
 
     async def churn():
         levels = []

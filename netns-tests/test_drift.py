@@ -21,8 +21,10 @@ EDITS = {
         "nft add chain ip vipline filter-forward '{ policy drop; }'",
         "nft add table ip vipline '{ flags dormant; }'",
         f"nft delete element ip vipline frontends '{{ {KEY} }}'",
-        f"nft 'delete element ip vipline endpoints-tcp {{ {KEY} . 0 }}; add element ip vipline endpoints-tcp {{ {KEY} . 0 : {V4.s} . 8080 }}'",
-        "nft 'add chain ip vipline trap; add element ip vipline frontends { * : goto trap, 10.96.0.9 . icmp . 1 : drop }'",
+        f"nft 'delete element ip vipline endpoints-tcp {{ {KEY} . 0 }};"
+        f" add element ip vipline endpoints-tcp {{ {KEY} . 0 : {V4.s} . 8080 }}'",
+        "nft 'add chain ip vipline trap;"
+        " add element ip vipline frontends { * : goto trap, 10.96.0.9 . icmp . 1 : drop }'",
         "nft add counter ip vipline stranger",
     ],
     "iptables": [
@@ -79,14 +81,14 @@ def test_a_udp_flow_that_began_while_the_rules_were_missing_is_mended(lab, mode)
     proxy = lab.proxy(mode).start()
     proxy.serve(*OBJECTS)
     lab.sh(
-        "nft add table ip other; nft add chain ip other c '{ type nat hook prerouting priority 0; }'; nft add rule ip other c ct state new"
+        "nft add table ip other; nft add chain ip other c '{ type nat hook prerouting priority 0; }';"
+        " nft add rule ip other c ct state new"
     )
     proxy.process.send_signal(signal.SIGSTOP)
     lab.sh(
-        {
-            "nftables": "nft flush chain ip vipline services",
-            "ipvs": "nft flush chain ip vipline-ipvs steer",
-        }.get(mode.name)
+        {"nftables": "nft flush chain ip vipline services", "ipvs": "nft flush chain ip vipline-ipvs steer"}.get(
+            mode.name
+        )
         or edits_for(mode)[1]
     )
     flow = lab.flow("10.96.0.1")
@@ -100,7 +102,8 @@ def test_other_programs_own_rules_cause_no_write(proxy):
     proxy.serve(*OBJECTS)
     proxy.lab.sh(
         "nft add table ip firewall; nft add chain ip firewall vipline; nft delete table ip firewall;"
-        " for v in nft legacy; do iptables-$v -N THEIRS; iptables-$v -A INPUT -j THEIRS; iptables-$v -t nat -I OUTPUT -j RETURN -d 1.1.1.1; done;"
+        " for v in nft legacy; do iptables-$v -N THEIRS; iptables-$v -A INPUT -j THEIRS;"
+        " iptables-$v -t nat -I OUTPUT -j RETURN -d 192.0.2.1; done;"
         " ip route add 10.9.9.9 dev lo; if [ -e /proc/net/ip_vs ]; then ipvsadm -A -t 10.9.9.9:80; fi"
     )
     state = proxy.lab.kernel_state()

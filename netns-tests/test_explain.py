@@ -30,23 +30,12 @@ def test_packets_do_as_explained(proxy, endpoints, fields):
     proxy.serve(*objects, service_cidr("10.96.0.0/16"))
     for address, port in TARGETS:
         for origin, source in SOURCES.items():
-            words = [
-                "explain",
-                f"{address}:{port}/udp",
-                "--source",
-                source,
-                "-o",
-                "json",
-                "-f",
-                str(proxy.manifests),
-            ]
+            words = ["explain", f"{address}:{port}/udp", "--source", source, "-o", "json", "-f", str(proxy.manifests)]
             (frontend,) = json.loads(CliRunner().invoke(vipline, [*words, *proxy.flags]).stdout)["frontends"]
             (decision,) = frontend["decisions"]
             answers = proxy.lab.ask(address, port, "udp", origin, times=24 if decision["endpoints"] else 1)
             blocked = {"reject": {REFUSED}, "drop": {SILENT}}.get(decision["action"])
-            assert {it.who for it in answers} == (
-                blocked or {it.partition(":")[0] for it in decision["endpoints"]}
-            )
+            assert {it.who for it in answers} == (blocked or {it.partition(":")[0] for it in decision["endpoints"]})
             for answer in () if blocked else answers:
                 is_hairpin = f"{answer.who}:8080" in decision["hairpin"]
                 assert (answer.peer != source) == (decision["masquerade"] or is_hairpin), (address, origin)

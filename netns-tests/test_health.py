@@ -12,22 +12,13 @@ from support.waiting import eventually
 
 pytestmark = pytest.mark.modes(NFTABLES)
 EDGE = service(
-    "edge",
-    "10.96.0.1",
-    "fd00:96::1",
-    ingress=["203.0.113.1"],
-    externalTrafficPolicy="Local",
-    healthCheckNodePort=31000,
+    "edge", "10.96.0.1", "fd00:96::1", ingress=["203.0.113.1"], externalTrafficPolicy="Local", healthCheckNodePort=31000
 )
 
 
 def test_each_family_answers_with_its_own_count(proxy):
-    proxy.serve(
-        EDGE, endpoint_slice("edge", [V4.a, V4.b, V4.r]), endpoint_slice("edge", [endpoint(V6.a, "draining")])
-    )
-    eventually(
-        lambda: [proxy.lab.status(it, 31000, origin="outside") for it in (V4.node, V6.node)], [200, 503]
-    )
+    proxy.serve(EDGE, endpoint_slice("edge", [V4.a, V4.b, V4.r]), endpoint_slice("edge", [endpoint(V6.a, "draining")]))
+    eventually(lambda: [proxy.lab.status(it, 31000, origin="outside") for it in (V4.node, V6.node)], [200, 503])
     response = proxy.lab.get(V4.node, 31000, "/anything")
     assert response.getheader("X-Load-Balancing-Endpoint-Weight") == "2"
     assert json.loads(response.text) == {
@@ -93,19 +84,11 @@ def test_a_write_that_keeps_failing_turns_the_checks_red_until_it_works(proxy):
 def test_the_metrics_server_has_kube_proxys_paths(proxy):
     lab = proxy.lab
     proxy.serve(*serving("web", "10.96.0.1", [V4.r], internalTrafficPolicy="Local"))
-    assert [lab.get("127.0.0.1", 10249, path).text for path in ("/proxyMode", "/healthz")] == [
-        "nftables",
-        "ok",
-    ]
-    assert (
-        json.loads(lab.get("127.0.0.1", 10249, "/configz").text)["kubeproxy.config.k8s.io"]["Mode"]
-        == "nftables"
-    )
+    assert [lab.get("127.0.0.1", 10249, path).text for path in ("/proxyMode", "/healthz")] == ["nftables", "ok"]
+    assert json.loads(lab.get("127.0.0.1", 10249, "/configz").text)["kubeproxy.config.k8s.io"]["Mode"] == "nftables"
     assert lab.status("127.0.0.1", 10249, "/other") == 404
     assert (
-        lab.metric(
-            'kubeproxy_sync_proxy_rules_no_local_endpoints_total{ip_family="IPv4",traffic_policy="internal"}'
-        )
+        lab.metric('kubeproxy_sync_proxy_rules_no_local_endpoints_total{ip_family="IPv4",traffic_policy="internal"}')
         == 2
     )
 

@@ -38,9 +38,7 @@ users: [{{name: default, user: {{tokenFile: {ACCOUNT}/token}}}}]
 
 
 def podman(*words, check=True):
-    result = subprocess.run(
-        [CHECKOUT / "tools/podman", *map(str, words)], capture_output=True, text=True, check=False
-    )
+    result = subprocess.run([CHECKOUT / "tools/podman", *map(str, words)], capture_output=True, text=True, check=False)
     assert not check or result.returncode == 0, result.stderr
     return result
 
@@ -79,10 +77,7 @@ def test_it_stands_in_for_kube_proxy_in_kubeadms_daemon_set(lab):
     for name, text in files.items():
         (lab.folder / name).parent.mkdir(exist_ok=True)
         (lab.folder / name).write_text(text)
-    mounts = (
-        f"--volume={lab.folder}/config:/var/lib/kube-proxy:ro",
-        f"--volume={lab.folder}/account:{ACCOUNT}:ro",
-    )
+    mounts = (f"--volume={lab.folder}/config:/var/lib/kube-proxy:ro", f"--volume={lab.folder}/account:{ACCOUNT}:ro")
     privileges = "--cap-add=NET_ADMIN,NET_RAW", "--security-opt=unmask=/proc/sys"
     command = (
         "--entrypoint=/usr/local/bin/kube-proxy",
@@ -119,13 +114,8 @@ def test_a_sidecar_serves_an_unprivileged_application_and_leaves_no_trace(lab, f
     assert podman(*application, IMAGE, "ready", check=False).stdout == "not ready\n"
     before, privileges = state(), ("--cap-drop=ALL", f"--cap-add={capabilities}")
     command = IMAGE, "run", "-f", "/etc/vipline", "--cleanup-on-exit", *flags
-    with container(
-        lab, "client", f"--volume={lab.folder}/services:/etc/vipline:ro", *privileges, *command
-    ) as name:
-        assert podman(*application, "--entrypoint=python3", IMAGE, "-c", PROBE).stdout.split()[:2] == [
-            V4.r,
-            "8080",
-        ]
+    with container(lab, "client", f"--volume={lab.folder}/services:/etc/vipline:ro", *privileges, *command) as name:
+        assert podman(*application, "--entrypoint=python3", IMAGE, "-c", PROBE).stdout.split()[:2] == [V4.r, "8080"]
         podman("stop", "--time=20", name)
         assert podman("inspect", "--format={{.State.ExitCode}}", name).stdout == "0\n"
     assert state() == before

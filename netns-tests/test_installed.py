@@ -33,53 +33,33 @@ def test_an_installed_copy_runs_the_demo(tmp_path, origin):
 
 
 def test_the_demo_needs_only_a_user_namespace_and_leaves_nothing():
-    output = run(
-        "unshare", "--user", "--map-user=1000", "--map-group=1000", sys.executable, "-m", "vipline", "demo"
-    )
+    output = run("unshare", "--user", "--map-user=1000", "--map-group=1000", sys.executable, "-m", "vipline", "demo")
     assert all(line in output for line in DEMO_LINES)
     assert "web-1" not in run("ip", "netns", "list")
 
 
 def test_a_missing_library_is_one_line(lab):
-    library = os.path.realpath(
-        run("sh", "-c", "ldconfig -p | sed -n 's/.*libnftables.so.1 .*=> //p'").strip()
-    )
-    command = f"mount --bind /dev/null {library}; exec {sys.executable} -m vipline run --once -f /dev/null --netns {lab.name()}"
-    result = subprocess.run(
-        ["unshare", "--mount", "sh", "-ec", command], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, result.stderr) == (
-        1,
-        "error: libnftables is missing: install the nftables package\n",
-    )
+    library = os.path.realpath(run("sh", "-c", "ldconfig -p | sed -n 's/.*libnftables.so.1 .*=> //p'").strip())
+    command = f"mount --bind /dev/null {library}; {sys.executable} -m vipline run -f /dev/null --once"
+    command += f" --netns {lab.name()}"
+    result = subprocess.run(["unshare", "--mount", "sh", "-ec", command], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, "error: libnftables is missing: install the nftables package\n")
 
 
 def test_an_outside_backend_runs_through_its_entry_point(lab, tmp_path):
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--target",
-        tmp_path,
-        CHECKOUT / "examples/backend",
-    )
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, CHECKOUT / "examples/backend")
     proxy = lab.proxy(Mode("tiny"))
     proxy.environment["PYTHONPATH"] = str(tmp_path)
     proxy.start()
     for address in V4.r, V4.s:
         proxy.serve(
-            *serving("web", "10.96.0.1", [address]),
-            *serving("exposed", "10.96.0.2", [address], node_port=30080),
+            *serving("web", "10.96.0.1", [address]), *serving("exposed", "10.96.0.2", [address], node_port=30080)
         )
         assert lab.reached("10.96.0.1") == {address}
     assert "0.0.0.0:30080/tcp is rejected: tiny mode" in proxy.log()
     proxy.stop()
     assert (
-        vipline(
-            "run", "--once", "-f", proxy.manifests, *lab.proxy(NFTABLES).flags, env=proxy.environment
-        ).returncode
+        vipline("run", "--once", "-f", proxy.manifests, *lab.proxy(NFTABLES).flags, env=proxy.environment).returncode
         == 0
     )
     assert "tiny" not in lab.kernel_state()

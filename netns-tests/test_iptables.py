@@ -36,12 +36,7 @@ def test_node_ports_answer_on_localhost_but_neighbours_cannot_reach_loopback(lab
 def test_services_and_health_checks_work_under_policies_of_drop(lab, mode):
     lab.sh(f"iptables-{mode.variant} -P FORWARD DROP; iptables-{mode.variant} -P INPUT DROP")
     edge = serving(
-        "edge",
-        "10.96.0.2",
-        [V4.a],
-        ingress=["203.0.113.1"],
-        externalTrafficPolicy="Local",
-        healthCheckNodePort=31000,
+        "edge", "10.96.0.2", [V4.a], ingress=["203.0.113.1"], externalTrafficPolicy="Local", healthCheckNodePort=31000
     )
     lab.proxy(mode).start().serve(*WEB, *edge)
     assert lab.reached(V4.node, 30080, origin="outside") == {V4.r}
@@ -68,9 +63,7 @@ def test_a_change_rewrites_only_its_own_chain(proxy):
 def test_a_chain_that_a_stranger_jumps_to_blocks_nothing(lab, mode):
     proxy = lab.proxy(mode).start()
     proxy.serve(*WEB)
-    lab.sh(
-        f"iptables-{mode.variant} -t nat -N THEIRS; iptables-{mode.variant} -t nat -A THEIRS -j VIPLINE-IP-001"
-    )
+    lab.sh(f"iptables-{mode.variant} -t nat -N THEIRS; iptables-{mode.variant} -t nat -A THEIRS -j VIPLINE-IP-001")
     proxy.serve(*serving("other", "10.96.0.2", [V4.s]))
     assert lab.reached("10.96.0.2") == {V4.s}
     assert "10.96.0.1/32" not in lab.sh(f"iptables-{mode.variant}-save")

@@ -18,9 +18,7 @@ def web(*endpoints):
 
 
 def weights(lab):
-    lines = (
-        line.split() for line in lab.sh("ipvsadm -Sn").splitlines() if line.startswith("-a -t 10.96.0.1:80")
-    )
+    lines = (line.split() for line in lab.sh("ipvsadm -Sn").splitlines() if line.startswith("-a -t 10.96.0.1:80"))
     return {words[4].partition(":")[0]: int(words[words.index("-w") + 1]) for words in lines}
 
 
@@ -54,8 +52,7 @@ def test_the_settings_take_effect(proxy):
     assert " -s mh " in lab.sh("ipvsadm -Sn")
     assert lab.sh("ipvsadm -L --timeout").split()[-3:] == ["600", "120", "20"]
     assert [
-        lab.sysctl(f"ipv4/{name}")
-        for name in ("conf/all/arp_ignore", "conf/all/arp_announce", "vs/conntrack")
+        lab.sysctl(f"ipv4/{name}") for name in ("conf/all/arp_ignore", "conf/all/arp_announce", "vs/conntrack")
     ] == ["1", "2", "1"]
     flow = lab.flow("10.96.0.1", 80, "tcp")
     assert flow() in (V4.r, V4.s)
@@ -95,10 +92,7 @@ def test_kube_proxys_servers_are_taken_over_or_removed_and_a_strangers_stay(lab,
 
 @pytest.mark.modes(NFTABLES)
 def test_the_mode_works_or_else_refuses_in_one_line(lab, mode):
-    has_ipvs = (
-        subprocess.run(["ip", "netns", "exec", lab.name(), "ipvsadm", "-L"], capture_output=True).returncode
-        == 0
-    )
+    has_ipvs = subprocess.run(["ip", "netns", "exec", lab.name(), "ipvsadm", "-L"], capture_output=True).returncode == 0
     before, result = lab.kernel_state(), lab.proxy(IPVS).command("run", "--once")
     refusal = "error: this kernel has no IPVS: load the ip_vs module, or use --proxy-mode nftables\n"
     assert (result.returncode, result.stderr, lab.kernel_state() == before) == (

@@ -34,10 +34,9 @@ def source_in(situation, folder):
     """The flags for a source that is, and stays, in that situation."""
     with ScriptedApi() as api, socket.create_server(("127.0.0.1", 0)) as mute:
         api.put(*WEB)
-        api.faults["services", "list"] += {
-            "mid-list": [silence] * 999,
-            "backing-off": [status(503)] * 9999,
-        }.get(situation, [])
+        api.faults["services", "list"] += {"mid-list": [silence] * 999, "backing-off": [status(503)] * 9999}.get(
+            situation, []
+        )
         server = f"https://127.0.0.1:{mute.getsockname()[1]}" if situation == "connecting" else api.url
         user = {"exec": {"command": "sleep", "args": ["600"]}} if situation == "plugin" else {}
         config = {
@@ -75,15 +74,11 @@ async def cycle(settings, times):
             await asyncio.sleep(1)
             counts.append(resources())
     assert counts[0] == counts[1], counts
-    assert (counts[1][0], threading.active_count(), counts[1][3]) == (1, 1, ""), (
-        counts,
-        threading.enumerate(),
-    )
+    assert (counts[1][0], threading.active_count(), counts[1][3]) == (1, 1, ""), (counts, threading.enumerate())
 
 
 @pytest.mark.parametrize(
-    ("situation", "backend"),
-    [*((it, "nftables") for it in SITUATIONS), ("idle", "userspace"), ("idle", "iptables")],
+    ("situation", "backend"), [*((it, "nftables") for it in SITUATIONS), ("idle", "userspace"), ("idle", "iptables")]
 )
 def test_a_hundred_cancellations_leave_nothing(lab, situation, backend):
     lab.proxy(NFTABLES).write(*WEB)
@@ -91,11 +86,9 @@ def test_a_hundred_cancellations_leave_nothing(lab, situation, backend):
         command = [sys.executable, "-W", "error", __file__, lab.name(), backend, *source]
         environment = os.environ | {"PYTHONPATH": f"{CHECKOUT}/tests:{CHECKOUT}/netns-tests"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert (result.returncode, "Traceback" in result.stderr, "ResourceWarning" in result.stderr) == (
-        0,
-        False,
-        False,
-    ), result.stderr[-3000:]
+    assert (result.returncode, "Traceback" in result.stderr, "ResourceWarning" in result.stderr) == (0, False, False), (
+        result.stderr[-3000:]
+    )
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)

@@ -12,8 +12,10 @@ FOREIGN = """
 nft add table ip firewall
 for iptables in iptables-nft iptables-legacy ip6tables-nft ip6tables-legacy; do
     printf '%s\n' '*mangle' ':KUBE-KUBELET-CANARY -' COMMIT \
-        '*nat' ':KUBE-ROUTER-SNAT -' '-A POSTROUTING -j KUBE-ROUTER-SNAT' '-A PREROUTING -p gre' '-A OUTPUT -p gre' COMMIT \
-        '*filter' ':KUBE-FIREWALL -' '-A INPUT -j KUBE-FIREWALL' '-A FORWARD -p gre' '-A OUTPUT -p gre' COMMIT | $iptables-restore
+        '*nat' ':KUBE-ROUTER-SNAT -' '-A POSTROUTING -j KUBE-ROUTER-SNAT' \
+        '-A PREROUTING -p gre' '-A OUTPUT -p gre' COMMIT \
+        '*filter' ':KUBE-FIREWALL -' '-A INPUT -j KUBE-FIREWALL' \
+        '-A FORWARD -p gre' '-A OUTPUT -p gre' COMMIT | $iptables-restore
 done
 if [ -e /proc/net/ip_vs ]; then ipvsadm -A -t 10.96.0.200:80; ipvsadm -A -f 7; fi
 """
@@ -44,9 +46,7 @@ def test_changing_mode_fails_no_new_connection_and_leaves_nothing(lab, mode):
     assert seen == {V4.r, V4.s}
     second.stop()
     first.start()
-    assert not [
-        word for word in ("VIPLINE-", "vipline-ipvs", "proto 118", "flag-3") if word in lab.kernel_state()
-    ]
+    assert not [word for word in ("VIPLINE-", "vipline-ipvs", "proto 118", "flag-3") if word in lab.kernel_state()]
     assert lab.reached("10.96.0.1") == {V4.r, V4.s}
     assert flow() == before
 

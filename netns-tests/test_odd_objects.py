@@ -27,10 +27,7 @@ def test_names_stay_text(proxy):
 
 def test_what_is_usable_in_an_odd_object_is_served(proxy):
     odd = service(
-        "odd",
-        "010.096.000.001",
-        externalIPs=["::ffff:198.51.100.1", "fd00:e::1", "junk", "0.0.0.0"],
-        future=1,
+        "odd", "010.096.000.001", externalIPs=["::ffff:198.51.100.1", "fd00:e::1", "junk", "0.0.0.0"], future=1
     )
     odd["spec"]["ports"] += [{"port": 70000}, {"port": 81, "protocol": "QUIC"}, {"port": None}]
     listed = ["010.244.002.031", endpoint("fd00:244:2::31"), endpoint("127.0.0.1"), {"addresses": None}]
@@ -64,12 +61,8 @@ def test_ranges_of_every_length_load(proxy):
 
 
 def test_the_loser_of_a_conflict_is_reported_and_takes_over(proxy):
-    older = serving(
-        "z-older", "10.96.0.1", [V4.r], externalIPs=["198.51.100.1"], created="2025-01-01T00:00:00Z"
-    )
-    newer = serving(
-        "a-newer", "10.96.0.2", [V4.s], externalIPs=["198.51.100.1"], created="2026-01-01T00:00:00Z"
-    )
+    older = serving("z-older", "10.96.0.1", [V4.r], externalIPs=["198.51.100.1"], created="2025-01-01T00:00:00Z")
+    newer = serving("a-newer", "10.96.0.2", [V4.s], externalIPs=["198.51.100.1"], created="2026-01-01T00:00:00Z")
     proxy.serve(*newer, *older)
     assert proxy.lab.reached("198.51.100.1") == {V4.r}
     assert "default/a-newer: 198.51.100.1:80/tcp belongs to default/z-older" in proxy.log()

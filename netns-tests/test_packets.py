@@ -50,20 +50,12 @@ def test_a_pods_syn_changes_only_in_its_destination(proxy, layers):
     proxy.serve(*serving("web", "10.96.0.1", [V4.a]))
     packet = inet.IP(src=V4.client, dst="10.96.0.1") / inet.TCP(sport=5001, dport=80, seq=1234, flags="S")
     caught = send_and_catch(proxy.lab, packet, "pod-a", inet.TCP, inet.IP)
-    assert (caught.src, caught.sport, caught.seq, caught.dst, caught.dport) == (
-        V4.client,
-        5001,
-        1234,
-        V4.a,
-        8080,
-    )
+    assert (caught.src, caught.sport, caught.seq, caught.dst, caught.dport) == (V4.client, 5001, 1234, V4.a, 8080)
 
 
 def test_a_reject_is_port_unreachable_for_tcp_too(proxy, at, layers):
     inet, inet6, _ = layers
-    ip, icmp, expected = (
-        (inet.IP, inet.ICMP, (3, 3)) if at is V4 else (inet6.IPv6, inet6.ICMPv6DestUnreach, (1, 4))
-    )
+    ip, icmp, expected = (inet.IP, inet.ICMP, (3, 3)) if at is V4 else (inet6.IPv6, inet6.ICMPv6DestUnreach, (1, 4))
     proxy.serve(*serving("empty", at.cluster + "1", []))
     packet = ip(src=at.client, dst=at.cluster + "1") / inet.TCP(sport=5002, dport=80, flags="S")
     caught = send_and_catch(proxy.lab, packet, "client", icmp, ip)[icmp]

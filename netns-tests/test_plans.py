@@ -19,12 +19,7 @@ def everything(*endpoints):
         node(),
         service_cidr("10.96.0.0/16"),
         service(
-            "web",
-            "10.96.0.1",
-            "fd00:96::1",
-            loadBalancerSourceRanges=ranges,
-            sessionAffinity="ClientIP",
-            **fields,
+            "web", "10.96.0.1", "fd00:96::1", loadBalancerSourceRanges=ranges, sessionAffinity="ClientIP", **fields
         ),
         endpoint_slice("web", [V4.a, V4.r]),
         endpoint_slice("web", [V6.a, V6.r]),
@@ -64,10 +59,7 @@ def test_diff_writes_nothing_and_shows_just_what_run_then_does(lab, mode):
     proxy.manifests = lab.folder / "manifests.json"
     proxy.serve(*everything(V4.s))
     eventually(proxy.agrees)
-    old, new = (
-        set(before.replace(",", "\n").split("\n")),
-        set(lab.kernel_state().replace(",", "\n").split("\n")),
-    )
+    old, new = (set(before.replace(",", "\n").split("\n")), set(lab.kernel_state().replace(",", "\n").split("\n")))
     old, new = ({line.strip(" \t}").removeprefix("elements = { ") for line in lines} for lines in (old, new))
     assert [V4.r in line for line in old - new] == [V4.s in line for line in new - old] == [True, True]
 
@@ -86,9 +78,7 @@ def test_what_render_prints_loads_with_the_native_tools(lab, mode):
     proxy = lab.proxy(mode)
     proxy.write(*everything(V4.r))
     for part in json.loads(proxy.command("render", "-o", "json").stdout)["parts"]:
-        lab.sh(
-            part["command"].replace("tables-restore", f"tables-{mode.variant}-restore"), stdin=part["text"]
-        )
+        lab.sh(part["command"].replace("tables-restore", f"tables-{mode.variant}-restore"), stdin=part["text"])
     # With no host to look at, IPVS's node ports are rendered on the unspecified address.
     assert [line for line in planned(proxy.command("diff", "-o", "json")) if ":30080" not in line[2]] == []
 
@@ -106,10 +96,7 @@ def test_a_saved_ruleset_can_be_loaded_again(lab, mode):
 
 def test_a_dry_run_prints_each_plan_beside_a_live_proxy(proxy):
     proxy.serve(*everything(V4.r))
-    state, proposal = (
-        proxy.lab.kernel_state(),
-        write_manifests(proxy.lab.folder / "dry.json", everything(V4.r)),
-    )
+    state, proposal = (proxy.lab.kernel_state(), write_manifests(proxy.lab.folder / "dry.json", everything(V4.r)))
     command = [*VIPLINE, "run", "--dry-run", "-o", "json", "-f", proposal, *proxy.flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dry:
         try:

@@ -38,7 +38,7 @@ def api(_cluster):
 
 @pytest.fixture
 def start(lab, api):
-    """The API server is on the node's loopback, so the proxy runs inside its namespace."""
+    """The API server is on the node, so the proxy runs inside its namespace."""
     started = []
 
     def start(mode=NFTABLES, *flags, token="proxy"):
@@ -69,13 +69,12 @@ def test_changes_are_followed_through_an_outage(lab, api, start):
 
 def test_pods_are_watched_only_with_a_role_that_allows_it(lab, api, start):
     with lab.inside():
-        refused = vipline("run", "--watch-pods", f"--kubeconfig={api.kubeconfig}")
+        refused = vipline("run", "--watch-pods", f"--kubeconfig={api.kubeconfig}", timeout=30)
     assert refused.returncode == 1
     assert "--watch-pods needs list and watch on pods" in refused.stderr
     worker = pod("worker", V4.a, containers=[{"name": "it", "image": "it"}])
     api.create(
-        worker,
-        *serving("jobs", "10.96.0.13", [endpoint(V4.a, targetRef={"kind": "Pod", "name": "worker"}), V4.r]),
+        worker, *serving("jobs", "10.96.0.13", [endpoint(V4.a, targetRef={"kind": "Pod", "name": "worker"}), V4.r])
     )
     start(NFTABLES, "--watch-pods", token="admin")
     assert lab.reached("10.96.0.13") == {V4.a, V4.r}
@@ -92,12 +91,7 @@ def test_events_tell_of_the_start_and_of_a_port_that_is_taken(lab, api, start):
         }
 
     edge = serving(
-        "edge",
-        "10.96.0.14",
-        [V4.a],
-        type="LoadBalancer",
-        externalTrafficPolicy="Local",
-        healthCheckNodePort=31999,
+        "edge", "10.96.0.14", [V4.a], type="LoadBalancer", externalTrafficPolicy="Local", healthCheckNodePort=31999
     )
     api.create(*edge)
     with lab.listen("node", "0.0.0.0", 31999):
@@ -118,9 +112,7 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
         eventually(
             lambda: (
                 "steady"
-                in lab.sh(
-                    "nft list table ip kube-proxy 2>/dev/null || iptables-nft-save | grep KUBE-SVC || true"
-                )
+                in lab.sh("nft list table ip kube-proxy 2>/dev/null || iptables-nft-save | grep KUBE-SVC || true")
             ),
             seconds=60,
         )
@@ -149,39 +141,23 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
 
 
 def test_the_api_server_accepts_what_is_in_deploy(api):
-    objects = [
-        it for path in (CHECKOUT / "deploy").glob("*.yaml") for it in yaml.safe_load_all(path.read_text())
-    ]
+    objects = [it for path in (CHECKOUT / "deploy").glob("*.yaml") for it in yaml.safe_load_all(path.read_text())]
     accepted = [
         json.loads(api.call("POST", path_of(it, named=False) + "?dryRun=All&fieldValidation=Strict", it))
         for it in objects
     ]
-    assert {it["kind"] for it in accepted} == {
-        "ServiceAccount",
-        "ClusterRoleBinding",
-        "DaemonSet",
-        "ConfigMap",
-        "Pod",
-    }
+    assert {it["kind"] for it in accepted} == {"ServiceAccount", "ClusterRoleBinding", "DaemonSet", "ConfigMap", "Pod"}
 
 
 def test_every_flag_and_field_of_the_real_kube_proxy_is_known(api, tmp_path):
-    usage = subprocess.run(
-        [PREFIX / "bin/kube-proxy", "--help"], capture_output=True, text=True, check=True
-    ).stdout
+    usage = subprocess.run([PREFIX / "bin/kube-proxy", "--help"], capture_output=True, text=True, check=True).stdout
     theirs = set(re.findall(r"^ +(?:-\w, )?(--[a-z-]+)", usage, re.MULTILINE))
     assert len(theirs) > 50
     assert theirs - {flag for parameter in run.params for flag in parameter.opts} == {"--help"}
 
-    subprocess.run(
-        [PREFIX / "bin/kube-proxy", f"--write-config-to={tmp_path}/theirs"], capture_output=True, check=True
-    )
+    subprocess.run([PREFIX / "bin/kube-proxy", f"--write-config-to={tmp_path}/theirs"], capture_output=True, check=True)
     result = vipline("run", f"--config={tmp_path}/theirs", f"--write-config-to={tmp_path}/ours")
-    assert (result.returncode, "warning" in result.stderr, "without effect" in result.stderr) == (
-        0,
-        False,
-        False,
-    )
+    assert (result.returncode, "warning" in result.stderr, "without effect" in result.stderr) == (0, False, False)
     written = yaml.safe_load((tmp_path / "theirs").read_text())
     vipline("run", f"--write-config-to={tmp_path}/defaults")
     defaults = yaml.safe_load((tmp_path / "defaults").read_text())
@@ -200,15 +176,11 @@ def test_dashboards_find_kube_proxys_metrics_with_their_buckets(lab, api, start)
     def series():
         text = getattr(lab.get("127.0.0.1", 10249, "/metrics"), "text", "")
         found = re.findall(r"^(kubeproxy_\w+)(?:\{(.*)\})? ", text, re.MULTILINE)
-        return {
-            (name, re.sub(r'le="(.*?)"', lambda bound: str(float(bound[1])), labels))
-            for name, labels in found
-        }
+        return {(name, re.sub(r'le="(.*?)"', lambda bound: str(float(bound[1])), labels)) for name, labels in found}
 
     kube_proxy = api.kube_proxy("nftables")
     eventually(
-        lambda: ("kubeproxy_sync_proxy_rules_duration_seconds_count", 'ip_family="IPv6"') in series(),
-        seconds=60,
+        lambda: ("kubeproxy_sync_proxy_rules_duration_seconds_count", 'ip_family="IPv6"') in series(), seconds=60
     )
     theirs = series()
     kube_proxy.kill()

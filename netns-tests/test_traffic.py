@@ -36,11 +36,7 @@ def test_every_frontend_reaches_every_endpoint_from_every_origin(proxy, at):
     for target in (at.cluster + "1", 80), *external:
         for origin in ORIGINS:
             for protocol in PROTOCOLS:
-                assert proxy.lab.reached(*target, protocol, origin) == {at.a, at.r}, (
-                    target,
-                    origin,
-                    protocol,
-                )
+                assert proxy.lab.reached(*target, protocol, origin) == {at.a, at.r}, (target, origin, protocol)
 
 
 @keeps_client_address
@@ -96,11 +92,7 @@ def test_external_policy_local_keeps_the_clients_address(proxy, at):
 
 
 def test_internal_policy_local_prefers_a_draining_endpoint_here_to_a_ready_one_elsewhere(proxy, at):
-    for endpoints, wanted in (
-        ([at.a, at.r], at.a),
-        ([endpoint(at.b, "draining"), at.r], at.b),
-        ([at.r], SILENT),
-    ):
+    for endpoints, wanted in (([at.a, at.r], at.a), ([endpoint(at.b, "draining"), at.r], at.b), ([at.r], SILENT)):
         proxy.serve(*serving("web", at.cluster + "1", endpoints, internalTrafficPolicy="Local"))
         assert proxy.lab.reached(at.cluster + "1") == {wanted}
 
@@ -124,8 +116,7 @@ def test_other_ports_of_a_cluster_ip_are_rejected_and_unused_ones_dropped(proxy,
             assert proxy.lab.reached(at.cluster + "2", 8080, "udp", origin, times=1) == {SILENT}
     finally:
         proxy.lab.sh(
-            f"for n in 1 2; do ip address del {at.cluster}$n/{32 if at is V4 else 128} dev eth0; done",
-            "outside",
+            f"for n in 1 2; do ip address del {at.cluster}$n/{32 if at is V4 else 128} dev eth0; done", "outside"
         )
 
 
@@ -139,20 +130,12 @@ def test_an_external_ip_that_is_a_neighbours_address_takes_only_its_port(proxy, 
 def test_an_address_is_matched_before_a_node_port(proxy, at):
     node_port = serving("any", at.cluster + "1", [at.a, at.s], node_port=30080, externalTrafficPolicy="Local")
     for endpoints, wanted in ([at.r], at.r), ([], REFUSED):
-        proxy.serve(
-            *node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, externalIPs=[at.node])
-        )
+        proxy.serve(*node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, externalIPs=[at.node]))
         assert proxy.lab.reached(at.node, 30080, "udp", "outside", times=4) == {wanted}
 
 
 def test_source_ranges_guard_the_load_balancer_alone(proxy, at):
-    ranges = [
-        " 192.168.50.101/31",
-        "192.168.50.96/28",
-        "10.244.1.11/32",
-        "fd00:50::100/120",
-        "fd00:244:1::11/128",
-    ]
+    ranges = [" 192.168.50.101/31", "192.168.50.96/28", "10.244.1.11/32", "fd00:50::100/120", "fd00:244:1::11/128"]
     objects, (node_port, balancer, external) = exposed(at, [at.r], loadBalancerSourceRanges=ranges)
     proxy.serve(*objects)
     for origin, wanted in ("outside", at.r), ("pod-a", at.r), ("client", SILENT), ("node", SILENT):
@@ -179,10 +162,7 @@ def test_a_large_pool_is_used_whole(proxy):
 
 
 def test_hints_follow_the_nodes_zone(proxy):
-    hinted = [
-        endpoint(it, hints={"forZones": [{"name": zone}]})
-        for it, zone in ((V4.r, "zone-a"), (V4.s, "zone-b"))
-    ]
+    hinted = [endpoint(it, hints={"forZones": [{"name": zone}]}) for it, zone in ((V4.r, "zone-a"), (V4.s, "zone-b"))]
     for zone, wanted in ("zone-a", {V4.r}), ("zone-b", {V4.s}), ("zone-c", {V4.r, V4.s}):
         proxy.serve(node(zone=zone), *serving("web", "10.96.0.1", hinted))
         assert proxy.lab.reached("10.96.0.1") == wanted
@@ -190,9 +170,7 @@ def test_hints_follow_the_nodes_zone(proxy):
 
 def test_a_terminal_pod_gets_nothing_though_a_slice_lists_it(proxy):
     listed = [endpoint(V4.a, targetRef={"kind": "Pod", "name": "a"}), V4.b]
-    proxy.serve(
-        *serving("web", "10.96.0.1", listed, publishNotReadyAddresses=True), pod("a", V4.a, phase="Failed")
-    )
+    proxy.serve(*serving("web", "10.96.0.1", listed, publishNotReadyAddresses=True), pod("a", V4.a, phase="Failed"))
     assert proxy.lab.reached("10.96.0.1") == {V4.b}
 
 
@@ -209,9 +187,7 @@ def test_an_open_connection_outlives_its_endpoints_place_in_the_pool(proxy, at):
 
 @keeps_client_address
 @pytest.mark.flags(
-    "--detect-local-mode=InterfaceNamePrefix",
-    "--pod-interface-name-prefix=pod-c",
-    "--iptables-masquerade-bit=3",
+    "--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=pod-c", "--iptables-masquerade-bit=3"
 )
 def test_pods_told_by_interface(proxy):
     proxy.serve(*serving("web", "10.96.0.1", [V4.r]))

@@ -91,6 +91,4 @@ def test_many_flows_are_all_deleted_and_counted(lab, mode):
                 sock.bind(("", port))
                 sock.sendto(b"?", ("10.96.0.1", 80))
     proxy.serve(*dns(V4, [V4.s]))
-    eventually(
-        lambda: lab.metric('kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family="IPv4"}'), 12_000
-    )
+    eventually(lambda: lab.metric('kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family="IPv4"}'), 12_000)

@@ -72,9 +72,7 @@ def test_a_reset_is_passed_on(proxy):
 def test_a_failed_dial_is_tried_on_another_endpoint(proxy):
     refusing, silent = endpoint_slice("web", [V4.a], name="closed", port=9), "10.250.0.1"
     proxy.serve(*serving("web", "10.96.0.1", [V4.r, silent]), refusing)
-    sockets = [
-        proxy.lab.enter_context(traffic.dial(proxy.lab, "client", "10.96.0.1", 80, "tcp")) for _ in range(9)
-    ]
+    sockets = [proxy.lab.enter_context(traffic.dial(proxy.lab, "client", "10.96.0.1", 80, "tcp")) for _ in range(9)]
     assert {answer.who for answer in traffic.exchange(sockets, seconds=20)} == {V4.r}
 
 
@@ -110,9 +108,7 @@ def test_one_socket_can_ask_two_services(proxy):
             assert (answer.split()[0].decode(), sender[0]) == (wanted, address)
 
 
-@pytest.mark.flags(
-    "--userspace-max-connections=3", "--userspace-max-udp-sessions=3", "--userspace-udp-idle-timeout=3s"
-)
+@pytest.mark.flags("--userspace-max-connections=3", "--userspace-max-udp-sessions=3", "--userspace-udp-idle-timeout=3s")
 def test_past_the_limits_new_clients_are_refused_and_the_rest_go_on(proxy):
     proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
     for protocol, refusal in ("tcp", traffic.REFUSED), ("udp", traffic.SILENT):

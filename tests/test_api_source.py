@@ -153,10 +153,6 @@ def test_events_are_the_same_however_the_stream_is_cut(size):
         json.dumps({"type": "ADDED", "object": it}, ensure_ascii=False).encode() + b"\r\n\n" for it in objects
     )
     splitter = EventSplitter()
-    events = [
-        event
-        for start in range(0, len(stream), size)
-        for event in splitter.feed(stream[start : start + size])
-    ]
+    events = [event for start in range(0, len(stream), size) for event in splitter.feed(stream[start : start + size])]
     splitter.end()
     assert [json.loads(bytes(event.object)) for event in events] == objects

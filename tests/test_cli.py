@@ -18,9 +18,7 @@ SHOP = CHECKOUT / "examples/shop.yaml"
 @pytest.fixture
 def old_and_new(tmp_path):
     return [
-        write_manifests(
-            tmp_path / f"{n}.json", serving("web", "10.96.0.1", [f"10.244.2.{n}"], protocols=["TCP"])
-        )
+        write_manifests(tmp_path / f"{n}.json", serving("web", "10.96.0.1", [f"10.244.2.{n}"], protocols=["TCP"]))
         for n in (1, 2)
     ]
 
@@ -45,13 +43,7 @@ def test_diff_between_files_and_its_exit_status(old_and_new):
 
 def test_pods_and_slices_give_the_same_rules():
     result = vipline(
-        "diff",
-        "--from",
-        SHOP,
-        "-f",
-        "-",
-        *CLUSTER_FLAGS,
-        input=(CHECKOUT / "examples/shop-slices.yaml").read_text(),
+        "diff", "--from", SHOP, "-f", "-", *CLUSTER_FLAGS, input=(CHECKOUT / "examples/shop-slices.yaml").read_text()
     )
     assert (result.returncode, result.stderr) == (0, "")
 
@@ -72,9 +64,7 @@ def test_colour_on_a_terminal(old_and_new, environment, is_coloured):
 def test_a_closed_pipe_is_no_traceback(command):
     reading, writing = os.pipe()
     os.close(reading)
-    result = subprocess.run(
-        [*VIPLINE, *command, "-f", SHOP], stdout=writing, stderr=subprocess.PIPE, check=False
-    )
+    result = subprocess.run([*VIPLINE, *command, "-f", SHOP], stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (result.returncode, result.stderr) == (141, b"")
 
@@ -90,13 +80,11 @@ def test_explain_gives_a_reason_for_each_endpoint_left_out(tmp_path):
         endpoint("10.244.1.4", "draining"),
         endpoint("10.244.1.5", targetRef={"name": "dead"}),
     ]
-    web = serving(
-        "web", "10.96.0.1", listed, protocols=["TCP"], node_port=30080, externalTrafficPolicy="Local"
-    )
+    web = serving("web", "10.96.0.1", listed, protocols=["TCP"], node_port=30080, externalTrafficPolicy="Local")
     path = write_manifests(tmp_path / "web.json", [node(), pod("dead", phase="Failed"), *web])
-    (frontend,) = json.loads(
-        vipline("explain", "192.168.50.2:30080", "-f", path, "-o", "json", *CLUSTER_FLAGS).stdout
-    )["frontends"]
+    (frontend,) = json.loads(vipline("explain", "192.168.50.2:30080", "-f", path, "-o", "json", *CLUSTER_FLAGS).stdout)[
+        "frontends"
+    ]
     assert (frontend["service"], frontend["policy"]) == ("default/web", "externalTrafficPolicy: Local")
     reasons = [[left["reason"] for left in decision["leftOut"]] for decision in frontend["decisions"]]
     common = ["not ready", "terminating", "terminal Pod"]
@@ -111,9 +99,7 @@ def test_explain_refuses_what_it_cannot_name(target):
 
 @pytest.mark.parametrize("output", ["text", "json"])
 def test_status_lists_what_was_skipped_and_lets_no_control_character_through(tmp_path, output):
-    path = write_manifests(
-        tmp_path / "odd.json", [service("new\x1b[2J\x9b\n"), *serving("web", "10.96.0.1", [])]
-    )
+    path = write_manifests(tmp_path / "odd.json", [service("new\x1b[2J\x9b\n"), *serving("web", "10.96.0.1", [])])
     result = vipline("status", "-f", path, "-o", output, "--netns=vipline-absent")
     assert "it has no clusterIP yet" in result.stdout
     assert "The kernel was not read: there is no network namespace" in result.stdout
@@ -148,8 +134,7 @@ def test_errors_can_be_json():
         "run", "--once", "--logging-format=json", "--proxy-mode=fast", "-f", SHOP, "--netns=vipline-absent"
     )
     assert (
-        json.loads(result.stderr)["msg"]
-        == "unknown proxy mode 'fast': choose from iptables, ipvs, nftables, userspace"
+        json.loads(result.stderr)["msg"] == "unknown proxy mode 'fast': choose from iptables, ipvs, nftables, userspace"
     )
 
 

@@ -51,17 +51,17 @@ winkernel:
 
 def test_where_zero_is_kept(load):
     settings = load(
-        "oomScoreAdj: 0\niptables: {masqueradeBit: 0, localhostNodePorts: false}\nconntrack: {maxPerCore: 0, tcpCloseWaitTimeout: 0s}"
+        "oomScoreAdj: 0\niptables: {masqueradeBit: 0, localhostNodePorts: false}\n"
+        "conntrack: {maxPerCore: 0, tcpCloseWaitTimeout: 0s}"
     ).settings
     assert (settings.oom_score_adj, settings.masquerade_bit, settings.conntrack_max_per_core) == (0, 0, 0)
     assert (settings.conntrack_tcp_timeout_close_wait, settings.iptables_localhost_node_ports) == (0, False)
 
 
-@pytest.mark.parametrize(
-    ("mode", "expected"), [("iptables", (1, 11)), ("ipvs", (2, 11)), ("nftables", (3, 13))]
-)
+@pytest.mark.parametrize(("mode", "expected"), [("iptables", (1, 11)), ("ipvs", (2, 11)), ("nftables", (3, 13))])
 def test_each_mode_reads_its_own_section(load, mode, expected):
-    text = "iptables: {syncPeriod: 1s, masqueradeBit: 11}\nipvs: {syncPeriod: 2s}\nnftables: {syncPeriod: 3s, masqueradeBit: 13}"
+    text = "iptables: {syncPeriod: 1s, masqueradeBit: 11}\nipvs: {syncPeriod: 2s}\n"
+    text += "nftables: {syncPeriod: 3s, masqueradeBit: 13}"
     settings = load(text, proxy_mode=mode).settings
     assert (settings.sync_period, settings.masquerade_bit) == expected
 
@@ -96,9 +96,9 @@ def test_what_is_unknown_or_inert_is_only_mentioned(load):
         "future: 1\nipvs: {bogus: 1}\nmode: ipvs\nmode: ipvs\nfeatureGates: {New: true}\nportRange: 1-2",
         kube_api_qps="50",
     )
-    assert [
-        word in " ".join(warnings) for word in ("'future'", "'ipvs.bogus'", "'mode' comes twice", "gate New")
-    ] == [True] * 4
+    assert [word in " ".join(warnings) for word in ("'future'", "'ipvs.bogus'", "'mode' comes twice", "gate New")] == [
+        True
+    ] * 4
     assert ignored == ["--kube-api-qps", "portRange"]
 
 
@@ -136,8 +136,6 @@ def test_what_is_written_reads_back(load):
         "feature_gates": "A=true",
     }
     settings = load(**flags).settings
-    document = {
-        name: it for name, it in as_configuration(settings).items() if name not in ("apiVersion", "kind")
-    }
+    document = {name: it for name, it in as_configuration(settings).items() if name not in ("apiVersion", "kind")}
     again = load(yaml.safe_dump(document))
     assert (dataclasses.replace(again.settings, config=""), again.ignored) == (settings, [])

@@ -19,7 +19,8 @@ from vipline.sources.api import ApiSource, kubeconfig
 
 @pytest.fixture
 def api(tmp_path):
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api -keyout tls.key -out ca.crt"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api"
+    command += " -keyout tls.key -out ca.crt"
     subprocess.run(
         [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1,DNS:api.test"],
         cwd=tmp_path,
@@ -38,13 +39,8 @@ def api(tmp_path):
 def source(api, user, **cluster):
     config = {
         "current-context": "it",
-        "contexts": [
-            {"name": "other", "context": {}},
-            {"name": "it", "context": {"cluster": "c", "user": "u"}},
-        ],
-        "clusters": [
-            {"name": "c", "cluster": {"server": api.url, "certificate-authority": "ca.crt", **cluster}}
-        ],
+        "contexts": [{"name": "other", "context": {}}, {"name": "it", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": api.url, "certificate-authority": "ca.crt", **cluster}}],
         "users": [{"name": "u", "user": user}],
     }
     (api.folder / "kubeconfig").write_text(json.dumps(config))
@@ -61,8 +57,7 @@ def test_a_client_certificate_from_files_or_inline(api):
     api.tls.verify_mode = ssl.CERT_REQUIRED
     files = {"client-certificate": "ca.crt", "client-key": "tls.key"}
     inline = {
-        f"{field}-data": base64.b64encode((api.folder / name).read_bytes()).decode()
-        for field, name in files.items()
+        f"{field}-data": base64.b64encode((api.folder / name).read_bytes()).decode() for field, name in files.items()
     }
     assert load(source(api, files)) == load(source(api, inline)) == ["default/a"]
     with pytest.raises(SourceError):
@@ -76,9 +71,7 @@ def test_the_servers_name_is_checked(api):
 
 
 def plugin(script):
-    return {
-        "exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}
-    }
+    return {"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}}
 
 
 @pytest.mark.parametrize("way", ["tokenFile", "plugin", "in-cluster"])

@@ -47,9 +47,7 @@ def test_what_tools_print_around_the_objects_is_passed_over(tmp_path):
 
 
 def test_a_list_as_the_api_serves_it(tmp_path):
-    assert read(tmp_path, "apiVersion: v1\nkind: ServiceList\nitems:\n- metadata: {name: web}\n") == read(
-        tmp_path, WEB
-    )
+    assert read(tmp_path, "apiVersion: v1\nkind: ServiceList\nitems:\n- metadata: {name: web}\n") == read(tmp_path, WEB)
 
 
 def test_anchors_and_merges(tmp_path):

@@ -39,9 +39,7 @@ def test_the_printed_changes_add_up_to_a_fresh_render(mode, seed):
         feed(tracker, *mutate(rng, cluster))
         changes = tracker.collect().changes
         lines = list(backend.plan_changes(tracker.ruleset, changes).lines())
-        held = held - {it.text for it in lines if it.sign == "-"} | {
-            it.text for it in lines if it.sign == "+"
-        }
+        held = held - {it.text for it in lines if it.sign == "-"} | {it.text for it in lines if it.sign == "+"}
         assert held == {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
 
 

@@ -88,12 +88,8 @@ def test_the_live_copy_of_an_endpoint_wins(states):
     ],
 )
 def test_source_ranges(ranges, expected):
-    tracker = tracked(
-        node(), service("web", VIP, ingress=[LB], externalIPs=[LB], loadBalancerSourceRanges=ranges)
-    )
-    assert frontend(tracker, LB).allowed_sources == (
-        expected if expected is None else tuple(map(ip_network, expected))
-    )
+    tracker = tracked(node(), service("web", VIP, ingress=[LB], externalIPs=[LB], loadBalancerSourceRanges=ranges))
+    assert frontend(tracker, LB).allowed_sources == (expected if expected is None else tuple(map(ip_network, expected)))
     assert frontend(tracker, VIP).allowed_sources is None
 
 
@@ -129,12 +125,7 @@ def test_slices_come_before_endpoints_and_those_before_pods():
         legacy,
         endpoint_slice("web", [S]),
     ]
-    assert [brief(frontend(tracked(*objects[:count]), VIP).pod) for count in (1, 2, 3, 4)] == [
-        "reject",
-        A,
-        R,
-        S,
-    ]
+    assert [brief(frontend(tracked(*objects[:count]), VIP).pod) for count in (1, 2, 3, 4)] == ["reject", A, R, S]
 
 
 def test_named_ports_are_found_for_each_pod_in_containers_and_then_sidecars():
@@ -144,11 +135,7 @@ def test_named_ports_are_found_for_each_pod_in_containers_and_then_sidecars():
     tracker = tracked(
         service("web", VIP, selector={"app": "web"}, ports=[{"port": 80, "targetPort": "http"}]),
         pod(
-            "a",
-            A,
-            labels={"app": "web"},
-            containers=declaring(1),
-            initContainers=declaring(9, restartPolicy="Always"),
+            "a", A, labels={"app": "web"}, containers=declaring(1), initContainers=declaring(9, restartPolicy="Always")
         ),
         pod(
             "b",
@@ -206,11 +193,7 @@ def test_node_port_addresses():
         return [rules[4].node_port_ranges, rules[6].node_port_ranges, rules[4].loopback_node_ports]
 
     loopback, ten = Platform(offers_loopback_node_ports=True), (ip_network("10.0.0.0/8"),)
-    assert ranges(Platform(node_ports_default_to_primary=True)) == [
-        (ip_network("192.168.50.2"),),
-        None,
-        False,
-    ]
+    assert ranges(Platform(node_ports_default_to_primary=True)) == [(ip_network("192.168.50.2"),), None, False]
     assert ranges(loopback) == [None, None, True]
     assert ranges(loopback, node_port_addresses=ten) == [ten, None, False]
     assert ranges(loopback, iptables_localhost_node_ports=False) == [None, None, False]

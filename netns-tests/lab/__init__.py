@@ -17,7 +17,9 @@ from support.waiting import SLOWDOWN, eventually
 TRIES = 24
 _STATE = """
 nft --stateless list ruleset 2>/dev/null
-for save in iptables-legacy-save ip6tables-legacy-save; do $save | grep -v -e '^#' -e '^[*]' -e COMMIT -e ACCEPT.\\\\[ || true; done
+for save in iptables-legacy-save ip6tables-legacy-save; do
+    $save | grep -e '^-A' -e '^:[^ ]* [-D]' || true
+done
 for family in 4 6; do ip -$family rule; ip -$family route show table all | grep -v -e fe80 -e ff00; done
 if [ -e /proc/net/ip_vs ]; then ipvsadm -Sn; fi
 """
@@ -45,8 +47,7 @@ class Lab(Network):
         """The distinct answers to new connections."""
         with contextlib.ExitStack() as stack:
             sockets = [
-                stack.enter_context(traffic.dial(self, origin, address, port, protocol, source))
-                for _ in range(times)
+                stack.enter_context(traffic.dial(self, origin, address, port, protocol, source)) for _ in range(times)
             ]
             return set(traffic.exchange(sockets))
 
@@ -76,9 +77,7 @@ class Lab(Network):
         return getattr(self.get(*target, **how), "status", None)
 
     def metric(self, name):
-        return float(
-            re.search(rf"^{re.escape(name)} (\S+)", self.get("127.0.0.1", 10249, "/metrics").text, re.M)[1]
-        )
+        return float(re.search(rf"^{re.escape(name)} (\S+)", self.get("127.0.0.1", 10249, "/metrics").text, re.M)[1])
 
     def listen(self, host, address, port):
         with self.inside(host):

@@ -23,26 +23,13 @@ def install():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (PREFIX / "bin/kube-apiserver").exists():
             require(shutil.which("micromamba"), "micromamba is needed to install kube-apiserver")
-            command = [
-                "micromamba",
-                "create",
-                "--quiet",
-                "--yes",
-                "--prefix",
-                PREFIX,
-                "--channel",
-                "conda-forge",
-            ]
-            subprocess.run(
-                [*command, f"kubernetes-server={VERSION}", "etcd"], check=True, stdout=subprocess.DEVNULL
-            )
+            command = ["micromamba", "create", "--quiet", "--yes", "--prefix", PREFIX, "--channel", "conda-forge"]
+            subprocess.run([*command, f"kubernetes-server={VERSION}", "etcd"], check=True, stdout=subprocess.DEVNULL)
 
 
 def path_of(obj, named=True):
     group = "/api/v1" if obj["apiVersion"] == "v1" else f"/apis/{obj['apiVersion']}"
-    scope = (
-        "" if obj["kind"] in _CLUSTER_SCOPED else f"/namespaces/{obj['metadata'].get('namespace', 'default')}"
-    )
+    scope = "" if obj["kind"] in _CLUSTER_SCOPED else f"/namespaces/{obj['metadata'].get('namespace', 'default')}"
     return f"{group}{scope}/{obj['kind'].lower()}s" + f"/{obj['metadata']['name']}" * named
 
 
@@ -55,9 +42,7 @@ class Kubernetes:
         self.folder = lab.folder / "kubernetes"
         self.folder.mkdir()
         lab.sh(f"openssl genrsa -out {self.folder}/accounts.key 2048")
-        (self.folder / "tokens.csv").write_text(
-            "admin,admin,admin,system:masters\nproxy,system:kube-proxy,proxy\n"
-        )
+        (self.folder / "tokens.csv").write_text("admin,admin,admin,system:masters\nproxy,system:kube-proxy,proxy\n")
         self.spawn(PREFIX / "bin/etcd", f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync")
         self.start_apiserver()
         self.authority = self.folder / "apiserver.crt"
@@ -86,21 +71,18 @@ class Kubernetes:
             "service-account-key-file": self.folder / "accounts.key",
             "service-account-signing-key-file": self.folder / "accounts.key",
         }
-        self.apiserver = self.spawn(
-            PREFIX / "bin/kube-apiserver", *(f"--{name}={it}" for name, it in flags.items())
-        )
+        self.apiserver = self.spawn(PREFIX / "bin/kube-apiserver", *(f"--{name}={it}" for name, it in flags.items()))
         eventually(self._is_up, seconds=180)
 
     def _is_up(self):
         with contextlib.suppress(OSError, AssertionError):
             return bool(
-                self.call("GET", "/readyz")
-                and self.call("GET", "/api/v1/namespaces/default/services/kubernetes")
+                self.call("GET", "/readyz") and self.call("GET", "/api/v1/namespaces/default/services/kubernetes")
             )
 
     def write_kubeconfig(self, token):
         path = self.folder / f"{token}.kubeconfig"
-        cluster = {"server": "https://127.0.0.1:6443", "certificate-authority": str(self.authority)}
+        cluster = {"server": "https://192.168.50.2:6443", "certificate-authority": str(self.authority)}
         path.write_text(json.dumps({
             "apiVersion": "v1", "kind": "Config", "current-context": "it",
             "clusters": [{"name": "it", "cluster": cluster}],
@@ -126,10 +108,7 @@ class Kubernetes:
                         self._connection.connect()
                     self._connection.auto_open = False  # it would connect outside the namespace
                 self._connection.request(
-                    method,
-                    path,
-                    body and json.dumps(body),
-                    {"Authorization": "Bearer admin", "Content-Type": kind},
+                    method, path, body and json.dumps(body), {"Authorization": "Bearer admin", "Content-Type": kind}
                 )
                 response = self._connection.getresponse()
                 break

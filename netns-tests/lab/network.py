@@ -63,11 +63,7 @@ _LINKS = {
     "pod-b": ("pod-b", _POD_GATEWAYS, (V4.b, V6.b)),
     "client": ("pod-client", _POD_GATEWAYS, (V4.client, V6.client)),
 }
-_REMOTE_RANGES = {
-    "10.244.2.0/24": "192.168.60.3",
-    "10.128.0.0/10": "192.168.60.3",
-    "fd00:244:2::/64": "fd00:60::3",
-}
+_REMOTE_RANGES = {"10.244.2.0/24": "192.168.60.3", "10.128.0.0/10": "192.168.60.3", "fd00:244:2::/64": "fd00:60::3"}
 _SYSCTLS = {
     "ipv6/conf/default/accept_dad": 0,
     "ipv4/icmp_ratemask": 0,
@@ -93,9 +89,7 @@ class Network(contextlib.ExitStack):
 
     def sh(self, script, host="node", stdin=None):
         with self.inside(host):
-            result = subprocess.run(
-                ["sh", "-ec", script], input=stdin, capture_output=True, text=True, check=False
-            )
+            result = subprocess.run(["sh", "-ec", script], input=stdin, capture_output=True, text=True, check=False)
         assert result.returncode == 0, f"{script}: {result.stderr}"
         return result.stdout
 

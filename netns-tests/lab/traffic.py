@@ -66,10 +66,7 @@ class Servers:
         _, ((level, kind, packet_info),), _, peer = sock.recvmsg(4096, 128)
         asked = socket.inet_ntop(socket.AF_INET6, packet_info[:16])
         sock.sendmsg(
-            [_words(asked, sock.getsockname()[1], peer[0])],
-            [(level, kind, packet_info[:16] + bytes(4))],
-            0,
-            peer,
+            [_words(asked, sock.getsockname()[1], peer[0])], [(level, kind, packet_info[:16] + bytes(4))], 0, peer
         )
 
 
@@ -80,9 +77,7 @@ def _words(*parts):
 def dial(network, origin, address, port, protocol, source=None):
     with network.inside(origin):
         kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
-        sock = socket.socket(
-            socket.AF_INET6 if ":" in address else socket.AF_INET, kind | socket.SOCK_NONBLOCK
-        )
+        sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind | socket.SOCK_NONBLOCK)
     if source:
         sock.bind((source, 0))
     sock.connect_ex((address, port))
@@ -91,10 +86,7 @@ def dial(network, origin, address, port, protocol, source=None):
 
 def exchange(sockets, seconds=0.6):
     """One question on each socket, all at once."""
-    answers, deadline = (
-        dict.fromkeys(sockets, Answer(SILENT)),
-        time.monotonic() + seconds * SLOWDOWN / 2 + 0.3,
-    )
+    answers, deadline = (dict.fromkeys(sockets, Answer(SILENT)), time.monotonic() + seconds * SLOWDOWN / 2 + 0.3)
     with selectors.DefaultSelector() as selector:
         for sock in sockets:
             selector.register(sock, selectors.EVENT_WRITE)
@@ -117,7 +109,5 @@ def _send(sock):
     with contextlib.suppress(BlockingIOError):
         while sock.recv(200):  # an answer that came too late for the last question
             pass
-    with contextlib.suppress(
-        PermissionError
-    ):  # the node's own datagram was stopped: an ICMP error may follow
+    with contextlib.suppress(PermissionError):  # the node's own datagram was stopped: an ICMP error may follow
         sock.send(b"?")

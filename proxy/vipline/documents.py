@@ -57,9 +57,7 @@ def read_documents(
         raise SourceError(f"{name}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = (
-            " (a tab? YAML is indented with spaces)" if "cannot start any token" in str(error.problem) else ""
-        )
+        hint = " (a tab? YAML is indented with spaces)" if "cannot start any token" in str(error.problem) else ""
         raise SourceError(f"{name}:{line}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise SourceError(f"{name}: {error.reason} at byte {error.position}: save it as UTF-8") from None
@@ -101,9 +99,7 @@ class _Stream:
 def _plain_scalar(text: str) -> Any:
     """Timestamps stay text, as they do for Kubernetes."""
     tag = _SCALARS.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
-    return (
-        _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, text)) if tag in _TYPED_TAGS else text
-    )
+    return _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, text)) if tag in _TYPED_TAGS else text
 
 
 @dataclass(slots=True)
@@ -184,9 +180,7 @@ class _Assembler:
 
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
-            raise SourceError(
-                f"{self._where(event)}: no complete anchor &{event.anchor} comes before this alias"
-            )
+            raise SourceError(f"{self._where(event)}: no complete anchor &{event.anchor} comes before this alias")
         value, size = self._anchors[event.anchor]
         self._values += size
         self._count_aliased(size, event)
@@ -195,9 +189,7 @@ class _Assembler:
     def _count_aliased(self, size: int, event: Any) -> None:
         self._aliased += size
         if self._aliased > MOST_ALIASED_VALUES:
-            raise SourceError(
-                f"{self._where(event)}: aliases expand past the limit of {MOST_ALIASED_VALUES:,} values"
-            )
+            raise SourceError(f"{self._where(event)}: aliases expand past the limit of {MOST_ALIASED_VALUES:,} values")
 
     def _add(self, value: Any, event: Any) -> None:
         parent = self._open[-1]
@@ -207,9 +199,7 @@ class _Assembler:
             parent.value[parent.key] = value
             parent.key = _NO_KEY
         elif not isinstance(value, str):
-            raise SourceError(
-                f"{self._where(event)}: a key must be text (is this a template that was not rendered?)"
-            )
+            raise SourceError(f"{self._where(event)}: a key must be text (is this a template that was not rendered?)")
         else:
             if value in parent.value:
                 message = f"{self._where(event)}: the key {value!r} comes twice (is a --- missing?)"

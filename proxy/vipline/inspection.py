@@ -35,10 +35,7 @@ def plan_between(before: Settings, after: Settings) -> Plan:
     backend, tracker = load_offline(before, warn=False)
     old, new = tracker.ruleset, load_offline(after)[1].ruleset
     backend.plan(old, None)
-    pairs = (
-        Change(old.frontends.get(key), new.frontends.get(key))
-        for key in sorted({*old.frontends, *new.frontends})
-    )
+    pairs = (Change(old.frontends.get(key), new.frontends.get(key)) for key in sorted({*old.frontends, *new.frontends}))
     plan: Plan = backend.plan_changes(new, [change for change in pairs if change.old != change.new])
     return plan
 

@@ -63,9 +63,7 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = ()) -> 
     """Serve until cancelled, or for one sync with `settings.once`."""
     backend, source = load_backend(settings.mode, settings), open_source(settings)
     if settings.once and not settings.dry_run and not backend.outlives_process:
-        raise ConfigError(
-            f"--once cannot work in {settings.mode} mode, where the process carries the traffic"
-        )
+        raise ConfigError(f"--once cannot work in {settings.mode} mode, where the process carries the traffic")
     async with _started(settings, backend) as (worker, platform):
         tracker = Tracker(settings, platform, backend.unsupported)
         listening = [factory(source, tracker) for factory in observers]

@@ -19,9 +19,7 @@ class Worker:
 
     def __init__(self, name: str, patience: float = 0.5) -> None:
         self.patience = patience
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = (
-            SimpleQueue()
-        )
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
 
     async def __aenter__(self) -> Self:

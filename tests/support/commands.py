@@ -11,9 +11,7 @@ CLUSTER_FLAGS = ["--hostname-override=node-1", "--cluster-cidr=10.244.0.0/16,fd0
 
 
 def vipline(*arguments, **options):
-    return subprocess.run(
-        [*VIPLINE, *map(str, arguments)], capture_output=True, text=True, check=False, **options
-    )
+    return subprocess.run([*VIPLINE, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
 
 
 def write_manifests(path, objects):

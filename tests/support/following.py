@@ -12,9 +12,7 @@ class Following(contextlib.AbstractContextManager):
         self.tracker, self.complete = tracked(), threading.Event()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(source.follow(self.tracker, self.complete.set))
-        self._thread = threading.Thread(
-            target=self._loop.run_until_complete, args=(asyncio.wait([self._task]),)
-        )
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=(asyncio.wait([self._task]),))
         self._thread.start()
 
     def services(self):

@@ -61,9 +61,7 @@ def endpoint_slice(
     endpoints = [endpoint(it) if isinstance(it, str) else it for it in endpoints]
     family = family or (6 if endpoints and ":" in endpoints[0]["addresses"][0] else 4)
     labels = {"kubernetes.io/service-name": owner}
-    return _object(
-        "discovery.k8s.io/v1", "EndpointSlice", name or f"{owner}-v{family}", namespace, labels=labels
-    ) | {
+    return _object("discovery.k8s.io/v1", "EndpointSlice", name or f"{owner}-v{family}", namespace, labels=labels) | {
         "addressType": f"IPv{family}",
         "ports": [{"name": it.lower(), "protocol": it, "port": port} for it in protocols],
         "endpoints": endpoints,
@@ -96,6 +94,4 @@ def node(name=LOCAL_NODE, zone="zone-a", addresses=("192.168.50.2", "fd00:50::2"
 
 
 def service_cidr(*cidrs):
-    return _object("networking.k8s.io/v1", "ServiceCIDR", "kubernetes", None) | {
-        "spec": {"cidrs": list(cidrs)}
-    }
+    return _object("networking.k8s.io/v1", "ServiceCIDR", "kubernetes", None) | {"spec": {"cidrs": list(cidrs)}}

@@ -29,6 +29,7 @@ class ScriptedApi(ThreadingHTTPServer):
         self.token = None
         self.watches = defaultdict(list)
         self.history = []
+        self.frozen = {}
         self.lock = threading.Lock()
         self.closing = threading.Event()
 
@@ -63,6 +64,7 @@ class ScriptedApi(ThreadingHTTPServer):
 
     def _announce(self, kind, obj):
         with self.lock:
+            self.frozen.clear()
             stamped = obj | {"metadata": obj["metadata"] | {"resourceVersion": str(len(self.history) + 2)}}
             line = json.dumps({"type": kind, "object": stamped}, ensure_ascii=False).encode() + b"\n"
             self.history.append((resource_of(obj), line))
@@ -76,14 +78,18 @@ class ScriptedApi(ThreadingHTTPServer):
         for resource in list(self.watches):
             self.send_raw(resource, None)
 
+    def freeze(self):
+        """Encode the lists ahead, so that a benchmark does not time this server. The next change undoes it."""
+        metadata = {"resourceVersion": str(len(self.history) + 1)}
+        for resource, objects in self.objects.items():
+            self.frozen[resource] = json.dumps({"metadata": metadata, "items": list(objects.values())}).encode()
+
     def seen(self, resource, verb):
         return [query for *what, query in self.requests if what == [resource, verb]]
 
 
 def status(code, **headers):
-    return lambda handler: handler.reply(
-        code, {"kind": "Status", "code": code, "message": "scripted"}, headers
-    )
+    return lambda handler: handler.reply(code, {"kind": "Status", "code": code, "message": "scripted"}, headers)
 
 
 def raw(data):
@@ -101,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def reply(self, code, body, headers=None):
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(code)
         for name, value in {"Content-Length": len(data), **(headers or {})}.items():
             self.send_header(name.replace("_", "-"), str(value))
@@ -134,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
         end = start + (self.server.page_size if self.server.page_size and "limit" in query else len(items))
         if end < len(items):
             metadata["continue"] = str(end)
-        self.reply(200, {"metadata": metadata, "items": items[start:end]})
+        self.reply(200, self.server.frozen.get(resource) or {"metadata": metadata, "items": items[start:end]})
 
     def _watch(self, resource, version):
         api, queue = self.server, SimpleQueue()

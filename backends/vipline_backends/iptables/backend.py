@@ -43,9 +43,7 @@ class HeldChains(Snapshot):
 
 
 class IptablesBackend(Backend[HeldChains, IptablesPlan]):
-    limits = (
-        "an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",
-    )
+    limits = ("an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",)
     offers_loopback_node_ports = True
 
     def __init__(self, settings: Settings) -> None:
@@ -90,15 +88,11 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
 
     def plan(self, wanted: Ruleset, held: HeldChains | None) -> IptablesPlan:
         chains = held.families if held else {}
-        return IptablesPlan(
-            [self._plan_afresh(wanted, family, chains.get(family, {})) for family in FAMILIES]
-        )
+        return IptablesPlan([self._plan_afresh(wanted, family, chains.get(family, {})) for family in FAMILIES])
 
     def _plan_afresh(self, wanted: Ruleset, family: Family, held: Chains) -> FamilyPlan:
         mark = 1 << self.settings.masquerade_bit
-        planner = self._planners[family] = Planner(
-            family, wanted.families.get(family), mark, self._drops_invalid
-        )
+        planner = self._planners[family] = Planner(family, wanted.families.get(family), mark, self._drops_invalid)
         frontends = (frontend for key, frontend in wanted.frontends.items() if key.family == family)
         return planner.plan(frontends, wanted.health_check_ports, held)
 

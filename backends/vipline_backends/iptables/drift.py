@@ -63,16 +63,12 @@ class LegacyWatch:
         self._known.clear()
 
     def reset(self) -> None:
-        self._known = {
-            (family, table): self._look(family, table) for family in FAMILIES for table in (NAT, FILTER)
-        }
+        self._known = {(family, table): self._look(family, table) for family in FAMILIES for table in (NAT, FILTER)}
         self._is_suspicious = False
 
     def drifted(self) -> bool:
         if time.monotonic() < self._next_full_look:
-            return self._is_suspicious or any(
-                self._info(*table) != known[0] for table, known in self._known.items()
-            )
+            return self._is_suspicious or any(self._info(*table) != known[0] for table, known in self._known.items())
         started = time.thread_time()
         differs = any(self._look(*table) != known for table, known in self._known.items())
         self._next_full_look = time.monotonic() + (time.thread_time() - started) / _SHARE_OF_A_CORE
@@ -81,9 +77,7 @@ class LegacyWatch:
     @contextlib.contextmanager
     def writing(self, family: Family, tables: list[str]) -> Iterator[None]:
         """Use it under the lock, so that the only change between the two looks is ours."""
-        self._is_suspicious |= any(
-            self._look(family, table) != self._known[family, table] for table in tables
-        )
+        self._is_suspicious |= any(self._look(family, table) != self._known[family, table] for table in tables)
         yield
         self._known |= {(family, table): self._look(family, table) for table in tables}
 
@@ -114,9 +108,7 @@ class LegacyWatch:
 
     def _ask(self, family: Family, option: int, buffer: bytearray) -> None:
         """`socket.getsockopt` cannot pass the table's name in."""
-        domain, level = (
-            (socket.AF_INET, socket.IPPROTO_IP) if family == 4 else (socket.AF_INET6, socket.IPPROTO_IPV6)
-        )
+        domain, level = (socket.AF_INET, socket.IPPROTO_IP) if family == 4 else (socket.AF_INET6, socket.IPPROTO_IPV6)
         with socket.socket(domain, socket.SOCK_DGRAM) as handle:
             address, size = ctypes.byref(ctypes.c_char.from_buffer(buffer)), ctypes.c_uint(len(buffer))
             if self._libc.getsockopt(handle.fileno(), level, option, address, ctypes.byref(size)):

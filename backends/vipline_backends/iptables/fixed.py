@@ -4,22 +4,10 @@ from collections.abc import Iterator, Set
 
 from vipline.addresses import Family
 from vipline.model import FamilyRules
-from vipline_backends.iptables.syntax import (
-    FILTER,
-    MARK_MASQUERADE,
-    NAT,
-    PREFIX,
-    ChainId,
-    Chains,
-    cidr,
-    masked,
-    words,
-)
+from vipline_backends.iptables.syntax import FILTER, MARK_MASQUERADE, NAT, PREFIX, ChainId, Chains, cidr, masked, words
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 
-_SERVICES, _LOCAL, _LEAVING, _HAIRPIN = (
-    PREFIX + name for name in ("SERVICES", "LOCAL", "LEAVING", "HAIRPIN")
-)
+_SERVICES, _LOCAL, _LEAVING, _HAIRPIN = (PREFIX + name for name in ("SERVICES", "LOCAL", "LEAVING", "HAIRPIN"))
 _UNTRANSLATED = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT"
 
 

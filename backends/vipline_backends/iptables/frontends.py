@@ -57,15 +57,7 @@ class Translator:
 
         def spell(rules: list[_Rule], destination: str, port: str) -> Rules:
             return tuple(
-                words(
-                    rule.source,
-                    destination,
-                    rule.interface,
-                    port,
-                    "" if index else note,
-                    rule.matches,
-                    rule.action,
-                )
+                words(rule.source, destination, rule.interface, port, "" if index else note, rule.matches, rule.action)
                 for index, rule in enumerate(rules)
             )
 
@@ -78,21 +70,14 @@ class Translator:
         blocking = spell(blocks, destination, port)
 
         steps = list(self._steps(frontend, differs))
-        is_plain = isinstance(inner, Block) or (
-            len(inner.endpoints) <= _MOST_ENDPOINTS_IN_LEAF and not inner.affinity
-        )
+        is_plain = isinstance(inner, Block) or (len(inner.endpoints) <= _MOST_ENDPOINTS_IN_LEAF and not inner.affinity)
         if is_plain and not differs and sources is None:
             return FrontendRules(spell(steps, destination, port), blocking)
         name = f"{PREFIX}SVC-{_digest(str(key))}"
         entries = [_Rule(f"-g {name}")]
         if sources is not None:
-            entries = [
-                *(_Rule(f"-g {name}", f"-s {cidr(network)}") for network in sources),
-                _Rule("-j ACCEPT"),
-            ]
-        return FrontendRules(
-            spell(entries, destination, port), blocking, name, spell(steps, "", f"-p {key.protocol}")
-        )
+            entries = [*(_Rule(f"-g {name}", f"-s {cidr(network)}") for network in sources), _Rule("-j ACCEPT")]
+        return FrontendRules(spell(entries, destination, port), blocking, name, spell(steps, "", f"-p {key.protocol}"))
 
     def _steps(self, frontend: Frontend, differs: bool) -> Iterator[_Rule]:
         for origins in masquerade_tests(*masquerade_flags(frontend), detects_pods=self._detector is not None):
@@ -105,10 +90,7 @@ class Translator:
         if len(origins) == len(Origin):
             return "", "", ""
         negation, detector = "" if Origin.POD in origins else "! ", self._detector
-        local = {
-            (Origin.NODE,): "-m addrtype --src-type LOCAL",
-            (Origin.OUTSIDE,): "-m addrtype ! --src-type LOCAL",
-        }
+        local = {(Origin.NODE,): "-m addrtype --src-type LOCAL", (Origin.OUTSIDE,): "-m addrtype ! --src-type LOCAL"}
         matches = local.get(origins[:1], "") if len(origins) == 1 else ""
         if isinstance(detector, PodInterface):
             return "", f"{negation}-i {detector.name}{'+' if detector.is_prefix else ''}", matches
@@ -120,18 +102,13 @@ class Translator:
             return
         if outcome.affinity:
             for endpoint in outcome.endpoints:
-                recall = self._recent(
-                    outcome, endpoint, f"--update --seconds {outcome.affinity.seconds} --reap"
-                )
+                recall = self._recent(outcome, endpoint, f"--update --seconds {outcome.affinity.seconds} --reap")
                 yield _Rule(f"-j DNAT --to-destination {endpoint}", source, interface, words(test, recall))
         # From the last slot down, so that a rule's chance does not depend on how many there are.
         for count, endpoint in reversed(list(enumerate(slots(outcome.endpoints), 1))):
             remember = self._recent(outcome, endpoint, "--set")
             yield _Rule(
-                f"-j DNAT --to-destination {endpoint}",
-                source,
-                interface,
-                words(test, _one_in(count), remember),
+                f"-j DNAT --to-destination {endpoint}", source, interface, words(test, _one_in(count), remember)
             )
 
     def _recent(self, outcome: Forward, endpoint: Endpoint, verb: str) -> str:
@@ -143,6 +120,4 @@ class Translator:
 
 def _one_in(count: int) -> str:
     """The kernel keeps a probability as a share of 2**31."""
-    return (
-        f"-m statistic --mode random --probability {round(2**31 / count) / 2**31:.11f}" if count > 1 else ""
-    )
+    return f"-m statistic --mode random --probability {round(2**31 / count) / 2**31:.11f}" if count > 1 else ""

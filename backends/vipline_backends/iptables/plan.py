@@ -34,9 +34,7 @@ class FamilyPlan:
             for sign, place in changed_rules(old or (), new or ()):
                 rules, services = sides[sign]
                 yield Line(
-                    services[place],
-                    sign,
-                    f"{command} {'-I' if name in BUILT_IN else '-A'} {name} {rules[place]}",
+                    services[place], sign, f"{command} {'-I' if name in BUILT_IN else '-A'} {name} {rules[place]}"
                 )
 
     def tables(self) -> list[str]:
@@ -47,9 +45,7 @@ class FamilyPlan:
         """For `iptables-restore --noflush`, which empties a chain that is declared."""
         lines = []
         for table in self.tables():
-            chains = sorted(
-                (chain.name, rewrite) for chain, rewrite in self.rewrites.items() if chain.table == table
-            )
+            chains = sorted((chain.name, rewrite) for chain, rewrite in self.rewrites.items() if chain.table == table)
             lines += [f"*{table}", *(f":{name} - [0:0]" for name, _ in chains if name not in BUILT_IN)]
             for name, (old, new) in chains:
                 if name in BUILT_IN:
@@ -57,10 +53,7 @@ class FamilyPlan:
                     lines += (f"-I {name} {rule}" for rule in new or ())
                 else:
                     lines += (f"-A {name} {rule}" for rule in new or ())
-            lines += [
-                *(f"-X {name}" for name, (_, new) in chains if new is None and name not in BUILT_IN),
-                "COMMIT",
-            ]
+            lines += [*(f"-X {name}" for name, (_, new) in chains if new is None and name not in BUILT_IN), "COMMIT"]
         return lines
 
 

@@ -54,8 +54,7 @@ class Planner:
                 ours[chain] = jumps
         self.chains = pinned | self.chains
         pairs = (
-            (chain, Rewrite(ours.get(chain), self.chains.get(chain)))
-            for chain in ours.keys() | self.chains.keys()
+            (chain, Rewrite(ours.get(chain), self.chains.get(chain))) for chain in ours.keys() | self.chains.keys()
         )
         plan.rewrites = {chain: rewrite for chain, rewrite in pairs if rewrite.old != rewrite.new}
         return plan
@@ -67,9 +66,7 @@ class Planner:
         wanted: dict[ChainId, Rules | None] = {}
         if health_check_ports is not self._health_check_ports:
             self._health_check_ports = health_check_ports
-            wanted |= fixed_chains(
-                self.family, self.rules, health_check_ports, self._mark, self._drops_invalid
-            )
+            wanted |= fixed_chains(self.family, self.rules, health_check_ports, self._mark, self._drops_invalid)
             roots = (ChainId(table, root) for table in (NAT, FILTER) for root in (ADDRESSES, NODE_PORTS))
             wanted |= {root: self.chains.get(root, ()) for root in roots}
         for path in {self._place(change, wanted) for change in changes}:

@@ -61,9 +61,7 @@ class Programs:
     def save(self) -> Chains:
         """Without naming a table, since that would create it."""
         result = self._run("-save")
-        if result.returncode or re.search(
-            r"^# Table `(nat|filter)' is incompatible", result.stdout, re.MULTILINE
-        ):
+        if result.returncode or re.search(r"^# Table `(nat|filter)' is incompatible", result.stdout, re.MULTILINE):
             reason = " ".join(result.stderr.split())[:300] or "a table has rules that only nft can read"
             raise Unavailable(f"{self._stem}-save failed: {reason}")
         return parse_save(result.stdout)

@@ -1,21 +1,15 @@
 """Removing our chains, or kube-proxy's, with the jumps to them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from vipline.addresses import FAMILIES
+from vipline.addresses import FAMILIES, Family
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.programs import Programs
-from vipline_backends.iptables.syntax import (
-    BUILT_IN,
-    MARK_MASQUERADE,
-    NAT,
-    PREFIX,
-    ChainId,
-    Chains,
-    target_of,
-)
+from vipline_backends.iptables.syntax import BUILT_IN, MARK_MASQUERADE, NAT, PREFIX, ChainId, Chains, target_of
 from vipline_backends.iptables.variant import legacy_tables, nft_chains
+from vipline_backends.kit.nft import wire
+from vipline_backends.kit.nft.objects import Table
 
 VARIANTS = ("nft", "legacy")
 # Of its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and other KUBE- chains are other programs'.
@@ -36,14 +30,20 @@ def is_kube_proxys(name: str) -> bool:
 def remove_chains(is_doomed: Callable[[str], bool], variants: Iterable[str] = VARIANTS) -> None:
     for variant in variants:
         for family in FAMILIES:
-            if (
-                legacy_tables(family)
-                if variant == "legacy"
-                else any(is_doomed(it.name) for it in nft_chains(family))
-            ):
+            if legacy_tables(family) if variant == "legacy" else any(is_doomed(it.name) for it in nft_chains(family)):
                 programs = Programs(variant, family)
                 if rewrites := _removal(programs.save(), is_doomed):
                     programs.restore(FamilyPlan(family, rewrites).script())
+                    if variant == "nft":
+                        _remove_emptied_hooks(family, rewrites)
+
+
+def _remove_emptied_hooks(family: Family, rewritten: Collection[ChainId]) -> None:
+    """iptables-nft makes a table and a built-in chain for the first rule, and keeps them after the last."""
+    drops = nft_chains(family)
+    for table in {chain.table for chain in rewritten}:
+        hooks = (it.name for it in rewritten if it.table == table and it.name in BUILT_IN and not drops.get(it))
+        wire.delete_if_empty(Table(family, table), hooks)
 
 
 def _removal(held: Chains, is_doomed: Callable[[str], bool]) -> dict[ChainId, Rewrite]:

@@ -40,9 +40,7 @@ def cidr(network: Network) -> str:
 def masked(family: Family, value: int, mask: int) -> str:
     """An address with a mask that need not be a prefix."""
     size = 4 if family == 4 else 16
-    return (
-        f"{unpack(value.to_bytes(size))}/{1 if mask == 1 << (8 * size - 1) else unpack(mask.to_bytes(size))}"
-    )
+    return f"{unpack(value.to_bytes(size))}/{1 if mask == 1 << (8 * size - 1) else unpack(mask.to_bytes(size))}"
 
 
 def comment(service: str) -> str:

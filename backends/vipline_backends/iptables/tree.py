@@ -49,10 +49,6 @@ def _port_path(protocol: Protocol, port: int) -> Path:
     for span in _PORT_SPANS:
         first = port - port % span
         child = f"{NODE_PORTS}-{protocol}-{first}+{span}"
-        path.append(
-            Branch(
-                parent, f"-p {protocol} -m {protocol} --dport {first}:{first + span - 1} -g {child}", child
-            )
-        )
+        path.append(Branch(parent, f"-p {protocol} -m {protocol} --dport {first}:{first + span - 1} -g {child}", child))
         parent = child
     return tuple(path)

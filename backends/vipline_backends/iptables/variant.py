@@ -10,28 +10,27 @@ from vipline_backends.iptables.programs import find
 from vipline_backends.iptables.syntax import ChainId
 
 _HINTS = ("KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY")
-_GET_CHAIN, _TABLE, _NAME = 0xA04, 1, 3
+_GET_CHAIN, _TABLE, _NAME, _POLICY = 0xA04, 1, 3, 5
 
 
-def nft_chains(family: Family) -> set[ChainId]:
+def nft_chains(family: Family) -> dict[ChainId, bool]:
+    """Each with whether its policy is to drop."""
     try:
         with Netlink(NETLINK_NETFILTER) as netlink:
             replies = netlink.request(_GET_CHAIN, DUMP, bytes([2 if family == 4 else 10, 0, 0, 0]))
             return {
-                ChainId(text_of(it[_TABLE]), text_of(it[_NAME]))
+                ChainId(text_of(it[_TABLE]), text_of(it[_NAME])): it.get(_POLICY) == bytes(4)
                 for it in (attributes(reply, 4) for reply in replies)
             }
     except OSError as error:
         if error.errno == errno.EINVAL:  # the kernel has no nftables
-            return set()
+            return {}
         raise
 
 
 def legacy_tables(family: Family) -> list[str]:
     try:
-        return (
-            Path(f"/proc/thread-self/net/{'ip' if family == 4 else 'ip6'}_tables_names").read_text().split()
-        )
+        return Path(f"/proc/thread-self/net/{'ip' if family == 4 else 'ip6'}_tables_names").read_text().split()
     except FileNotFoundError:
         return []
 

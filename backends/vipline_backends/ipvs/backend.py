@@ -25,14 +25,7 @@ from vipline_backends.ipvs.planner import Planner
 from vipline_backends.ipvs.servers import OURS, Mark, Options, Server, ServerId, Step
 from vipline_backends.ipvs.wire import Ipvs, is_loaded
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.kit.routes import (
-    MarkRule,
-    Route,
-    Steering,
-    SteeringPlan,
-    read_steering,
-    remove_steering,
-)
+from vipline_backends.kit.routes import MarkRule, Route, Steering, SteeringPlan, read_steering, remove_steering
 
 _ROUTING_TABLE = 118
 _PROBE = Mark(4, 0x75000000)
@@ -59,9 +52,7 @@ class IpvsPlan(Plan):
     def server_lines(self) -> Iterator[Line]:
         for step in sorted(self.steps, key=lambda step: (isinstance(step.server, Mark), step.server)):
             yield Line(
-                step.service,
-                "-" if step.verb in "Dd" or (step.verb, step.weight) == ("e", 0) else "+",
-                str(step),
+                step.service, "-" if step.verb in "Dd" or (step.verb, step.weight) == ("e", 0) else "+", str(step)
             )
 
     def lines(self) -> Iterator[Line]:
@@ -104,9 +95,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
                 f"this kernel has no IPVS scheduler {settings.ipvs_scheduler!r}: try rr, wrr, lc, sh or mh"
             )
         if not set_sysctl("net.ipv4.vs.conntrack", 1):
-            raise Unavailable(
-                "ipvs mode cannot masquerade without net.ipv4.vs.conntrack=1: set it from outside"
-            )
+            raise Unavailable("ipvs mode cannot masquerade without net.ipv4.vs.conntrack=1: set it from outside")
         for name in "vs.expire_nodest_conn", "vs.expire_quiescent_template", "ip_forward":
             set_sysctl(f"net.ipv4.{name}", 1)
         if settings.ipvs_strict_arp:
@@ -124,11 +113,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def read(self) -> HeldIpvs:
         tables, listed = self._tables.read(), self._ipvs.virtual_servers()
-        ours = {
-            server: self._ipvs.with_real_servers(server, it)
-            for server, it in listed.items()
-            if it.flags & OURS
-        }
+        ours = {server: self._ipvs.with_real_servers(server, it) for server, it in listed.items() if it.flags & OURS}
         foreign = {server: options for server, options in listed.items() if server not in ours}
         self._patrol.start_again(len(foreign))
         self._look_at_addresses()
@@ -144,19 +129,13 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         if self._host_addresses is None:
             return {family: [NODE_PORT_ADDRESS[family]] for family in wanted.families}
         return {
-            family: [
-                it for it in self._host_addresses if family_of(it) == family and rules.has_node_ports_on(it)
-            ]
+            family: [it for it in self._host_addresses if family_of(it) == family and rules.has_node_ports_on(it)]
             for family, rules in wanted.families.items()
         }
 
     def _plan_steering(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
-        self._steering = {
-            Route(family, _ROUTING_TABLE, NODE_PORT_ADDRESS[family], 0) for family in wanted.families
-        }
-        self._steering |= {
-            MarkRule(family, _ROUTING_TABLE, steering_mark(self.settings)) for family in wanted.families
-        }
+        self._steering = {Route(family, _ROUTING_TABLE, NODE_PORT_ADDRESS[family], 0) for family in wanted.families}
+        self._steering |= {MarkRule(family, _ROUTING_TABLE, steering_mark(self.settings)) for family in wanted.families}
         return SteeringPlan.between(held, self._steering)
 
     def plan(self, wanted: Ruleset, held: HeldIpvs | None) -> IpvsPlan:
@@ -166,9 +145,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         tables = self._tables.plan(wanted, held.tables if held else None)
         addresses, servers = self._node_port_addresses(wanted), held.servers if held else {}
         for server, options in held.foreign.items() if held else ():
-            if isinstance(server, FrontendKey) and wanted.frontends.keys() & self._claimants(
-                server, addresses
-            ):
+            if isinstance(server, FrontendKey) and wanted.frontends.keys() & self._claimants(server, addresses):
                 servers[server] = self._ipvs.with_real_servers(server, options)
         steps = self._planner.plan(wanted, addresses, servers, owners)
         return IpvsPlan(tables, self._plan_steering(wanted, held.steering if held else set()), steps)
@@ -192,9 +169,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     def _write(self, steps: list[Step]) -> None:
         failures = self._ipvs.write(steps)
         for step, number in failures.items():
-            owners = (
-                self._planner.owner(it.server) for it, error in failures.items() if error != errno.ENOMEM
-            )
+            owners = (self._planner.owner(it.server) for it, error in failures.items() if error != errno.ENOMEM)
             raise WriteFailed(f"ipvsadm {step}: {os.strerror(number)}", {it.key for it in owners if it})
 
     def drifted(self) -> bool:
@@ -214,11 +189,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         if is_loaded():
             with contextlib.closing(Ipvs()) as ipvs:
                 ipvs.write(
-                    [
-                        Step("D", server, None)
-                        for server, it in ipvs.virtual_servers().items()
-                        if it.flags & OURS
-                    ]
+                    [Step("D", server, None) for server, it in ipvs.virtual_servers().items() if it.flags & OURS]
                 )
         self._tables.cleanup()
         remove_steering(_ROUTING_TABLE)

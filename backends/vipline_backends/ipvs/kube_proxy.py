@@ -33,9 +33,7 @@ def remove_kube_proxy(excluded: Sequence[Network]) -> None:
         raise Unavailable("ipset is needed to remove kube-proxy's IPVS mode: install the ipset package")
     members = [line.split()[1:3] for line in _ipset("save").splitlines() if line.startswith("add ")]
     # An address, a protocol and a port, or the port alone for a node port.
-    listed = {
-        it if "," in it else f"{name[-3:].lower()}:{it}" for name, it in members if _is_frontend_set(name)
-    }
+    listed = {it if "," in it else f"{name[-3:].lower()}:{it}" for name, it in members if _is_frontend_set(name)}
     addresses = {found.address: found.interface_index for found in host_addresses()}
 
     def is_kube_proxys(key: FrontendKey) -> bool:
@@ -56,9 +54,7 @@ def remove_kube_proxy(excluded: Sequence[Network]) -> None:
             ipvs.write(doomed)
     _ipset(
         "restore",
-        "".join(
-            f"destroy {name}\n" for name in _ipset("-n", "", "list").split() if _SET_NAME.fullmatch(name)
-        ),
+        "".join(f"destroy {name}\n" for name in _ipset("-n", "", "list").split() if _SET_NAME.fullmatch(name)),
     )
     with Netlink(NETLINK_ROUTE) as netlink:
         list(netlink.request(_DELETE_LINK, 0, struct.pack("=4xi8x", device)))
@@ -69,9 +65,7 @@ def _is_frontend_set(name: str) -> bool:
 
 
 def _ipset(command: str, text: str = "", *more: str) -> str:
-    result = subprocess.run(
-        ["ipset", command, *more], input=text, capture_output=True, text=True, check=False
-    )
+    result = subprocess.run(["ipset", command, *more], input=text, capture_output=True, text=True, check=False)
     if result.returncode:
         raise Unavailable(f"ipset {command}: {result.stderr.strip()}")
     return result.stdout

@@ -51,9 +51,7 @@ class IpvsLayout(Layout):
     def pool_objects(self, protocol: Protocol, side: str, pool: PoolShape) -> Iterable[Chain | Set]:
         return ()
 
-    def add_pool_entries(
-        self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward
-    ) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
         if side == OUTSIDE and (number := self.pool_mark(frontend.key)):
             mark = elements.pack_number(number)
             entries.own.append(("outside-pools", elements.element(key, elements.value(mark))))
@@ -86,8 +84,7 @@ class IpvsLayout(Layout):
         )
         outside = syntax.origins((Origin.OUTSIDE,), rules)
         yield Chain(
-            "outside-node-port",
-            (f"{outside}meta mark set {syntax.key(is_node_port=True)} map @outside-pools",),
+            "outside-node-port", (f"{outside}meta mark set {syntax.key(is_node_port=True)} map @outside-pools",)
         )
         yield base_chain(
             "choose-pool",
@@ -99,6 +96,4 @@ class IpvsLayout(Layout):
             f"meta mark set meta mark ^ {mark}",
             f"{outside}meta mark set {key} map @outside-pools",
         )
-        yield base_chain(
-            "forget-pool", "filter", "output", -300, "meta mark @pool-marks meta mark set 0x00000000"
-        )
+        yield base_chain("forget-pool", "filter", "output", -300, "meta mark @pool-marks meta mark set 0x00000000")

@@ -6,16 +6,7 @@ from typing import NamedTuple
 
 from vipline.config.settings import Settings
 from vipline.model import Change, Endpoint, Forward, Frontend, FrontendKey, Outcome, Ruleset
-from vipline_backends.ipvs.servers import (
-    BY_SOURCE_PORT,
-    OURS,
-    PERSISTENT,
-    Mark,
-    Options,
-    Server,
-    ServerId,
-    Step,
-)
+from vipline_backends.ipvs.servers import BY_SOURCE_PORT, OURS, PERSISTENT, Mark, Options, Server, ServerId, Step
 from vipline_backends.kit.rules import outside_differs
 
 
@@ -52,21 +43,14 @@ class Planner:
         names: dict[ServerId, str | None] = {
             server: last_owners.get(server) for server in held if isinstance(server, FrontendKey)
         }
-        return [
-            step
-            for server in servers | held.keys()
-            for step in self._reconcile(server, wanted, names.get(server))
-        ]
+        return [step for server in servers | held.keys() for step in self._reconcile(server, wanted, names.get(server))]
 
     def plan_changes(
         self, wanted: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
     ) -> list[Step]:
         touched: set[ServerId] = set(self.draining)
         if node_port_addresses != self._node_port_addresses:
-            changes = [
-                *changes,
-                *(Change(it, it) for key, it in wanted.frontends.items() if key.is_node_port),
-            ]
+            changes = [*changes, *(Change(it, it) for key, it in wanted.frontends.items() if key.is_node_port)]
         changes = list(changes)
         for old in filter(None, (change.old for change in changes)):
             touched.update(self._addressed(old.key))
@@ -79,9 +63,7 @@ class Planner:
 
     def _addressed(self, key: FrontendKey) -> list[FrontendKey]:
         if key.is_node_port:
-            return [
-                key._replace(address=address) for address in self._node_port_addresses.get(key.family, ())
-            ]
+            return [key._replace(address=address) for address in self._node_port_addresses.get(key.family, ())]
         return [key]
 
     def _servers_of(self, frontend: Frontend) -> Iterator[ServerId]:
@@ -97,14 +79,11 @@ class Planner:
             if owner is None or self._marks.get(owner.key) != server:
                 return None
             return _Want(
-                owner,
-                owner.outside if outside_differs(owner) and isinstance(owner.outside, Forward) else None,
+                owner, owner.outside if outside_differs(owner) and isinstance(owner.outside, Forward) else None
             )
         frontend = wanted.frontends.get(server)
         if frontend is None and server.address in self._node_port_addresses.get(server.family, ()):
-            frontend = wanted.frontends.get(
-                server._replace(address="0.0.0.0" if server.family == 4 else "::")
-            )
+            frontend = wanted.frontends.get(server._replace(address="0.0.0.0" if server.family == 4 else "::"))
         return _Want(frontend, frontend.pod) if frontend else None
 
     def owner(self, server: ServerId) -> Frontend | None:
@@ -128,15 +107,11 @@ class Planner:
         options = Options(self._settings.ipvs_scheduler, self._flags | PERSISTENT * bool(seconds), seconds)
         self.believed[server] = Server(options, weights)
         before = held.weights if held else {}
-        steps = (
-            [] if held and held.options == options else [Step("E" if held else "A", server, service, options)]
-        )
+        steps = [] if held and held.options == options else [Step("E" if held else "A", server, service, options)]
         # The weights of 1 come first, so that the server is never without one.
         for endpoint, weight in weights.items():
             if before.get(endpoint) != weight:
-                steps.append(
-                    Step("e" if endpoint in before else "a", server, service, None, endpoint, weight)
-                )
+                steps.append(Step("e" if endpoint in before else "a", server, service, None, endpoint, weight))
         return steps + [
             Step("d", server, service, None, endpoint) for endpoint in sorted(before.keys() - weights.keys())
         ]

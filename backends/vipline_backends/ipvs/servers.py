@@ -53,7 +53,8 @@ class Step(NamedTuple):
         if isinstance(self.server, Mark):
             text = f"-{self.verb} -f {self.server.number}" + " -6" * (self.server.family == 6)
         else:
-            text = f"-{self.verb} {_PROTOCOL_OPTIONS[self.server.protocol]} {host_port(self.server.address, self.server.port)}"
+            address, protocol, port = self.server
+            text = f"-{self.verb} {_PROTOCOL_OPTIONS[protocol]} {host_port(address, port)}"
         if self.options:
             scheduler, flags, seconds, _ = self.options
             text += (

@@ -99,14 +99,10 @@ class Ipvs:
     def __init__(self) -> None:
         self._netlink = Netlink(NETLINK_GENERIC)
         try:
-            (reply,) = self._netlink.request(
-                _CONTROLLER, 0, _command(_GET_FAMILY) + string(_FAMILY_NAME, "IPVS")
-            )
+            (reply,) = self._netlink.request(_CONTROLLER, 0, _command(_GET_FAMILY) + string(_FAMILY_NAME, "IPVS"))
         except FileNotFoundError:
             self.close()
-            raise Unavailable(
-                "this kernel has no IPVS: load the ip_vs module, or use --proxy-mode nftables"
-            ) from None
+            raise Unavailable("this kernel has no IPVS: load the ip_vs module, or use --proxy-mode nftables") from None
         self._kind = _number(attributes(reply, 4)[_FAMILY_ID])
 
     def close(self) -> None:
@@ -148,9 +144,7 @@ class Ipvs:
             flags = _number(fields[_FLAGS]) & ~HASHED
             options = Options(text_of(fields[_SCHEDULER]), flags)
             if flags & PERSISTENT:
-                options = Options(
-                    *options[:2], _number(fields[_TIMEOUT]), fields[_NETMASK] == _WHOLE_MASKS[family]
-                )
+                options = Options(*options[:2], _number(fields[_TIMEOUT]), fields[_NETMASK] == _WHOLE_MASKS[family])
             if _MARK in fields:
                 yield Mark(family, _number(fields[_MARK])), options
             elif protocol := PROTOCOL_NAMES.get(_number(fields[_PROTOCOL])):

@@ -17,9 +17,7 @@ class Ids:
         self._uses[name] += 1
         attempt = 0
         while name not in self.numbers:
-            number = (
-                self._fixed_bits | crc32(name.encode(errors="backslashreplace"), attempt) & self._free_bits
-            )
+            number = self._fixed_bits | crc32(name.encode(errors="backslashreplace"), attempt) & self._free_bits
             if self.names.setdefault(number, name) == name:
                 self.numbers[name] = number
             attempt += 1

@@ -38,9 +38,7 @@ class Route(NamedTuple):
 
     def request(self, adds: bool) -> tuple[int, bytes]:
         scope = _HOST_SCOPE if adds else 255
-        head = _HEADER.pack(
-            _DOMAINS[self.family], self.length, 0, 0, self.table, PROTOCOL, scope, self.kind, 0
-        )
+        head = _HEADER.pack(_DOMAINS[self.family], self.length, 0, 0, self.table, PROTOCOL, scope, self.kind, 0)
         device = attribute(_INTERFACE, _NUMBER.pack(_LOOPBACK_INDEX)) if adds else b""
         return _NEW_ROUTE + (not adds), head + attribute(_DESTINATION, pack(self.address)) + device
 
@@ -58,10 +56,7 @@ class MarkRule(NamedTuple):
 
     def request(self, adds: bool) -> tuple[int, bytes]:
         head = _HEADER.pack(_DOMAINS[self.family], 0, 0, 0, self.table, 0, 0, _TO_TABLE, 0)
-        numbers = (
-            (_MARK, self.mark),
-            *([(_MARK_MASK, self.mark), (_PRIORITY, _RULE_PRIORITY)] if adds else []),
-        )
+        numbers = ((_MARK, self.mark), *([(_MARK_MASK, self.mark), (_PRIORITY, _RULE_PRIORITY)] if adds else []))
         fields = b"".join(attribute(kind, _NUMBER.pack(number)) for kind, number in numbers)
         return _NEW_RULE + (not adds), head + fields + attribute(_RULE_PROTOCOL, bytes([PROTOCOL]))
 
@@ -76,23 +71,14 @@ def read_steering(table: int) -> set[Steering]:
         for family in FAMILIES:
             domain = _DOMAINS[family]
             with contextlib.suppress(FileNotFoundError):  # the table has never had a route
-                for reply in netlink.request(
-                    _GET_ROUTE, DUMP, _HEADER.pack(domain, 0, 0, 0, table, PROTOCOL, 0, 0, 0)
-                ):
-                    head, destination = (
-                        _HEADER.unpack_from(reply),
-                        attributes(reply, _HEADER.size).get(_DESTINATION),
-                    )
+                for reply in netlink.request(_GET_ROUTE, DUMP, _HEADER.pack(domain, 0, 0, 0, table, PROTOCOL, 0, 0, 0)):
+                    head, destination = (_HEADER.unpack_from(reply), attributes(reply, _HEADER.size).get(_DESTINATION))
                     if head[0] == domain and head[5] == PROTOCOL:
                         address = unpack(destination) if destination else NODE_PORT_ADDRESS[family]
                         found.add(Route(family, table, address, head[1], head[7]))
         for reply in netlink.request(_GET_RULE, DUMP, bytes(_HEADER.size)):
             head, fields = _HEADER.unpack_from(reply), attributes(reply, _HEADER.size)
-            if (
-                fields.get(_RULE_PROTOCOL) == bytes([PROTOCOL])
-                and head[4] == table
-                and head[0] in _DOMAINS.values()
-            ):
+            if fields.get(_RULE_PROTOCOL) == bytes([PROTOCOL]) and head[4] == table and head[0] in _DOMAINS.values():
                 mark = _NUMBER.unpack(fields.get(_MARK, bytes(4)))[0]
                 found.add(MarkRule(4 if head[0] == socket.AF_INET else 6, table, mark))
     return found
@@ -122,9 +108,7 @@ class SteeringPlan:
                     list(netlink.request(kind, CREATE | EXCLUSIVE if adds else 0, payload))
             except OSError as error:
                 hint = " (is lo up?)" if adds else ""
-                raise WriteFailed(
-                    f"ip {it.spelled('add' if adds else 'del')}: {error.strerror}{hint}"
-                ) from None
+                raise WriteFailed(f"ip {it.spelled('add' if adds else 'del')}: {error.strerror}{hint}") from None
 
 
 def remove_steering(table: int) -> None:

@@ -70,9 +70,7 @@ class DnatLayout(Layout):
                 f"affinity-{hook}", "filter", hook, -99, "ct state new meta priority vmap @affinity-timeouts"
             )
 
-    def add_pool_entries(
-        self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward
-    ) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
         name = f"{side}endpoints-{frontend.key.protocol}"
         entries.own.extend(elements.numbered_endpoints(name, key, slots(pool.endpoints)))
         if pool.affinity:

@@ -9,14 +9,7 @@ from vipline.backend import Backend, Document, Line, Plan, Snapshot
 from vipline.config.settings import Settings
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.kit.routes import (
-    LOCAL_TABLE,
-    Route,
-    Steering,
-    SteeringPlan,
-    read_steering,
-    remove_steering,
-)
+from vipline_backends.kit.routes import LOCAL_TABLE, Route, Steering, SteeringPlan, read_steering, remove_steering
 from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PORTS, RelayLayout
 
 if TYPE_CHECKING:
@@ -85,20 +78,13 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
         return HeldSteering(self._tables.read(), read_steering(LOCAL_TABLE))
 
     def _plan_routes(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
-        self._routes = {
-            Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in wanted.families
-        }
+        self._routes = {Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in wanted.families}
         return SteeringPlan.between(held, self._routes)
 
     def plan(self, wanted: Ruleset, held: HeldSteering | None) -> RelayPlan:
-        frontends = {
-            **dict.fromkeys(self._relay.balancer.frontends if self._relay else ()),
-            **wanted.frontends,
-        }
+        frontends = {**dict.fromkeys(self._relay.balancer.frontends if self._relay else ()), **wanted.frontends}
         tables = self._tables.plan(wanted, held.tables if held else None)
-        return RelayPlan(
-            tables, self._plan_routes(wanted, held.routes if held else set()), wanted.families, frontends
-        )
+        return RelayPlan(tables, self._plan_routes(wanted, held.routes if held else set()), wanted.families, frontends)
 
     def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> RelayPlan:
         tables, frontends = self._tables.plan_changes(wanted, changes), {it.key: it.new for it in changes}

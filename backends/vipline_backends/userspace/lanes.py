@@ -65,9 +65,7 @@ class Lanes:
         return Seat(number, lane.socket, address)
 
     def _open(self, number: int) -> _Lane:
-        lane = self._lanes[number] = _Lane(
-            sockets.dialler(6 if self._is_dual_stack else 4, socket.SOCK_DGRAM)
-        )
+        lane = self._lanes[number] = _Lane(sockets.dialler(6 if self._is_dual_stack else 4, socket.SOCK_DGRAM))
         if self._is_dual_stack:
             lane.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         self._loop.add_reader(lane.socket.fileno(), self._receive, lane)

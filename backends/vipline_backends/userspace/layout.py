@@ -35,9 +35,7 @@ class RelayLayout(Layout):
     def pool_objects(self, protocol: Protocol, side: str, pool: PoolShape) -> Iterable[Chain | Set]:
         return [self.endpoints_map(protocol, side)]
 
-    def add_pool_entries(
-        self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward
-    ) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
         """No rule reads these. They let `diff` and `status`, in another process, see what the relay serves."""
         name = f"{side}endpoints-{frontend.key.protocol}"
         entries.own.extend(elements.numbered_endpoints(name, key, slots(pool.endpoints)))

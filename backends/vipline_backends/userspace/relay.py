@@ -55,14 +55,9 @@ class Relay:
     def listen(self, families: Iterable[Family]) -> None:
         for family in families:
             for side, port in RELAY_PORTS.items():
-                for kind, serve in (
-                    (socket.SOCK_STREAM, self._tcp.serve),
-                    (socket.SOCK_DGRAM, self._udp.serve),
-                ):
+                for kind, serve in ((socket.SOCK_STREAM, self._tcp.serve), (socket.SOCK_DGRAM, self._udp.serve)):
                     if (family, side, kind) not in self._listening:
-                        self._loop.call_soon_threadsafe(
-                            serve, sockets.listener(family, kind, port), family, side
-                        )
+                        self._loop.call_soon_threadsafe(serve, sockets.listener(family, kind, port), family, side)
                         self._listening.add((family, side, kind))
 
     def update(self, frontends: Mapping[FrontendKey, Frontend | None]) -> None:

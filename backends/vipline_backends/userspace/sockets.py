@@ -45,9 +45,7 @@ def dialler(family: Family, kind: socket.SocketKind) -> socket.socket:
 
 def _tune_stream(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(
-        socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
-    )  # or a peer that vanished would hold its place for ever
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a peer that vanished would hold its place for ever
 
 
 def reset_on_close(sock: socket.socket) -> None:
@@ -60,25 +58,18 @@ def asked_by_connection(client: socket.socket, family: Family) -> FrontendKey:
     return FrontendKey(unpack(packed[start:end]), "tcp", int.from_bytes(packed[2:4]))
 
 
-def asked_by_datagram(
-    conntrack: Netlink, family: Family, relay_port: int, client: tuple[str, int]
-) -> FrontendKey:
+def asked_by_datagram(conntrack: Netlink, family: Family, relay_port: int, client: tuple[str, int]) -> FrontendKey:
     """No socket option tells this for UDP, so we look the flow up by the tuple of its replies."""
     source = _SOURCE[family]
     addresses = attribute(source, pack(RELAY_ADDRESSES[family])) + attribute(
         source + 1, pack(client[0].partition("%")[0])
     )
-    ports = attribute(_SOURCE_PORT, relay_port.to_bytes(2)) + attribute(
-        _DESTINATION_PORT, client[1].to_bytes(2)
-    )
+    ports = attribute(_SOURCE_PORT, relay_port.to_bytes(2)) + attribute(_DESTINATION_PORT, client[1].to_bytes(2))
     udp = attribute(_PROTOCOL, bytes([socket.IPPROTO_UDP]))
     request = bytes([DOMAINS[family], 0, 0, 0]) + nested(
         _REPLY_TUPLE, nested(_ADDRESSES, addresses), nested(_PORTS, udp, ports)
     )
     (reply,) = conntrack.request(_GET_FLOW, 0, request)
     original = attributes(attributes(reply, 4)[_ORIGINAL_TUPLE])
-    address, port = (
-        attributes(original[_ADDRESSES])[source + 1],
-        attributes(original[_PORTS])[_DESTINATION_PORT],
-    )
+    address, port = (attributes(original[_ADDRESSES])[source + 1], attributes(original[_PORTS])[_DESTINATION_PORT])
     return FrontendKey(unpack(address), "udp", int.from_bytes(port))

@@ -70,24 +70,16 @@ class TcpRelay:
                 return
             was_full, self._is_full = self._is_full, len(self.connections) >= self._most_connections
             if self._is_full and not was_full:
-                log.warning(
-                    "the relay holds its limit of %d connections: refusing new ones", self._most_connections
-                )
+                log.warning("the relay holds its limit of %d connections: refusing new ones", self._most_connections)
             frontend = None
             with contextlib.suppress(OSError):
-                frontend = (
-                    None
-                    if self._is_full
-                    else self._balancer.find(sockets.asked_by_connection(client, family))
-                )
+                frontend = None if self._is_full else self._balancer.find(sockets.asked_by_connection(client, family))
             choices = self._balancer.choices(frontend, side, peer[0]) if frontend else iter(())
             _Connection(self, client, family, choices).dial()
 
 
 class _Connection:
-    def __init__(
-        self, relay: TcpRelay, client: socket.socket, family: Family, choices: Iterator[Endpoint]
-    ) -> None:
+    def __init__(self, relay: TcpRelay, client: socket.socket, family: Family, choices: Iterator[Endpoint]) -> None:
         self.relay, self._loop = relay, relay.loop
         self._client, self._family, self._choices = client, family, choices
         self._server: socket.socket | None = None

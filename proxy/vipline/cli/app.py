@@ -22,16 +22,7 @@ def vipline() -> None:
     """
 
 
-for command in (
-    serve.run,
-    serve.cleanup,
-    serve.ready,
-    serve.demo,
-    look.diff,
-    look.render,
-    look.explain,
-    look.status,
-):
+for command in (serve.run, serve.cleanup, serve.ready, serve.demo, look.diff, look.render, look.explain, look.status):
     vipline.add_command(command)
 
 

@@ -97,6 +97,4 @@ class _ConfigWatcher(Observer):
             await asyncio.sleep(_CONFIG_CHECK_SECONDS)
             with contextlib.suppress(OSError):
                 if self._path.read_bytes() != self._content:
-                    raise ViplineError(
-                        f"{self._path} has changed: exiting, to be started with the new settings"
-                    )
+                    raise ViplineError(f"{self._path} has changed: exiting, to be started with the new settings")

@@ -36,12 +36,7 @@ class Command(click.Command):
     """Takes every setting, and shows those in `shown`. Its callback gets them as `settings`."""
 
     def __init__(
-        self,
-        *arguments: Any,
-        shown: Iterable[str] = OPTIONS,
-        is_daemon: bool = False,
-        fails_with: int = 2,
-        **more: Any,
+        self, *arguments: Any, shown: Iterable[str] = OPTIONS, is_daemon: bool = False, fails_with: int = 2, **more: Any
     ) -> None:
         super().__init__(*arguments, **{**more, "context_settings": CONTEXT})
         self._is_daemon, self._fails_with = is_daemon, fails_with
@@ -90,9 +85,7 @@ class Command(click.Command):
             ctx.exit(self._fails_with)
 
     def _settings(self, flags: dict[str, Any], default_mode: str) -> Settings:
-        lists = {
-            flag: ",".join(it) for flag, it in flags.items() if isinstance(it, tuple) and flag != "--filename"
-        }
+        lists = {flag: ",".join(it) for flag, it in flags.items() if isinstance(it, tuple) and flag != "--filename"}
         settings, warnings, ignored = load_settings(flags | lists, default_mode)
         is_daemon = self._is_daemon and not settings.once
         logs.configure(settings.logging_format, settings.verbosity, is_daemon=is_daemon)

@@ -136,7 +136,5 @@ def status(settings: Settings, output: str) -> None:
             tracker, plan = inspection.plan_against_kernel(settings, warn=False)
             report = report_status(settings.mode, tracker, report_plan(settings.mode, plan))
         except Unavailable as error:
-            report = report_status(
-                settings.mode, inspection.load_offline(settings, warn=False)[1], str(error)
-            )
+            report = report_status(settings.mode, inspection.load_offline(settings, warn=False)[1], str(error))
     show(report, output)

@@ -13,9 +13,7 @@ from vipline.kernel import instance, netns
 @click.command(cls=Command, is_daemon=True, fails_with=1)
 @switch("--cleanup", "Do as `vipline cleanup` does, and exit.")
 @switch("--init-only", "Set the sysctls, and exit.")
-@click.option(
-    "--write-config-to", type=click.Path(), help="Write the settings as a KubeProxyConfiguration, and exit."
-)
+@click.option("--write-config-to", type=click.Path(), help="Write the settings as a KubeProxyConfiguration, and exit.")
 @click.option("--version", cls=Switch, default="false", help="Print the version, and exit.")
 @output_option
 def run(

@@ -32,22 +32,15 @@ def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> L
     given = _Given(flags, dict(_read_fields(path, warnings)) if path else {}, path)
     mode = given.value(OPTIONS["mode"], "")
     mode = ("iptables" if path else default_mode) if mode in (_UNSET, "") else mode
-    found = {
-        name: value for name, option in OPTIONS.items() if (value := given.value(option, mode)) is not _UNSET
-    }
+    found = {name: value for name, option in OPTIONS.items() if (value := given.value(option, mode)) is not _UNSET}
     found["mode"] = mode
     found["node_name"] = found.get("node_name") or socket.gethostname().strip().lower()
     found["ipvs_scheduler"] = found.get("ipvs_scheduler") or Settings.ipvs_scheduler
     on_ipv6 = ":" in found.get("bind_address", "")
-    for server, host in (
-        ("healthz", "::" if on_ipv6 else "0.0.0.0"),
-        ("metrics", "::1" if on_ipv6 else "127.0.0.1"),
-    ):
+    for server, host in (("healthz", "::" if on_ipv6 else "0.0.0.0"), ("metrics", "::1" if on_ipv6 else "127.0.0.1")):
         address = found.get(f"{server}_address", BindAddress(host))
         port = found.get(f"{server}_port", OPTIONS[f"{server}_port"].default)
-        found[f"{server}_address"] = (
-            BindAddress(address.host, address.port or port) if address and port else None
-        )
+        found[f"{server}_address"] = BindAddress(address.host, address.port or port) if address and port else None
     settings = Settings(**found)
     _check(settings)
     warnings += (
@@ -88,9 +81,7 @@ class _Given(NamedTuple):
         if not isinstance(written, types) or (isinstance(written, bool) and int in types):
             raise ConfigError(f"{where}: expected {types[0].__name__}, got {type(written).__name__}")
         is_period = option.type is values.PERIOD
-        parsed = written and _parse(
-            option._replace(type=values.DURATION) if is_period else option, written, where
-        )
+        parsed = written and _parse(option._replace(type=values.DURATION) if is_period else option, written, where)
         return parsed or (_parse(option, written, where) if option.zero_is_kept else _UNSET)
 
 

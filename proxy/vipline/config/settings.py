@@ -50,7 +50,8 @@ class Settings:
         False, of.BOOLEAN, "Print each plan instead of applying it.",
         "--dry-run")
     netns: str = setting(
-        "", of.TEXT._replace(metavar="NAME"), "Work on this network namespace. The API is reached from the current one.",
+        "", of.TEXT._replace(metavar="NAME"),
+        "Work on this network namespace. The API is reached from the current one.",
         "--netns")
     cleanup_on_exit: bool = setting(
         False, of.BOOLEAN, "Remove the rules and restore the sysctls when stopped.",
@@ -70,7 +71,8 @@ class Settings:
         (), of.CLUSTER_CIDRS, "The Pods' range, or one for each family.",
         "--cluster-cidr", "clusterCIDR")
     detect_local_mode: str = setting(
-        "ClusterCIDR", _DETECTORS, "How Pods' traffic is told: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix.",
+        "ClusterCIDR", _DETECTORS,
+        "How Pods' traffic is told: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix.",
         "--detect-local-mode", "detectLocalMode")
     pod_bridge_interface: str = setting(
         "", of.INTERFACE, "The Pods' bridge, for BridgeInterface.",
@@ -79,7 +81,8 @@ class Settings:
         "", of.INTERFACE, "What the Pods' interfaces start with, for InterfaceNamePrefix.",
         "--pod-interface-name-prefix", "detectLocal.interfaceNamePrefix")
     node_port_addresses: tuple[Network, ...] | Literal["primary"] = setting(
-        (), of.NODE_PORT_ADDRESSES, "Where node ports answer: CIDRs, or primary. By default primary with nftables, else everywhere.",
+        (), of.NODE_PORT_ADDRESSES,
+        "Where node ports answer: CIDRs, or primary. By default primary with nftables, else everywhere.",
         "--nodeport-addresses", "nodePortAddresses")
     masquerade_all: bool = setting(
         False, of.BOOLEAN, "Masquerade Pods' traffic to ClusterIPs too.",
@@ -155,7 +158,8 @@ class Settings:
         "--conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout")
 
     healthz_address: BindAddress | None = setting(
-        BindAddress("0.0.0.0", 10256), of.BIND_ADDRESS, "Where /healthz and /livez listen. An empty flag turns them off.",
+        BindAddress("0.0.0.0", 10256), of.BIND_ADDRESS,
+        "Where /healthz and /livez listen. An empty flag turns them off.",
         "--healthz-bind-address", "healthzBindAddress")
     metrics_address: BindAddress | None = setting(
         BindAddress("127.0.0.1", 10249), of.BIND_ADDRESS, "Where /metrics listens. An empty flag turns it off.",
@@ -193,12 +197,7 @@ INERT_OPTIONS = [
         ("--profiling", "enableProfiling", of.BOOLEAN, False),
         ("--kube-api-qps", "clientConnection.qps", of.NUMBER, 5),
         ("--kube-api-burst", "clientConnection.burst", of.integer(), 10),
-        (
-            "--kube-api-content-type",
-            "clientConnection.contentType",
-            of.TEXT,
-            "application/vnd.kubernetes.protobuf",
-        ),
+        ("--kube-api-content-type", "clientConnection.contentType", of.TEXT, "application/vnd.kubernetes.protobuf"),
         ("", "clientConnection.acceptContentTypes", of.TEXT, ""),
         ("--config-sync-period", "configSyncPeriod", of.PERIOD, 900.0),
         ("--show-hidden-metrics-for-version", "showHiddenMetricsForVersion", of.TEXT, ""),

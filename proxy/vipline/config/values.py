@@ -34,9 +34,7 @@ def parse_duration(value: str | int) -> float:
     if text == "0":
         return 0.0
     if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
-        raise ValueError(
-            "must not be negative" if text.startswith("-") else "is not a duration like 30s or 1h30m"
-        )
+        raise ValueError("must not be negative" if text.startswith("-") else "is not a duration like 30s or 1h30m")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
 
 
@@ -97,9 +95,7 @@ def _bind_address(text: str) -> BindAddress | None:
 
 
 def _items(value: str | list[Any]) -> list[str]:
-    return [
-        str(item).strip() for item in (value.split(",") if isinstance(value, str) else value) if item != ""
-    ]
+    return [str(item).strip() for item in (value.split(",") if isinstance(value, str) else value) if item != ""]
 
 
 def _networks(value: str | list[Any]) -> tuple[Network, ...]:

@@ -7,15 +7,7 @@ import struct
 from collections.abc import Collection, Iterable, Iterator
 
 from vipline.addresses import Family, pack
-from vipline.kernel.netlink import (
-    DUMP,
-    NETLINK_NETFILTER,
-    Netlink,
-    attribute,
-    attributes,
-    message,
-    nested,
-)
+from vipline.kernel.netlink import DUMP, NETLINK_NETFILTER, Netlink, attribute, attributes, message, nested
 from vipline.model import FrontendKey
 
 # The packed address and port that the client sends to, then those that really get the datagrams.

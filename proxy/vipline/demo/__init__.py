@@ -16,10 +16,6 @@ def launch(mode: str) -> None:
             raise Unavailable(f"the demo needs `{program}`: install the {package} package")
     isolate = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child"]
     isolate += ["--map-root-user"] if os.geteuid() else []
-    if subprocess.run(
-        [*isolate, "mount", "-t", "tmpfs", "demo", "/run"], capture_output=True, check=False
-    ).returncode:
-        raise Unavailable(
-            "the demo cannot make namespaces here: run it as root, or in a privileged container"
-        )
+    if subprocess.run([*isolate, "mount", "-t", "tmpfs", "demo", "/run"], capture_output=True, check=False).returncode:
+        raise Unavailable("the demo cannot make namespaces here: run it as root, or in a privileged container")
     os.execvp(isolate[0], [*isolate, sys.executable, "-m", "vipline.demo.story", mode])

@@ -60,11 +60,7 @@ def request(times: int) -> Counter[str]:
 
 def manifests(phases: Mapping[str, str]) -> list[dict[str, Any]]:
     """Every Pod is marked ready, so that only its phase can keep traffic away."""
-    spec = {
-        "clusterIP": SERVICE_ADDRESS,
-        "selector": {"app": "web"},
-        "ports": [{"port": 80, "targetPort": _POD_PORT}],
-    }
+    spec = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": [{"port": 80, "targetPort": _POD_PORT}]}
     pods = (
         {
             "apiVersion": "v1",
@@ -79,11 +75,6 @@ def manifests(phases: Mapping[str, str]) -> list[dict[str, Any]]:
         for name, address in PODS.items()
     )
     return [
-        {
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"name": "web", "namespace": "shop"},
-            "spec": spec,
-        },
+        {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web", "namespace": "shop"}, "spec": spec},
         *pods,
     ]

@@ -60,10 +60,6 @@ def require_net_admin() -> None:
         with Netlink(NETLINK_NETFILTER) as netlink:
             list(netlink.request(_EMPTY_NETFILTER_REQUEST, 0, b""))
     except PermissionError:
-        raise Unavailable(
-            "no permission to program the network: run as root, or with CAP_NET_ADMIN"
-        ) from None
+        raise Unavailable("no permission to program the network: run as root, or with CAP_NET_ADMIN") from None
     except OSError as error:
-        raise Unavailable(
-            f"this kernel has no netfilter ({error.strerror}): load the nfnetlink module"
-        ) from None
+        raise Unavailable(f"this kernel has no netfilter ({error.strerror}): load the nfnetlink module") from None

@@ -6,13 +6,7 @@ from vipline.config.load import as_configuration
 from vipline.config.settings import Settings
 from vipline.config.values import format_duration
 
-_NAMES = {
-    "iptables": "IPTables",
-    "ipvs": "IPVS",
-    "nftables": "NFTables",
-    "qps": "QPS",
-    "oomScoreAdj": "OOMScoreAdj",
-}
+_NAMES = {"iptables": "IPTables", "ipvs": "IPVS", "nftables": "NFTables", "qps": "QPS", "oomScoreAdj": "OOMScoreAdj"}
 _MOVED = {"apiVersion", "kind", "syncPeriod", "minSyncPeriod", "masqueradeAll", "clusterCIDR"}
 
 
@@ -32,9 +26,7 @@ def _capitalised(section: dict[str, Any]) -> dict[str, Any]:
 def configz(settings: Settings) -> dict[str, Any]:
     shown = _capitalised(as_configuration(settings))
     shown["HostnameOverride"] = settings.node_name
-    shown["SyncPeriod"], shown["MinSyncPeriod"] = map(
-        format_duration, (settings.sync_period, settings.min_sync_period)
-    )
+    shown["SyncPeriod"], shown["MinSyncPeriod"] = map(format_duration, (settings.sync_period, settings.min_sync_period))
     shown["DetectLocal"]["ClusterCIDRs"] = list(map(str, settings.cluster_cidrs)) or None
     shown["Linux"] = {name: shown.pop(name) for name in ("Conntrack", "OOMScoreAdj")}
     shown["Linux"]["MasqueradeAll"] = settings.masquerade_all

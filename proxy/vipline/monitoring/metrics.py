@@ -35,34 +35,20 @@ class Metrics(Observer):
         self._families: Iterable[Family] = FAMILIES
         self._stranded_ports: dict[tuple[str, Family], collections.Counter[tuple[str, str]]] = {}
 
-        self._duration = self._histogram(
-            f"{SYNC}_duration_seconds", "Time that syncs took, failed ones included"
-        )
-        self._full = self._histogram(
-            "kubeproxy_sync_full_proxy_rules_duration_seconds", "Syncs that read the kernel"
-        )
-        self._partial = self._histogram(
-            "kubeproxy_sync_partial_proxy_rules_duration_seconds", "Syncs of a change"
-        )
+        self._duration = self._histogram(f"{SYNC}_duration_seconds", "Time that syncs took, failed ones included")
+        self._full = self._histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Syncs that read the kernel")
+        self._partial = self._histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Syncs of a change")
         self._programming = self._histogram(
-            "kubeproxy_network_programming_duration_seconds",
-            "From an endpoint's change to its rules",
-            _PROGRAMMING,
+            "kubeproxy_network_programming_duration_seconds", "From an endpoint's change to its rules", _PROGRAMMING
         )
         self._sweeps = self._histogram(
             "kubeproxy_conntrack_reconciler_sync_duration_seconds", "Searches for stale flows"
         )
-        self._deleted = self._counter(
-            "kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale flows deleted"
-        )
+        self._deleted = self._counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale flows deleted")
         self._last_synced = self._gauge(f"{SYNC}_last_timestamp_seconds", "When a sync last succeeded")
-        self._last_queued = self._gauge(
-            f"{SYNC}_last_queued_timestamp_seconds", "When a sync was last asked for"
-        )
+        self._last_queued = self._gauge(f"{SYNC}_last_queued_timestamp_seconds", "When a sync was last asked for")
         self._no_local = self._gauge(
-            f"{SYNC}_no_local_endpoints_total",
-            "Service ports whose Local policy finds no endpoint",
-            "traffic_policy",
+            f"{SYNC}_no_local_endpoints_total", "Service ports whose Local policy finds no endpoint", "traffic_policy"
         )
         self._mode_failures = [
             self._counter(f"{SYNC}_{name}", "Failed writes") for name in _FAILURE_COUNTERS.get(mode, ())
@@ -71,9 +57,7 @@ class Metrics(Observer):
         self._rules_written = self._gauge(f"{SYNC}_iptables_last", "Rules that the last sync wrote", "table")
         self.healthz = self._counter("kubeproxy_proxy_healthz_total", "Answers of /healthz", ("code",))
         self.livez = self._counter("kubeproxy_proxy_livez_total", "Answers of /livez", ("code",))
-        self._repairs = self._counter(
-            "vipline_drift_repairs_total", "Repairs of rules that others changed", ()
-        )
+        self._repairs = self._counter("vipline_drift_repairs_total", "Repairs of rules that others changed", ())
         self._failures = self._counter("vipline_sync_failures_total", "Syncs that failed", ())
         for family in FAMILIES:
             for counter in self._deleted, *self._mode_failures:

@@ -37,9 +37,7 @@ class Monitor(Observer):
         self._api = source if isinstance(source, ApiSource) else None
         self._health = Health(settings.sync_period)
         self._metrics = Metrics(settings.mode)
-        self._metrics.registry.register(
-            Readings(settings.mode, tracker, self._api.client if self._api else None)
-        )
+        self._metrics.registry.register(Readings(settings.mode, tracker, self._api.client if self._api else None))
         self._ports = HealthCheckPorts(settings.netns, self._health, self._tell_of_health_check_port)
         self._events: asyncio.Queue[tuple[str, str, str, str, str]] = asyncio.Queue(_MOST_WAITING_EVENTS)
         self._has_synced = asyncio.Event()
@@ -77,9 +75,7 @@ class Monitor(Observer):
                 while self._api:
                     await self._api.post_event(*await self._events.get())
 
-    async def _listen(
-        self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str
-    ) -> None:
+    async def _listen(self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str) -> None:
         has_complained = False
         while True:
             try:

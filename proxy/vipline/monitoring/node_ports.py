@@ -99,6 +99,4 @@ class HealthCheckPorts(Observer):
             "serviceProxyHealthy": healthy,
         }
         weight = {"X-Load-Balancing-Endpoint-Weight": str(count)}
-        return Reply(
-            200 if count and healthy else 503, json.dumps(body, indent="\t"), "application/json", weight
-        )
+        return Reply(200 if count and healthy else 503, json.dumps(body, indent="\t"), "application/json", weight)

@@ -26,19 +26,13 @@ class Readings(Collector):
                 f"{SYNC}_{noun}_changes_pending", f"{kind} changes waiting", tracker.pending_counts[kind]
             )
         problems = collections.Counter(problem.kind for problem in tracker.problems())
-        yield GaugeMetricFamily(
-            "vipline_skipped_objects", "Parts of Services that are not served", problems["skipped"]
-        )
+        yield GaugeMetricFamily("vipline_skipped_objects", "Parts of Services that are not served", problems["skipped"])
         yield GaugeMetricFamily("vipline_conflicts", "Claims that another Service won", problems["conflict"])
         yield GaugeMetricFamily("vipline_frontends", "Frontends called for", len(tracker.ruleset.frontends))
-        yield InfoMetricFamily(
-            "vipline_build", "The release and mode", {"version": __version__, "mode": self._mode}
-        )
+        yield InfoMetricFamily("vipline_build", "The release and mode", {"version": __version__, "mode": self._mode})
         if self._client:
             age = time.time() - (self._client.last_contact or self._started)
-            yield GaugeMetricFamily(
-                "vipline_api_last_contact_age_seconds", "Since the API server's last word", age
-            )
+            yield GaugeMetricFamily("vipline_api_last_contact_age_seconds", "Since the API server's last word", age)
             requests = CounterMetricFamily(
                 "rest_client_requests", "Requests to the API", labels=("code", "method", "host")
             )

@@ -26,11 +26,7 @@ from vipline.resolve.service import Grounds
 from vipline.tracker import Tracker
 
 _ORIGIN_NAMES = {Origin.POD: "Pods", Origin.NODE: "this node", Origin.OUTSIDE: "outside"}
-_BASES = {
-    "node hints": "hinted for this node",
-    "zone hints": "hinted for this zone",
-    "terminating": "none is ready",
-}
+_BASES = {"node hints": "hinted for this node", "zone hints": "hinted for this zone", "terminating": "none is ready"}
 
 
 class Host(NamedTuple):
@@ -65,9 +61,7 @@ class Decision(Struct, rename="camel"):
         )
         yield Styled(f"  From {origins}: {', '.join(how)}" + (f" ({self.reason})" if self.reason else ""))
         for endpoint in self.endpoints:
-            yield Styled(
-                f"    + {endpoint}" + ("  hairpin, masqueraded" if endpoint in self.hairpin else ""), "green"
-            )
+            yield Styled(f"    + {endpoint}" + ("  hairpin, masqueraded" if endpoint in self.hairpin else ""), "green")
         for left in self.left_out:
             yield Styled(f"    - {left.endpoint}  {left.reason}", "dim")
 
@@ -102,9 +96,7 @@ class Explanation(Struct):
             yield from [Styled("")] * bool(index)
             yield from frontend.text()
         if not self.frontends:
-            yield Styled(
-                "This Service has no frontend: it is headless, an ExternalName, another proxy's, or skipped."
-            )
+            yield Styled("This Service has no frontend: it is headless, an ExternalName, another proxy's, or skipped.")
         yield from (Styled(f"Not served: {problem}", "yellow") for problem in self.problems)
 
 
@@ -117,9 +109,7 @@ def parse_target(text: str) -> FrontendKey | str:
     address = parse_address(host.removeprefix("[").removesuffix("]"))
     known = [name for name in PROTOCOL_NUMBERS if name == (protocol.lower() or "tcp")]
     if not (address and known and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
-        raise ConfigError(
-            f"{text!r} is not ADDRESS:PORT[/PROTOCOL], like 10.96.0.10:53/udp, or NAMESPACE/SERVICE"
-        )
+        raise ConfigError(f"{text!r} is not ADDRESS:PORT[/PROTOCOL], like 10.96.0.10:53/udp, or NAMESPACE/SERVICE")
     return FrontendKey(address, known[0], int(port))
 
 
@@ -139,22 +129,13 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
             return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
         service, found = frontend.service, [frontend]
     grounds = tracker.grounds(service)
-    explained = [
-        _explain(it, grounds[it.key], tracker.ruleset.families[it.key.family], source, host) for it in found
-    ]
-    return Explanation(
-        explained, [problem.message for problem in tracker.problems() if problem.service == service]
-    )
+    explained = [_explain(it, grounds[it.key], tracker.ruleset.families[it.key.family], source, host) for it in found]
+    return Explanation(explained, [problem.message for problem in tracker.problems() if problem.service == service])
 
 
 def _match(tracker: Tracker, key: FrontendKey, host: Host) -> Frontend | None:
     frontends, rules = tracker.ruleset.frontends, tracker.ruleset.families.get(key.family)
-    if (
-        key not in frontends
-        and rules
-        and key.address in host.addresses
-        and rules.has_node_ports_on(key.address)
-    ):
+    if key not in frontends and rules and key.address in host.addresses and rules.has_node_ports_on(key.address):
         key = key._replace(address=NODE_PORT_ADDRESS[key.family])
     return frontends.get(key)
 
@@ -164,9 +145,7 @@ def _unmatched(tracker: Tracker, key: FrontendKey, host: Host) -> Decision:
         if frontend.kind is Kind.CLUSTER_IP and frontend.key.address == key.address:
             return Decision(list(Origin), Block.REJECT, f"Service {frontend.service} has no such port")
     rules = tracker.ruleset.families.get(key.family) or FamilyRules()
-    if key.address not in host.addresses and any(
-        ip_address(key.address) in cidr for cidr in rules.service_cidrs
-    ):
+    if key.address not in host.addresses and any(ip_address(key.address) in cidr for cidr in rules.service_cidrs):
         return Decision(list(Origin), Block.DROP, "an unused address of a ServiceCIDR")
     return Decision(list(Origin), "pass", "routed as if there were no proxy")
 
@@ -183,9 +162,7 @@ def _origins(rules: FamilyRules, source: str | None, host: Host) -> list[Origin]
     return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
 
 
-def _explain(
-    frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: str | None, host: Host
-) -> Explained:
+def _explain(frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: str | None, host: Host) -> Explained:
     decisions: list[Decision] = []
     for origin in _origins(rules, source, host):
         decision = _decide(frontend, grounds, origin, source)
@@ -195,13 +172,7 @@ def _explain(
             decisions.append(decision)
     sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
     return Explained(
-        str(frontend.key),
-        decisions,
-        frontend.service,
-        frontend.port_name,
-        frontend.kind,
-        grounds.policy,
-        sources,
+        str(frontend.key), decisions, frontend.service, frontend.port_name, frontend.kind, grounds.policy, sources
     )
 
 
@@ -212,9 +183,7 @@ def _decide(frontend: Frontend, grounds: Grounds, origin: Origin, source: str | 
     outcome, pool = frontend.outcome(origin), grounds.pools[origin]
     chosen = set(pool.endpoints)
     left_out = [
-        LeftOut(str(it.endpoint), pool.reason_against(it))
-        for it in grounds.candidates
-        if it.endpoint not in chosen
+        LeftOut(str(it.endpoint), pool.reason_against(it)) for it in grounds.candidates if it.endpoint not in chosen
     ]
     if not isinstance(outcome, Forward):
         lack = "no endpoint on this node" if outcome is Block.DROP else "no endpoint is usable"

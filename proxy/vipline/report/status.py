@@ -22,9 +22,7 @@ class FrontendStatus(Struct):
         blocked = {origin: action for origin, action in self.actions.items() if action != "forward"}
         if not self.endpoints:
             return f"0, {blocked[Origin.POD]}"
-        return ", ".join(
-            [str(len(self.endpoints)), *(f"{origin}: {action}" for origin, action in blocked.items())]
-        )
+        return ", ".join([str(len(self.endpoints)), *(f"{origin}: {action}" for origin, action in blocked.items())])
 
 
 class ServiceStatus(Struct):
@@ -51,9 +49,7 @@ class Status(Struct):
             style, mark = ("red", " *") if service.agrees is False else ("", "")
             rows += [((service.service + mark, "-", "-", "-"), style or "dim")] * (not service.frontends)
             for index, it in enumerate(service.frontends):
-                rows.append(
-                    (("" if index else service.service + mark, it.frontend, it.kind, it.summary()), style)
-                )
+                rows.append((("" if index else service.service + mark, it.frontend, it.kind, it.summary()), style))
         widths = [max(len(cells[column]) for cells, _ in rows) for column in range(4)]
         for cells, style in rows:
             yield Styled("  ".join(map(str.ljust, cells, widths)).rstrip(), style)
@@ -61,9 +57,7 @@ class Status(Struct):
         for problem in self.problems:
             yield Styled(f"{problem.kind.capitalize()}: {problem.service}: {problem.message}", "yellow")
         frontends = sum(len(service.frontends) for service in self.services)
-        yield Styled(
-            f"{plural(len(self.services), 'Service')}, {plural(frontends, 'frontend')}, {self.mode} mode."
-        )
+        yield Styled(f"{plural(len(self.services), 'Service')}, {plural(frontends, 'frontend')}, {self.mode} mode.")
         yield Styled(self.kernel.detail, {True: "green", False: "red", None: "yellow"}[self.kernel.agrees])
 
 
@@ -75,15 +69,11 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
     if isinstance(plan, str):
         kernel, differing = KernelStatus(None, f"The kernel was not read: {plan}."), None
     else:
-        difference = (
-            f"The kernel differs (*): {plan.added:,} to add, {plan.removed:,} to remove. See `vipline diff`."
-        )
+        difference = f"The kernel differs (*): {plan.added:,} to add, {plan.removed:,} to remove. See `vipline diff`."
         kernel = KernelStatus(not plan.changes, difference if plan.changes else "The kernel agrees.")
         differing = {change.service for change in plan.changes}
     services = [
-        ServiceStatus(
-            name, _frontends(by_service[name]), None if differing is None else name not in differing
-        )
+        ServiceStatus(name, _frontends(by_service[name]), None if differing is None else name not in differing)
         for name in tracker.services()
     ]
     return Status(mode, services, tracker.problems(), kernel)
@@ -93,13 +83,7 @@ def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
     statuses = []
     for frontend in sorted(frontends, key=lambda it: (list(Kind).index(it.kind), it.key)):
         outcomes = {origin: frontend.outcome(origin) for origin in Origin}
-        endpoints = {
-            it for outcome in outcomes.values() if isinstance(outcome, Forward) for it in outcome.endpoints
-        }
-        actions = {
-            origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()
-        }
-        statuses.append(
-            FrontendStatus(str(frontend.key), frontend.kind, list(map(str, sorted(endpoints))), actions)
-        )
+        endpoints = {it for outcome in outcomes.values() if isinstance(outcome, Forward) for it in outcome.endpoints}
+        actions = {origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()}
+        statuses.append(FrontendStatus(str(frontend.key), frontend.kind, list(map(str, sorted(endpoints))), actions))
     return statuses

@@ -86,9 +86,7 @@ def gather(
             serving = conditions.serving is not False and not terminal
             terminating, local = bool(conditions.terminating), listed.node_name == node_name
             for number, candidates in ports:
-                new = Candidate(
-                    Endpoint(address, number), ready, serving, terminating, local, listed.hints, terminal
-                )
+                new = Candidate(Endpoint(address, number), ready, serving, terminating, local, listed.hints, terminal)
                 old = candidates.setdefault((address, number), new)
                 if old is not new and _liveness(new) > _liveness(old):
                     candidates[address, number] = new

@@ -40,9 +40,7 @@ def slices_of_endpoints(endpoints: Endpoints) -> Iterator[EndpointSlice]:
             )
 
 
-def slices_of_pods(
-    service: Service, pods: Iterable[Pod], zones: Mapping[str, str]
-) -> Iterator[EndpointSlice]:
+def slices_of_pods(service: Service, pods: Iterable[Pod], zones: Mapping[str, str]) -> Iterator[EndpointSlice]:
     """Terminal Pods are listed too. Their reference rules them out later, where the reason can be told."""
     spec = service.spec or ServiceSpec()
     for pod in pods:
@@ -62,10 +60,7 @@ def slices_of_pods(
                 target_ref=TargetRef(name=pod.metadata.name),
             )
             yield EndpointSlice(
-                metadata=service.metadata,
-                address_type=f"IPv{family_of(address)}",
-                ports=ports,
-                endpoints=(endpoint,),
+                metadata=service.metadata, address_type=f"IPv{family_of(address)}", ports=ports, endpoints=(endpoint,)
             )
 
 

@@ -23,11 +23,7 @@ class Exposure(Struct, frozen=True, gc=False):
 
 def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: list[str]) -> list[Exposure]:
     cluster_texts = spec.cluster_ips or ((spec.cluster_ip,) if spec.cluster_ip else ())
-    if (
-        not service.metadata.is_for_us
-        or spec.type == "ExternalName"
-        or "None" in (spec.cluster_ip, *cluster_texts)
-    ):
+    if not service.metadata.is_for_us or spec.type == "ExternalName" or "None" in (spec.cluster_ip, *cluster_texts):
         return []
     if not cluster_texts:
         complaints.append("it has no clusterIP yet")
@@ -52,9 +48,7 @@ def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: l
 
 def _ingress_texts(service: Service) -> list[str]:
     balancer = service.status.load_balancer if service.status else None
-    return [
-        entry.ip for entry in (balancer and balancer.ingress) or () if entry.ip and entry.ip_mode != "Proxy"
-    ]
+    return [entry.ip for entry in (balancer and balancer.ingress) or () if entry.ip and entry.ip_mode != "Proxy"]
 
 
 def _addresses(what: str, texts: Iterable[str], complaints: list[str]) -> list[str]:

@@ -5,15 +5,7 @@ from ipaddress import ip_address, ip_network
 
 from msgspec import Struct
 
-from vipline.addresses import (
-    FAMILIES,
-    Family,
-    Network,
-    family_of,
-    merge_networks,
-    parse_address,
-    parse_network,
-)
+from vipline.addresses import FAMILIES, Family, Network, family_of, merge_networks, parse_address, parse_network
 from vipline.config.settings import Settings
 from vipline.model import FamilyRules, PodDetector, PodInterface
 from vipline.objects import Node, ServiceCIDR
@@ -71,9 +63,7 @@ def family_rules(
     rules = {}
     for family in platform.families:
         ranges = _node_port_ranges(settings, platform, node, family)
-        loopback = (
-            family == 4 and platform.offers_loopback_node_ports and settings.iptables_localhost_node_ports
-        )
+        loopback = family == 4 and platform.offers_loopback_node_ports and settings.iptables_localhost_node_ports
         rules[family] = FamilyRules(
             pod_detector=_pod_detector(settings, node, family),
             node_port_ranges=ranges,
@@ -94,9 +84,7 @@ def _networks(texts: Iterable[str]) -> list[Network]:
 def _node_addresses(settings: Settings, node: Node | None) -> dict[Family, str]:
     """The first address of each family: the bind address, then InternalIPs, then ExternalIPs."""
     listed = node.status.addresses or () if node and node.status else ()
-    texts = [
-        entry.address or "" for kind in ("InternalIP", "ExternalIP") for entry in listed if entry.type == kind
-    ]
+    texts = [entry.address or "" for kind in ("InternalIP", "ExternalIP") for entry in listed if entry.type == kind]
     addresses: dict[Family, str] = {}
     for text in (settings.bind_address, *texts):
         if (address := parse_address(text)) and not ip_address(address).is_unspecified:
@@ -112,9 +100,7 @@ def _pod_detector(settings: Settings, node: Node | None, family: Family) -> PodD
         case "InterfaceNamePrefix":
             return PodInterface(settings.pod_interface_name_prefix, is_prefix=True)
         case "NodeCIDR":
-            networks = (
-                _networks(node.spec.pod_cidrs or [node.spec.pod_cidr or ""]) if node and node.spec else ()
-            )
+            networks = _networks(node.spec.pod_cidrs or [node.spec.pod_cidr or ""]) if node and node.spec else ()
     return next((network for network in networks if network.version == family), None)
 
 

@@ -113,9 +113,7 @@ class _PortDecision:
 
     def frontends(self, exposure: Exposure) -> Iterator[Frontend]:
         number, name, protocol = self._port.port or 0, self._port.name or "", self._protocol
-        serving = (
-            tuple(c.endpoint for c in self._candidates if c.serving or c.ready) if protocol == "udp" else ()
-        )
+        serving = tuple(c.endpoint for c in self._candidates if c.serving or c.ready) if protocol == "udp" else ()
         key = FrontendKey(exposure.cluster_ip, protocol, number)
         yield Frontend(key, Kind.CLUSTER_IP, self._service, name, *self._internal(), None, serving)
 
@@ -134,9 +132,7 @@ class _PortDecision:
     def grounds(self, kind: Kind) -> Grounds:
         if kind is Kind.CLUSTER_IP:
             pool = self._pool(self._spec.internal_traffic_policy)
-            return Grounds(
-                f"internalTrafficPolicy: {pool.scope}", dict.fromkeys(Origin, pool), self._candidates
-            )
+            return Grounds(f"internalTrafficPolicy: {pool.scope}", dict.fromkeys(Origin, pool), self._candidates)
         pool = self._pool(self._spec.external_traffic_policy)
         pools = {Origin.POD: self._cluster, Origin.NODE: self._cluster, Origin.OUTSIDE: pool}
         return Grounds(f"externalTrafficPolicy: {pool.scope}", pools, self._candidates)

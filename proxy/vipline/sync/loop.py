@@ -33,12 +33,7 @@ class _Written(NamedTuple):
 
 class SyncLoop:
     def __init__(
-        self,
-        settings: Settings,
-        tracker: Tracker,
-        backend: AnyBackend,
-        worker: Worker,
-        observers: Sequence[Observer],
+        self, settings: Settings, tracker: Tracker, backend: AnyBackend, worker: Worker, observers: Sequence[Observer]
     ) -> None:
         self._settings, self._tracker, self._backend = settings, tracker, backend
         self._worker, self._observers = worker, observers
@@ -158,8 +153,7 @@ class SyncLoop:
         self._changes, self._health_checks, self._trigger_times = {}, {}, []
         if written.repaired:
             log.warning(
-                "another program changed our rules: repaired with %d write(s)",
-                sum(1 for _ in written.plan.lines()),
+                "another program changed our rules: repaired with %d write(s)", sum(1 for _ in written.plan.lines())
             )
         log.debug("synced %d changed frontend(s) in %.1f ms", len(changes), seconds * 1000)
         self._tell(lambda observer: observer.synced(report))

@@ -3,17 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vipline.objects import (
-    Endpoints,
-    EndpointSlice,
-    Key,
-    Node,
-    Object,
-    Pod,
-    Service,
-    ServiceCIDR,
-    ServiceSpec,
-)
+from vipline.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, ServiceSpec
 from vipline.resolve.candidates import referenced_pod
 from vipline.resolve.derived import slices_of_endpoints, slices_of_pods
 from vipline.resolve.node import zone_of
@@ -98,9 +88,7 @@ class Store:
 
         spec = service.spec if service and service.spec and takes_pods else ServiceSpec()
         selected = self._pod_join.select(key, spec.selector)
-        named = (
-            referenced_pod(listed.target_ref, key[0]) for piece in slices for listed in piece.endpoints or ()
-        )
+        named = (referenced_pod(listed.target_ref, key[0]) for piece in slices for listed in piece.endpoints or ())
         self._pod_join.refer(key, filter(None, named))
         (self._zone_users.add if spec.traffic_distribution else self._zone_users.discard)(key)
         return list(slices_of_pods(service, selected, self._zones)) if service and selected else slices

@@ -34,10 +34,7 @@ class Tracker:
     """
 
     def __init__(
-        self,
-        settings: Settings,
-        platform: Platform,
-        unsupported: Callable[[Frontend], str | None] = lambda _: None,
+        self, settings: Settings, platform: Platform, unsupported: Callable[[Frontend], str | None] = lambda _: None
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.event_counts: Counter[str] = Counter()
@@ -91,9 +88,7 @@ class Tracker:
             self.on_change()
 
     def _look_at_node(self) -> None:
-        self._families = family_rules(
-            self._settings, self._platform, self.node, self._store.service_cidrs.values()
-        )
+        self._families = family_rules(self._settings, self._platform, self.node, self._store.service_cidrs.values())
         view = view_node(self._settings, self._platform, self.node)
         if view != self._view:
             self._view = view
@@ -161,9 +156,7 @@ class Tracker:
         for frontend in resolution.frontends:
             if reason := self._unsupported(frontend):
                 complaints.append(f"{frontend.key} is rejected: {reason}")
-                frontend = replace(
-                    frontend, pod=Block.REJECT, node=Block.REJECT, outside=Block.REJECT, serving=()
-                )
+                frontend = replace(frontend, pod=Block.REJECT, node=Block.REJECT, outside=Block.REJECT, serving=())
             if (refusal := self._refused.get(frontend.key)) and refusal[0] == frontend:
                 complaints.append(f"{frontend.key} is left out: {refusal[1]}")
             else:
@@ -181,9 +174,7 @@ class Tracker:
     def _report_losers(self, key: FrontendKey | int, winner: Any, losers: Sequence[Any]) -> None:
         if losers or key in self._problems:
             what = f"health check port {key}" if isinstance(key, int) else key
-            self._report(
-                key, [Problem(it.service, "conflict", f"{what} belongs to {winner.service}") for it in losers]
-            )
+            self._report(key, [Problem(it.service, "conflict", f"{what} belongs to {winner.service}") for it in losers])
 
     def _report(self, subject: Hashable, problems: list[Problem]) -> None:
         known = set(self._problems.pop(subject, ()))

@@ -51,11 +51,7 @@ def unpack_key(key: bytes) -> FrontendKey | None:
 def element(key: bytes, rest: bytes = b"") -> bytes:
     """The attributes come in the order of the kernel's dump and, as there, without the "nested" flag."""
     size = len(key)
-    return (
-        _KEY_HEADERS(size + len(rest) + _KEY_OFFSET, _LIST_ITEM, size + 8, _KEY, size + 4, _VALUE)
-        + key
-        + rest
-    )
+    return _KEY_HEADERS(size + len(rest) + _KEY_OFFSET, _LIST_ITEM, size + 8, _KEY, size + 4, _VALUE) + key + rest
 
 
 def value(data: bytes) -> bytes:

@@ -50,9 +50,7 @@ class Kernel:
             wire.has_table(self._netlink, Table(4, table_name))
         except OSError as error:
             self.close()
-            raise Unavailable(
-                f"this kernel has no nftables ({error.strerror}): load the nf_tables module"
-            ) from None
+            raise Unavailable(f"this kernel has no nftables ({error.strerror}): load the nf_tables module") from None
 
     def close(self) -> None:
         self.monitor.close()
@@ -100,9 +98,7 @@ class Kernel:
     def purge(self, table: Table, stale: Sequence[list[Element]]) -> None:
         """Delete elements that packets added, each list at once. One may expire first, which undoes its batch."""
         for start in range(0, len(stale), _PURGED_AT_ONCE):
-            batch = enumerate(
-                (it for together in stale[start : start + _PURGED_AT_ONCE] for it in together), 1
-            )
+            batch = enumerate((it for together in stale[start : start + _PURGED_AT_ONCE] for it in together), 1)
             messages = {number: wire.element_messages(table, [it], (), number) for number, it in batch}
             for _ in range(_PURGE_ATTEMPTS):
                 failures = wire.attempt(self._netlink, b"".join(messages.values()), commits=True)
@@ -131,9 +127,7 @@ class Kernel:
         added = (element for group in groups for element in group.added)
         try:
             numbers = list(
-                wire.attempt(
-                    self._netlink, wire.element_messages(table, removed, added), commits=False
-                ).values()
+                wire.attempt(self._netlink, wire.element_messages(table, removed, added), commits=False).values()
             )
         except OSError as error:
             numbers = [error.errno or 0]

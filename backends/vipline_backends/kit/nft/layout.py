@@ -52,9 +52,7 @@ class Layout(ABC):
     def pool_objects(self, protocol: Protocol, side: str, pool: PoolShape) -> Iterable[Chain | Set]: ...
 
     @abstractmethod
-    def add_pool_entries(
-        self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward
-    ) -> None: ...
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None: ...
 
     def pool_shape(self, pool: Forward) -> PoolShape:
         return PoolShape()
@@ -129,9 +127,7 @@ class Layout(ABC):
         syntax = self.syntax
         for length in lengths:
             yield Set(f"sources-{length}", (f"type {syntax.key_type} . {syntax.address_type}",))
-        allow = (
-            f"{syntax.key()} . {syntax.source_prefix(length)} @sources-{length} return" for length in lengths
-        )
+        allow = (f"{syntax.key()} . {syntax.source_prefix(length)} @sources-{length} return" for length in lengths)
         yield Chain(sources_chain_name(lengths), (*allow, "drop"))
 
     def entries(self, frontend: Frontend) -> Entries:
@@ -154,9 +150,7 @@ class Layout(ABC):
         if differs and isinstance(frontend.outside, Forward):
             self.add_pool_entries(entries, frontend, key, OUTSIDE, frontend.outside)
         for network in sources or ():
-            entries.own.append(
-                (f"sources-{network.prefixlen}", elements.element(key + network.network_address.packed))
-            )
+            entries.own.append((f"sources-{network.prefixlen}", elements.element(key + network.network_address.packed)))
         if frontend.kind is Kind.CLUSTER_IP:
             entries.shared.append(("cluster-ips", elements.element(pack(frontend.key.address))))
         return entries

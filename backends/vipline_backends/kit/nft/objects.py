@@ -53,9 +53,7 @@ class Set(Struct, frozen=True):
         return not any(line.startswith("flags ") for line in self.properties)
 
     def declaration(self, table: Table) -> str:
-        lines = (
-            (*self.properties, f"elements = {{ {self.constants} }}") if self.constants else self.properties
-        )
+        lines = (*self.properties, f"elements = {{ {self.constants} }}") if self.constants else self.properties
         return f"{self.keyword} {table} {self.name} {{ {'; '.join(lines)}; }}"
 
 

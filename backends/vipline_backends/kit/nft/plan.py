@@ -36,9 +36,7 @@ class TablePlan:
 
     def lines(self) -> Iterator[Line]:
         yield from self._object_lines()
-        for group in sorted(
-            self.groups, key=lambda group: (group.service or "", group.key is None, group.key or ())
-        ):
+        for group in sorted(self.groups, key=lambda group: (group.service or "", group.key is None, group.key or ())):
             yield from self._element_lines(group.service, "-", group.removed, self.before)
             yield from self._element_lines(group.service, "+", group.added, self.after)
 
@@ -48,9 +46,7 @@ class TablePlan:
         for name, packed in sorted(changed):
             assert objects
             yield Line(
-                service,
-                sign,
-                f"element {self.table} {name} {{ {elements.describe(packed, objects.sets[name])} }}",
+                service, sign, f"element {self.table} {name} {{ {elements.describe(packed, objects.sets[name])} }}"
             )
 
     def _object_lines(self) -> Iterator[Line]:
@@ -68,9 +64,7 @@ class TablePlan:
         table, sets = self.table, after.sets | before.sets
         for name in sorted(before.sets.keys() ^ after.sets.keys()):
             yield Line(None, "+" if name in after.sets else "-", sets[name].declaration(table))
-        pairs = [
-            (before.chains.get(name), after.chains.get(name)) for name in sorted(before.chains | after.chains)
-        ]
+        pairs = [(before.chains.get(name), after.chains.get(name)) for name in sorted(before.chains | after.chains)]
         for old, new in pairs:
             if old and (not new or new.hook != old.hook):
                 yield Line(None, "-", old.declaration(table))

@@ -32,9 +32,7 @@ class HeldTable:
 
 
 def _owners(frontends: Iterable[bytes]) -> dict[FrontendKey, str]:
-    named = (
-        (elements.unpack_key(elements.key_of(packed)), elements.comment_of(packed)) for packed in frontends
-    )
+    named = ((elements.unpack_key(elements.key_of(packed)), elements.comment_of(packed)) for packed in frontends)
     return {key: service_of(note) for key, note in named if key and note}
 
 
@@ -48,9 +46,7 @@ class Planner:
         self._shapes: Counter[Shape] = Counter()
         self._shared: Counter[Element] = Counter()
 
-    def plan(
-        self, rules: FamilyRules | None, frontends: Iterable[Frontend], held: HeldTable | None
-    ) -> TablePlan:
+    def plan(self, rules: FamilyRules | None, frontends: Iterable[Frontend], held: HeldTable | None) -> TablePlan:
         """The first plan of this planner."""
         frontends = sorted(frontends, key=lambda frontend: frontend.key)
         present = held.elements if held and held.objects else {}
@@ -103,18 +99,14 @@ class Planner:
         size = elements.key_size(self.layout.table.family)
         owners = _owners(leftovers.get(FRONTENDS, ())) | wanted
         by_key = {group.key: group for group in groups}
-        by_identity = {
-            (name, elements.key_of(it)): group for group in shared.values() for name, it in group.added
-        }
+        by_identity = {(name, elements.key_of(it)): group for group in shared.values() for name, it in group.added}
         by_address = {elements.pack_key(key)[:-8]: service for key, service in sorted(owners.items())}
         for name, remaining in leftovers.items():
             for packed in remaining:
                 whole_key = elements.key_of(packed)
                 key = elements.unpack_key(whole_key[:size]) if len(whole_key) >= size else None
                 if key is None:
-                    group = by_identity.get((name, whole_key)) or _group_for(
-                        shared, by_address.get(whole_key, "")
-                    )
+                    group = by_identity.get((name, whole_key)) or _group_for(shared, by_address.get(whole_key, ""))
                 elif key in by_key:
                     group = by_key[key]
                 else:
@@ -147,9 +139,7 @@ class Planner:
                         owners[element] = frontend.service
                     service = frontend.service
             if sides[0] != sides[1]:
-                plan.groups.append(
-                    Group(service, change.key, list(sides[0] - sides[1]), list(sides[1] - sides[0]))
-                )
+                plan.groups.append(Group(service, change.key, list(sides[0] - sides[1]), list(sides[1] - sides[0])))
             if change.old:
                 retired.append(change.old)
         for frontend in retired:
@@ -201,6 +191,6 @@ def _count(totals: Counter[_T], steps: Counter[_T]) -> list[tuple[_T, bool]]:
 
 def _can_mend(held: Objects, wanted: Objects) -> bool:
     """A set cannot be redefined, nor a plain chain hooked, while rules and elements refer to it."""
-    return all(
-        it.properties == held.sets.get(name, it).properties for name, it in wanted.sets.items()
-    ) and all(bool(it.hook) == bool(held.chains.get(name, it).hook) for name, it in wanted.chains.items())
+    return all(it.properties == held.sets.get(name, it).properties for name, it in wanted.sets.items()) and all(
+        bool(it.hook) == bool(held.chains.get(name, it).hook) for name, it in wanted.chains.items()
+    )

@@ -26,9 +26,7 @@ class Syntax:
 
     def source_prefix(self, length: int) -> str:
         network = ip_network((NODE_PORT_ADDRESS[self.family], length))
-        return f"{self.ip} saddr" + (
-            f" & {unpack(network.netmask.packed)}" if length < network.max_prefixlen else ""
-        )
+        return f"{self.ip} saddr" + (f" & {unpack(network.netmask.packed)}" if length < network.max_prefixlen else "")
 
     def lookups(self, rules: FamilyRules, action: str) -> list[str]:
         """Rules that do `action` with the packet's frontend: by its address first, then as a node port."""

@@ -41,9 +41,7 @@ class TablesPlan(Plan):
 
     def script(self) -> Document:
         """For a plan from an empty kernel. It replaces whatever the tables held."""
-        lines = [
-            f"{verb}table {plan.table}" for plan in self.tables if plan.after for verb in ("", "delete ")
-        ]
+        lines = [f"{verb}table {plan.table}" for plan in self.tables if plan.after for verb in ("", "delete ")]
         lines += (line.text for line in self.lines())
         return Document("nftables", "nft -f -", "".join(f"{line}\n" for line in lines))
 
@@ -79,17 +77,13 @@ class Tables(Generic[LayoutT]):
         plans = []
         for family, planner in self._planners.items():
             frontends = (frontend for key, frontend in wanted.frontends.items() if key.family == family)
-            plans.append(
-                planner.plan(wanted.families.get(family), frontends, held.tables[family] if held else None)
-            )
+            plans.append(planner.plan(wanted.families.get(family), frontends, held.tables[family] if held else None))
         return TablesPlan(plans)
 
     def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         return TablesPlan(
             [
-                planner.plan_changes(
-                    wanted.families.get(family), (it for it in changes if it.key.family == family)
-                )
+                planner.plan_changes(wanted.families.get(family), (it for it in changes if it.key.family == family))
                 for family, planner in self._planners.items()
             ]
         )

@@ -7,23 +7,15 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from vipline.kernel.netlink import (
-    CREATE,
-    DUMP,
-    NETLINK_NETFILTER,
-    Netlink,
-    attributes,
-    message,
-    nested,
-    string,
-)
+from vipline.kernel.netlink import CREATE, DUMP, NETLINK_NETFILTER, Netlink, attributes, message, nested, string
 from vipline_backends.kit.nft.elements import Element, identity
 from vipline_backends.kit.nft.objects import Table
 
 _BATCH_BEGIN, _BATCH_END = 0x10, 0x11
-_GET_TABLE, DELETE_TABLE = 0xA01, 0xA02
+_GET_TABLE, DELETE_TABLE, _DELETE_CHAIN = 0xA01, 0xA02, 0xA05
+_NOT_RECURSIVE = 0x100
 _NEW_ELEMENTS, _GET_ELEMENTS, _DELETE_ELEMENTS = 0xA0C, 0xA0D, 0xA0E
-_TABLE, _SET, _ELEMENTS = 1, 2, 3
+_TABLE, _SET, _ELEMENTS, _CHAIN = 1, 2, 3, 3
 _SUBSYSTEM = struct.pack("!xxH", 10)
 _LENGTH = struct.Struct("=H").unpack_from
 # An attribute's length has 16 bits, and none of our elements has more than 600 bytes.
@@ -57,6 +49,14 @@ def delete_tables(name: str) -> None:
                 commit(netlink, message(DELETE_TABLE, 0, address(table)))
 
 
+def delete_if_empty(table: Table, chains: Iterable[str]) -> None:
+    """Each of the chains, and then the table. The kernel refuses those that hold anything."""
+    deletions = [message(_DELETE_CHAIN, _NOT_RECURSIVE, address(table) + string(_CHAIN, it)) for it in chains]
+    with Netlink(NETLINK_NETFILTER) as netlink:
+        for deletion in *deletions, message(DELETE_TABLE, _NOT_RECURSIVE, address(table)):
+            attempt(netlink, deletion, commits=True)
+
+
 def dump(netlink: Netlink, table: Table, name: str) -> set[bytes]:
     """A hash table that grows during a dump repeats some elements and skips others, so then we ask again."""
     for _ in range(_DUMP_ATTEMPTS):
@@ -73,9 +73,7 @@ def dump(netlink: Netlink, table: Table, name: str) -> set[bytes]:
     return distinct
 
 
-def element_messages(
-    table: Table, removed: Iterable[Element], added: Iterable[Element], sequence: int = 0
-) -> bytes:
+def element_messages(table: Table, removed: Iterable[Element], added: Iterable[Element], sequence: int = 0) -> bytes:
     deletions = ((name, identity(packed)) for name, packed in removed)
     return b"".join(
         (
@@ -85,9 +83,7 @@ def element_messages(
     )
 
 
-def _messages(
-    kind: int, flags: int, table: Table, changed: Iterable[Element], sequence: int
-) -> Iterator[bytes]:
+def _messages(kind: int, flags: int, table: Table, changed: Iterable[Element], sequence: int) -> Iterator[bytes]:
     by_set = defaultdict(list)
     for name, packed in changed:
         by_set[name].append(packed)
@@ -95,10 +91,7 @@ def _messages(
         head = address(table) + string(_SET, name)
         for start in range(0, len(listed), _ELEMENTS_PER_MESSAGE):
             yield message(
-                kind,
-                flags,
-                head + nested(_ELEMENTS, *listed[start : start + _ELEMENTS_PER_MESSAGE]),
-                sequence,
+                kind, flags, head + nested(_ELEMENTS, *listed[start : start + _ELEMENTS_PER_MESSAGE]), sequence
             )
 
 

@@ -94,9 +94,7 @@ class Client:
                     limit=_READ_BYTES,
                 )
             request = h11.Request(method=method, target=target, headers=list(headers.items()))
-            writer.write(
-                b"".join(http.send(event) or b"" for event in (request, h11.Data(body), h11.EndOfMessage()))
-            )
+            writer.write(b"".join(http.send(event) or b"" for event in (request, h11.Data(body), h11.EndOfMessage())))
             response = Response(self, reader, http)
             head = await response.next_event()
             if not isinstance(head, h11.Response):

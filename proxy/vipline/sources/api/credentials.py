@@ -86,10 +86,7 @@ class Credentials:
         certificate = _pem(user.client_certificate_data, user.client_certificate)
         key = _pem(user.client_key_data, user.client_key)
         if not certificate:
-            certificate, key = (
-                self._issued.client_certificate_data.encode(),
-                self._issued.client_key_data.encode(),
-            )
+            certificate, key = (self._issued.client_certificate_data.encode(), self._issued.client_key_data.encode())
         if certificate:
             # ssl loads a key only by its path. This one is in memory, and is gone when it is closed.
             with open(os.memfd_create("client-key"), "wb", buffering=0) as file:
@@ -109,9 +106,7 @@ class Credentials:
                 output = await _output_of([plugin.command, *(plugin.args or ())], environment)
             return msgspec.json.decode(output, type=_ExecCredential).status
         except (OSError, ValueError) as error:
-            raise SourceError(
-                f"the exec plugin {plugin.command} failed: {str(error) or 'no answer'}"
-            ) from None
+            raise SourceError(f"the exec plugin {plugin.command} failed: {str(error) or 'no answer'}") from None
 
 
 def _pem(data: str | None, path: str | None) -> bytes:

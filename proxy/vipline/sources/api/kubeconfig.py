@@ -85,9 +85,7 @@ def find_access(kubeconfig: str, master: str) -> Access:
         cluster.server = f"https://{cluster.server}"
     try:
         url = urlsplit(cluster.server)
-        is_valid = (
-            url.scheme in ("http", "https") and url.hostname and url.port != 0 and cluster.server.isascii()
-        )
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and cluster.server.isascii()
     except ValueError:
         is_valid = False
     if not is_valid or not cluster.server.isprintable() or " " in cluster.server:
@@ -124,9 +122,7 @@ def _from_file(path: str) -> Access:
         "as": user.impersonates,
     }
     for name in filter(refused.get, refused):
-        raise ConfigError(
-            f"{path}: {name} is not supported: connect directly, with a token, certificate or plugin"
-        )
+        raise ConfigError(f"{path}: {name} is not supported: connect directly, with a token, certificate or plugin")
 
     def beside(name: _OptionalText) -> _OptionalText:
         return os.path.join(os.path.dirname(os.path.abspath(path)), name) if name else name

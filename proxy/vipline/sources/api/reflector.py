@@ -163,7 +163,5 @@ class Reflector:
     def _decode(self, raw: msgspec.Raw) -> Object | Unreadable:
         obj = self._decoder.object(raw)
         if isinstance(obj, Unreadable):
-            log.warning(
-                "%s %s is left as it was: %s", self._resource.kind.kind, "/".join(obj.key), obj.reason
-            )
+            log.warning("%s %s is left as it was: %s", self._resource.kind.kind, "/".join(obj.key), obj.reason)
         return obj

@@ -55,9 +55,7 @@ class ApiSource:
                 tasks.create_task(reflector.follow())
             for resource, reflector in sorted(reflectors, key=lambda pair: pair[0].when_refused == "skip"):
                 try:
-                    async with asyncio.timeout(
-                        _OPTIONAL_SECONDS if resource.when_refused == "skip" else None
-                    ):
+                    async with asyncio.timeout(_OPTIONAL_SECONDS if resource.when_refused == "skip" else None):
                         await reflector.listed.wait()
                 except TimeoutError:
                     log.warning("starting without %s", resource.path)

@@ -45,11 +45,7 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-_decode_stamp, _decode_page, _decode_event = (
-    Decoder(_Stamp).decode,
-    Decoder(_Page).decode,
-    Decoder(Event).decode,
-)
+_decode_stamp, _decode_page, _decode_event = (Decoder(_Stamp).decode, Decoder(_Page).decode, Decoder(Event).decode)
 
 
 def decode_page(body: bytes | bytearray) -> Page:

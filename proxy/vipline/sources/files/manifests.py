@@ -40,9 +40,7 @@ def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Ident
         for obj in _objects(document.value, where, {}):
             identity = type(obj), key_of(obj)
             if identity in found:
-                raise SourceError(
-                    f"{where}: {describe(identity)} is already defined at {found[identity].where}"
-                )
+                raise SourceError(f"{where}: {describe(identity)} is already defined at {found[identity].where}")
             found[identity] = Found(obj, where)
     return found
 
@@ -62,9 +60,7 @@ def _objects(value: Any, where: str, implied: dict[str, Any]) -> Iterator[Object
         if version or "metadata" in value or "items" in value:
             raise SourceError(f"{where}: this object has no kind (is the file cut short?)")
     elif kind == "List" or kind.removesuffix("List") in _KIND_NAMES - {kind}:
-        yield from _objects(
-            value.get("items"), where, {"kind": kind.removesuffix("List"), "apiVersion": version}
-        )
+        yield from _objects(value.get("items"), where, {"kind": kind.removesuffix("List"), "apiVersion": version})
     elif kind in _KIND_NAMES and not isinstance(version, str):
         raise SourceError(f"{where}: this {kind} has no apiVersion")
     elif target := _KINDS.get((str(version).rpartition("/")[0], kind)):

@@ -67,26 +67,18 @@ class Scanner:
                 touched |= self._adopt(file, objects)
         # A file that is being renamed must not lose its objects while its new name cannot be read.
         if not self.has_unfinished_files:
-            for file in (
-                self._signatures.keys() | self._errors.keys() | self._contents.keys()
-            ) - files.keys():
+            for file in (self._signatures.keys() | self._errors.keys() | self._contents.keys()) - files.keys():
                 touched |= self._adopt(file, {})
                 for known in self._contents, self._signatures, self._errors:
                     known.pop(file, None)
         changes = {identity: self._current(identity) for identity in touched}
-        return changes, [
-            *errors,
-            *self._errors.values(),
-            *sorted(map(self._duplicate_error, self._duplicated)),
-        ]
+        return changes, [*errors, *self._errors.values(), *sorted(map(self._duplicate_error, self._duplicated))]
 
     def _files(self, path: str, errors: list[str]) -> Iterator[str]:
         """A path that was given and is gone is an error, not a request to remove its Services."""
         try:
             if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
-                names = (
-                    name for name in sorted(os.listdir(path)) if name.endswith(_SUFFIXES) and name[0] != "."
-                )
+                names = (name for name in sorted(os.listdir(path)) if name.endswith(_SUFFIXES) and name[0] != ".")
                 self._listings[path] = [os.path.normpath(os.path.join(path, name)) for name in names]
             else:
                 self._listings[path] = [os.path.normpath(path)]

@@ -93,11 +93,7 @@ class FileSource:
             )
             with contextlib.closing(changes), contextlib.suppress(FileNotFoundError):
                 for changed in changes:
-                    if (
-                        changed
-                        or self._scanner.has_unfinished_files
-                        or time.monotonic() > scanned + _RESCAN_SECONDS
-                    ):
+                    if changed or self._scanner.has_unfinished_files or time.monotonic() > scanned + _RESCAN_SECONDS:
                         scanned = time.monotonic()
                         yield True
                     if self._scanner.folders() != folders:

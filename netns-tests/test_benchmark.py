@@ -1,0 +1,31 @@
+"""The benchmark works, at a small size. No time is asserted."""
+
+import json
+import os
+import subprocess
+import sys
+
+from lab.kubernetes import install
+from support.commands import CHECKOUT
+
+
+def bench(*words):
+    environment = os.environ | {"PYTHONPATH": "tools:tests:netns-tests"}
+    command = [sys.executable, "-m", "benchmark", *map(str, words)]
+    return list(map(json.loads, subprocess.check_output(command, cwd=CHECKOUT, env=environment).splitlines()))
+
+
+def test_compare_measures_both_proxies_and_draws(tmp_path):
+    install()
+    rows = bench("compare", "--services=20", "--changes=2", "--patience=60", "--plot", tmp_path / "plot.svg")
+    assert [(row["proxy"], "change_median_ms" in row) for row in rows] == [
+        ("vipline:nftables", True),
+        ("kube-proxy:nftables", True),
+    ]
+    assert "kube-proxy, nftables" in (tmp_path / "plot.svg").read_text()
+
+
+def test_scale_and_relay_give_their_rows():
+    rows = bench("scale", "nftables:30x3:mixed", "nftables:1x20", "--changes=2", "--seconds=0.2")
+    assert [row.keys() >= {"start_s", "restart_s", "diff_s"} for row in rows] == [True, True]
+    assert [row["measure"] for row in bench("relay", "--seconds=0.05")] == ["gigabits_per_s", "connections_per_s"]

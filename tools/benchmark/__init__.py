@@ -1,0 +1,1 @@
+"""vipline beside kube-proxy, HAProxy and ipvsadm, and against itself."""

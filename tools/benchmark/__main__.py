@@ -1,0 +1,73 @@
+"""The command line of tools/bench. Each row goes to standard output as one line of JSON."""
+
+import json
+import resource
+from collections.abc import Iterable
+from typing import TextIO
+
+import click
+
+from benchmark.compare import compare
+from benchmark.ipvs_load import ipvs_load
+from benchmark.measure import Row
+from benchmark.plot import plot
+from benchmark.relay import relay
+from benchmark.scale import scale
+
+
+def emit(rows: Iterable[Row]) -> list[Row]:
+    kept = []
+    for row in rows:
+        kept.append(json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 2)))
+        click.echo(json.dumps(kept[-1]))
+    return kept
+
+
+@click.group()
+def bench() -> None:
+    """Measure vipline, in throw-away network namespaces."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+@bench.command("compare", help="Beside kube-proxy, against a real API server.")
+@click.argument("proxies", nargs=-1, metavar="[PROGRAM:MODE]...")
+@click.option("--services", multiple=True, type=int, default=[100, 1000, 10_000], show_default=True)
+@click.option("--changes", default=20, show_default=True)
+@click.option("--patience", default=600.0, show_default=True, help="Seconds to wait for a proxy.")
+@click.option("--plot", "picture", type=click.Path(), help="Draw the result in this SVG or PNG file.")
+def _compare(
+    proxies: tuple[str, ...], services: tuple[int, ...], changes: int, patience: float, picture: str | None
+) -> None:
+    rows = emit(compare(services, proxies or ("vipline:nftables", "kube-proxy:nftables"), changes, patience))
+    if picture:
+        plot(rows, picture)
+
+
+@bench.command("plot", help="Draw saved rows of `compare`.")
+@click.argument("rows", type=click.File())
+@click.argument("picture", type=click.Path())
+def _plot(rows: TextIO, picture: str) -> None:
+    plot([json.loads(line) for line in rows], picture)
+
+
+@bench.command("scale", help="Against itself, from a scripted API server. A case is like nftables:10000x5[:mixed].")
+@click.argument("cases", nargs=-1, required=True)
+@click.option("--changes", default=30, show_default=True)
+@click.option("--seconds", default=8.0, show_default=True, help="Of idling, and of 1,000 changes a second.")
+def _scale(cases: tuple[str, ...], changes: int, seconds: float) -> None:
+    emit(scale(cases, changes, seconds))
+
+
+@bench.command("relay", help="The userspace mode beside HAProxy.")
+@click.option("--seconds", default=2.0, show_default=True, help="For each round.")
+def _relay(seconds: float) -> None:
+    emit(relay(seconds))
+
+
+@bench.command("ipvs-load", help="Loading IPVS, beside ipvsadm -R.")
+@click.option("--services", default=1000, show_default=True)
+def _ipvs_load(services: int) -> None:
+    emit(ipvs_load(services))
+
+
+bench(prog_name="tools/bench")
