@@ -1,6 +1,7 @@
 """What hosts rely on in iptables mode."""
 
 import fcntl
+import os
 import time
 
 import pytest
@@ -31,6 +32,20 @@ def test_node_ports_answer_on_localhost_but_neighbours_cannot_reach_loopback(lab
     lab.sysctl("ipv4/conf/all/route_localnet", 1, "outside")
     lab.sh("ip address flush dev lo", "outside")
     assert lab.reached("127.0.0.1", 8080, origin="outside", times=1) == {SILENT}
+
+
+def test_loopback_is_never_routed_without_its_guard(lab, mode):
+    proxy = lab.proxy(mode)
+    os.mkfifo(lab.folder / "silent")
+    proxy.launch(["-f", lab.folder / "silent"])
+    eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200)
+    states = [lab.sysctl("ipv4/conf/all/route_localnet")]
+    proxy.stop()
+    for command in ["run", "--once"], ["cleanup"], ["run", "--init-only"]:
+        assert proxy.command(*command).returncode == 0
+        states.append(lab.sysctl("ipv4/conf/all/route_localnet"))
+    assert states == ["0", "1", "0", "1"]
+    assert "VIPLINE" not in lab.kernel_state()
 
 
 def test_services_and_health_checks_work_under_policies_of_drop(lab, mode):

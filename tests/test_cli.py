@@ -41,6 +41,11 @@ def test_diff_between_files_and_its_exit_status(old_and_new):
     ])  # fmt: skip
 
 
+def test_an_empty_pipe_is_not_taken_for_a_cluster_without_services():
+    result = vipline("diff", "--from", SHOP, "-f", "-", input="")
+    assert (result.returncode, "nothing came through the pipe" in result.stderr) == (2, True)
+
+
 def test_pods_and_slices_give_the_same_rules():
     result = vipline(
         "diff", "--from", SHOP, "-f", "-", *CLUSTER_FLAGS, input=(CHECKOUT / "examples/shop-slices.yaml").read_text()

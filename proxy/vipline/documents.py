@@ -7,6 +7,7 @@ crashes the process on deep nesting, and it cannot count what aliases expand to.
 import json
 import os
 import select
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -91,6 +92,8 @@ class _Stream:
                 data = os.read(self._descriptor, size)
                 self._total += len(data)
                 self._check_size(self._total)
+                if not self._total and stat.S_ISFIFO(os.fstat(self._descriptor).st_mode):
+                    raise SourceError(f"{self._name}: nothing came through the pipe (did the command before it fail?)")
                 return data
         raise CancelledError
 

@@ -14,6 +14,7 @@ from vipline.kernel.sysctl import read_sysctl, set_sysctl
 from vipline.model import Change, FrontendKey, Ruleset
 from vipline_backends.iptables import removal
 from vipline_backends.iptables.drift import LegacyWatch, NftWatch
+from vipline_backends.iptables.fixed import ROUTE_LOCALNET
 from vipline_backends.iptables.plan import FamilyPlan, IptablesPlan
 from vipline_backends.iptables.planner import Planner
 from vipline_backends.iptables.programs import Programs, RestoreFailed
@@ -67,15 +68,14 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         self._drops_invalid &= not read_sysctl("net.netfilter.nf_conntrack_tcp_be_liberal")
 
     def tune(self) -> None:
-        ranges = self.settings.node_port_addresses
-        # With ranges, whether they cover loopback is for the core to say, in the first plan.
-        if self.settings.iptables_localhost_node_ports and not ranges:
+        # Otherwise it waits for the first plan, which brings the rule that makes it safe.
+        if self.settings.init_only and self.settings.iptables_localhost_node_ports:
             self._route_loopback()
 
     def _route_loopback(self) -> None:
         if not self._routes_loopback:
             self._routes_loopback = True
-            set_sysctl("net.ipv4.conf.all.route_localnet", 1)
+            set_sysctl(ROUTE_LOCALNET, 1)
 
     def stop(self) -> None:
         if "_watch" in vars(self):
@@ -140,7 +140,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         ]
 
     def cleanup(self) -> None:
-        removal.remove_chains(removal.is_ours)
+        removal.remove_chains(removal.is_ours, closes_loopback=True)
 
     def remove_leftovers(self) -> None:
         removal.remove_chains(removal.is_ours, set(removal.VARIANTS) - {self._choice[0]})

@@ -8,6 +8,9 @@ from vipline_backends.iptables.syntax import FILTER, MARK_MASQUERADE, NAT, PREFI
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 
 _SERVICES, _LOCAL, _LEAVING, _HAIRPIN = (PREFIX + name for name in ("SERVICES", "LOCAL", "LEAVING", "HAIRPIN"))
+# Localhost node ports need the sysctl. With it on, only the rule keeps neighbours from what listens on loopback.
+ROUTE_LOCALNET = "net.ipv4.conf.all.route_localnet"
+MARTIAN_GUARD = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
 _UNTRANSLATED = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT"
 
 
@@ -37,12 +40,10 @@ def fixed_chains(
         ],
         _HAIRPIN: [*_return_unless_hairpin(family), f"-j {MARK_MASQUERADE}"],
     }
-    # With route_localnet on, a neighbour could otherwise reach what listens on our loopback.
-    martians = f"! -s {loopback} -d {loopback} -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
     filter_table = {
         **{hook: [f"-j {PREFIX}{hook}"] for hook in ("INPUT", "FORWARD", "OUTPUT")},
         f"{PREFIX}INPUT": [
-            martians if rules.loopback_node_ports else "",
+            MARTIAN_GUARD if rules.loopback_node_ports else "",
             f"{_UNTRANSLATED} -j {_SERVICES}",
             *(f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_check_ports)),
         ],

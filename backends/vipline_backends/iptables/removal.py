@@ -1,17 +1,21 @@
 """Removing our chains, or kube-proxy's, with the jumps to them."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable
 
 from vipline.addresses import FAMILIES, Family
+from vipline.kernel.sysctl import set_sysctl
+from vipline_backends.iptables.fixed import MARTIAN_GUARD, ROUTE_LOCALNET
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.programs import Programs
-from vipline_backends.iptables.syntax import BUILT_IN, MARK_MASQUERADE, NAT, PREFIX, ChainId, Chains, target_of
+from vipline_backends.iptables.syntax import BUILT_IN, FILTER, MARK_MASQUERADE, NAT, PREFIX, ChainId, Chains, target_of
 from vipline_backends.iptables.variant import legacy_tables, nft_chains
 from vipline_backends.kit.nft import wire
 from vipline_backends.kit.nft.objects import Table
 
 VARIANTS = ("nft", "legacy")
+_OUR_INPUT, _KUBELETS_GUARD = ChainId(FILTER, f"{PREFIX}INPUT"), ChainId(FILTER, "KUBE-FIREWALL")
 # Of its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and other KUBE- chains are other programs'.
 _KUBE_PROXY_CHAIN = re.compile(
     "KUBE-(SERVICES|EXTERNAL-SERVICES|POSTROUTING|FORWARD|NODEPORTS|NODE-PORT|LOAD-BALANCER|PROXY-FIREWALL"
@@ -27,15 +31,20 @@ def is_kube_proxys(name: str) -> bool:
     return _KUBE_PROXY_CHAIN.fullmatch(name) is not None
 
 
-def remove_chains(is_doomed: Callable[[str], bool], variants: Iterable[str] = VARIANTS) -> None:
-    for variant in variants:
-        for family in FAMILIES:
-            if legacy_tables(family) if variant == "legacy" else any(is_doomed(it.name) for it in nft_chains(family)):
-                programs = Programs(variant, family)
-                if rewrites := _removal(programs.save(), is_doomed):
-                    programs.restore(FamilyPlan(family, rewrites).script())
-                    if variant == "nft":
-                        _remove_emptied_hooks(family, rewrites)
+def remove_chains(
+    is_doomed: Callable[[str], bool], variants: Iterable[str] = VARIANTS, *, closes_loopback: bool = False
+) -> None:
+    for variant, family in itertools.product(variants, FAMILIES):
+        if not (legacy_tables(family) if variant == "legacy" else any(is_doomed(it.name) for it in nft_chains(family))):
+            continue
+        programs = Programs(variant, family)
+        held = programs.save()
+        if closes_loopback and MARTIAN_GUARD in held.get(_OUR_INPUT, ()) and _KUBELETS_GUARD not in held:
+            set_sysctl(ROUTE_LOCALNET, 0)
+        if rewrites := _removal(held, is_doomed):
+            programs.restore(FamilyPlan(family, rewrites).script())
+            if variant == "nft":
+                _remove_emptied_hooks(family, rewrites)
 
 
 def _remove_emptied_hooks(family: Family, rewritten: Collection[ChainId]) -> None:

@@ -12,13 +12,10 @@ from vipline.kernel import instance, netns
 
 @click.command(cls=Command, is_daemon=True, fails_with=1)
 @switch("--cleanup", "Do as `vipline cleanup` does, and exit.")
-@switch("--init-only", "Set the sysctls, and exit.")
 @click.option("--write-config-to", type=click.Path(), help="Write the settings as a KubeProxyConfiguration, and exit.")
 @click.option("--version", cls=Switch, default="false", help="Print the version, and exit.")
 @output_option
-def run(
-    settings: Settings, cleanup: bool, init_only: bool, write_config_to: str | None, version: str, output: str
-) -> None:
+def run(settings: Settings, cleanup: bool, write_config_to: str | None, version: str, output: str) -> None:
     """Follow the Services, and program the kernel.
 
     It takes all of kube-proxy's flags. The rules stay in place when it exits.
@@ -34,7 +31,7 @@ def run(
         _write_config(settings, write_config_to)
     elif cleanup:
         _clean(settings, keep_kube_proxy=False)
-    elif init_only:
+    elif settings.init_only and not settings.dry_run:
         from vipline.proxy import initialise
 
         initialise(settings)
@@ -74,7 +71,7 @@ def _clean(settings: Settings, keep_kube_proxy: bool) -> None:
 def cleanup(settings: Settings, keep_kube_proxy: bool) -> None:
     """Remove the rules of every mode, and kube-proxy's.
 
-    Other programs' rules stay, and so do sysctls.
+    Other programs' rules stay.
 
     \b
     Example:

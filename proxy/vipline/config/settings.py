@@ -46,6 +46,9 @@ class Settings:
     once: bool = setting(
         False, of.BOOLEAN, "Sync once, and exit.",
         "--once")
+    init_only: bool = setting(
+        False, of.BOOLEAN, "Set the sysctls, and exit.",
+        "--init-only")
     dry_run: bool = setting(
         False, of.BOOLEAN, "Print each plan instead of applying it.",
         "--dry-run")

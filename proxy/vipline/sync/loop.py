@@ -22,6 +22,7 @@ TICK_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5.0
 _RESOLVED_PER_TURN = 500
 _ONCE_ATTEMPTS = 5
+_MOST_TRIGGER_TIMES = 10_000
 
 
 class _Written(NamedTuple):
@@ -124,6 +125,7 @@ class SyncLoop:
                 del self._changes[change.key]
         self._health_checks |= delta.health_checks
         self._trigger_times += delta.trigger_times
+        del self._trigger_times[_MOST_TRIGGER_TIMES:]  # while writes keep failing
         return delta.changes
 
     def _write(self, ruleset: Ruleset, changes: Sequence[Change], look_for_drift: bool) -> _Written:

@@ -45,26 +45,26 @@ def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Ident
     return found
 
 
-def _objects(value: Any, where: str, implied: dict[str, Any]) -> Iterator[Object]:
+def _objects(value: Any, where: str, implied: dict[str, Any], place: str = "") -> Iterator[Object]:
     """The items of a typed list, as the API serves it, have their kind `implied`."""
     if value is None:
         return
     if isinstance(value, list):
-        for item in value:
-            yield from _objects(item, where, implied)
+        for index, item in enumerate(value):
+            yield from _objects(item, where, implied, f" items[{index}]:")
         return
     if not isinstance(value, dict):
-        raise SourceError(f"{where}: expected a Kubernetes object, got {type(value).__name__}")
+        raise SourceError(f"{where}:{place} expected a Kubernetes object, got {type(value).__name__}")
     kind, version = (value.get(field) or implied.get(field) for field in ("kind", "apiVersion"))
     if not isinstance(kind, str):
         if version or "metadata" in value or "items" in value:
-            raise SourceError(f"{where}: this object has no kind (is the file cut short?)")
+            raise SourceError(f"{where}:{place} this object has no kind (is the file cut short?)")
     elif kind == "List" or kind.removesuffix("List") in _KIND_NAMES - {kind}:
         yield from _objects(value.get("items"), where, {"kind": kind.removesuffix("List"), "apiVersion": version})
     elif kind in _KIND_NAMES and not isinstance(version, str):
-        raise SourceError(f"{where}: this {kind} has no apiVersion")
+        raise SourceError(f"{where}:{place} this {kind} has no apiVersion")
     elif target := _KINDS.get((str(version).rpartition("/")[0], kind)):
-        yield from filter(None, [_convert(value, target, where)])
+        yield from filter(None, [_convert(value, target, f"{where}:{place}")])
 
 
 def _convert(value: dict[str, Any], target: type[Object], where: str) -> Object | None:
@@ -77,5 +77,7 @@ def _convert(value: dict[str, Any], target: type[Object], where: str) -> Object 
         obj: Object = msgspec.convert(value, target)
     except msgspec.ValidationError as error:
         name = "/".join(str(metadata[field]) for field in ("namespace", "name") if metadata.get(field))
-        raise SourceError(f"{where}: {target.kind} {name}: {str(error).replace('`$.', '`')}") from None
+        raise SourceError(
+            f"{where} {target.kind} {name or 'without a name'}: {str(error).replace('`$.', '`')}"
+        ) from None
     return obj

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import signal
 import stat
@@ -11,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from vipline.errors import SourceError
 from vipline.objects import Object
 from vipline.sources.files.manifests import Found, Identity, describe, read_manifests
+
+log = logging.getLogger(__name__)
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _Signature = tuple[int, ...]
@@ -96,8 +99,10 @@ class Scanner:
                 raise SourceError(f"{file}: it is still being written")
             self._signatures[file] = signature
             objects = read_manifests(file, self._stop)
-            if signature and not signature[1] and self._contents.get(file):
-                raise SourceError(f"{file}: it is empty; to remove its objects, leave a comment in it")
+            if signature and not signature[1]:
+                if self._contents.get(file):
+                    raise SourceError(f"{file}: it is empty; to remove its objects, leave a comment in it")
+                log.warning("%s is empty", file)
             if signature != _signature(file):
                 self.has_unfinished_files = True
                 raise SourceError(f"{file}: it is still being written")
