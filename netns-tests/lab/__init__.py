@@ -33,7 +33,8 @@ class Lab(Network):
             self.folder = Path(tempfile.mkdtemp(prefix="vipline-"))
             self.callback(shutil.rmtree, self.folder)
             self.wire()
-            self.callback(traffic.Servers(self, HOSTS).close)
+            self.servers = traffic.Servers(self, HOSTS)
+            self.callback(self.servers.close)
             # The first IPv6 packets wait for neighbour discovery, which is slow on a link that has just come up.
             for address in "fd00:244:1::11", "fd00:244:1::12", "fd00:244:2::31", "fd00:50::100":
                 eventually(lambda address=address: self.reached(address, 8080, times=1), {address})

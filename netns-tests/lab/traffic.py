@@ -24,6 +24,7 @@ class Answer(NamedTuple):
 class Servers:
     def __init__(self, network, hosts):
         self._selector, self._stop = selectors.DefaultSelector(), threading.Event()
+        self.turn = threading.Lock()  # hold it to keep the servers still
         for host in hosts:
             with network.inside(host):
                 for port in PORTS:
@@ -48,7 +49,7 @@ class Servers:
     def _serve(self):
         while not self._stop.is_set():
             for key, _ in self._selector.select(0.05):
-                with contextlib.suppress(OSError):
+                with self.turn, contextlib.suppress(OSError):
                     key.data(key.fileobj)
 
     def _accept(self, listener):

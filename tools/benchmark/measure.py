@@ -77,13 +77,19 @@ def connect_ratio(lab: Lab, services: int) -> float:
     with lab.inside("client"):
         for _ in range(40):
             targets = (address_of(rng.randrange(services)), 80), ("10.128.0.1", 8080)
-            for target in targets * 20:
-                with socket.socket() as sock:
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                    started = time.perf_counter()
-                    sock.connect(target)
-                    samples[target[1] == 80].append(time.perf_counter() - started)
+            with lab.servers.turn:  # their thread would add its own time to both
+                for target in targets * 20:
+                    samples[target[1] == 80].append(_connect_seconds(target))
+            time.sleep(0.02)
     return statistics.median(samples[True]) / statistics.median(samples[False])
+
+
+def _connect_seconds(target: tuple[str, int]) -> float:
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        started = time.perf_counter()
+        sock.connect(target)
+        return time.perf_counter() - started
 
 
 def idle_percent(process: subprocess.Popen[bytes], seconds: float) -> float:

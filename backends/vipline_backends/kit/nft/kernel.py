@@ -60,7 +60,10 @@ class Kernel:
     def read(self, table: Table) -> HeldTable | None:
         if not wire.has_table(self._netlink, table):
             return None
-        held = HeldTable(parse_listing(self._run([f"list table {table}"]), table.family))
+        # For a table, nft 1.0.6 fetches every element even though it is to print none. For a ruleset it does not,
+        # and in one call the second command inherits that, while the first is held to our table and prints nothing.
+        listing = self._run(["list ruleset arp", f"list table {table}"])
+        held = HeldTable(parse_listing(listing.rpartition(f"table {table} {{")[2], table.family))
         for name, it in held.objects.sets.items() if held.objects else ():
             if it.holds_our_elements:
                 held.elements[name] = wire.dump(self._netlink, table, name)

@@ -15,7 +15,8 @@ from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, source
 from vipline_backends.kit.nft.syntax import Syntax, prefix
 from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
 
-FRONTENDS = "frontends"
+# The kernel walks a verdict map once for each rule that uses it, whenever a goto is added. So each has its own.
+FRONTENDS, NODE_PORTS = "frontends", "node-ports"
 # What the names of a pool's sets start with.
 INNER, OUTSIDE = "", "outside-"
 
@@ -75,13 +76,14 @@ class Layout(ABC):
 
     def fixed_objects(self, rules: FamilyRules) -> Iterator[Chain | Set]:
         syntax, mark = self.syntax, self.masquerade_mark
-        yield Set(FRONTENDS, (f"type {syntax.key_type} : verdict",))
+        yield from (Set(name, (f"type {syntax.key_type} : verdict",)) for name in (FRONTENDS, NODE_PORTS))
         yield Set("rejected", (f"type {syntax.key_type}",))
         yield Set("cluster-ips", (f"type {syntax.address_type}",))
         pairs = ", ".join(f"{byte} . {byte}" for byte in range(256))
         yield Set("same-byte", ("typeof @nh,0,8 . @nh,0,8", "flags constant"), pairs)
 
-        yield Chain("services", tuple(syntax.lookups(rules, f"vmap @{FRONTENDS}")))
+        dispatch = f"{syntax.key()} vmap @{FRONTENDS}", *syntax.node_port_lookups(rules, f"vmap @{NODE_PORTS}")
+        yield Chain("services", dispatch)
         yield base_chain("nat-prerouting", "nat", "prerouting", -100, "jump services")
         yield base_chain("nat-output", "nat", "output", -100, *self.entry_rules(), "jump services")
         yield base_chain(
@@ -93,12 +95,19 @@ class Layout(ABC):
             f'{syntax.is_hairpin()} oifname != "lo" masquerade fully-random',
         )
 
+        reject = f"{syntax.key()} @rejected reject"
         untranslated = ("ct state != new accept", "ct status dnat accept")
         yield base_chain(
-            "filter-input", "filter", "input", 0, *untranslated, *syntax.lookups(rules, "@rejected reject")
+            "filter-input",
+            "filter",
+            "input",
+            0,
+            *untranslated,
+            reject,
+            *syntax.node_port_lookups(rules, "@rejected reject"),
         )
         leaving = (
-            f"{syntax.key()} @rejected reject",
+            reject,
             f"{syntax.ip} daddr @cluster-ips reject",
             *(f"{syntax.ip} daddr {prefix(cidr)} drop" for cidr in rules.service_cidrs),
         )
@@ -142,7 +151,9 @@ class Layout(ABC):
         )
         key = elements.pack_key(frontend.key)
         verdict = elements.goto(chain_name(shape)) + elements.comment(label(frontend.service))
-        entries = Entries(shape, [(FRONTENDS, elements.element(key, verdict))], [])
+        entries = Entries(
+            shape, [(NODE_PORTS if shape.is_node_port else FRONTENDS, elements.element(key, verdict))], []
+        )
         if isinstance(frontend.pod, Forward):
             self.add_pool_entries(entries, frontend, key, INNER, frontend.pod)
         elif frontend.pod is Block.REJECT:

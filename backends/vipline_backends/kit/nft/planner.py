@@ -1,5 +1,6 @@
 """Working out a table's plan, from the kernel's state or from the last plan."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from vipline.model import Change, FamilyRules, Frontend, FrontendKey
 from vipline_backends.kit.labels import service_of
 from vipline_backends.kit.nft import elements
 from vipline_backends.kit.nft.elements import Element
-from vipline_backends.kit.nft.layout import FRONTENDS, Layout
+from vipline_backends.kit.nft.layout import FRONTENDS, NODE_PORTS, Layout
 from vipline_backends.kit.nft.objects import Chain, Objects
 from vipline_backends.kit.nft.plan import Group, TablePlan
 from vipline_backends.kit.nft.shapes import Shape
@@ -24,15 +25,21 @@ class HeldTable:
     elements: dict[str, set[bytes]] = field(default_factory=dict)
 
     def frontend_keys(self) -> Iterator[FrontendKey]:
-        keys = (elements.unpack_key(elements.key_of(packed)) for packed in self.elements.get(FRONTENDS, ()))
+        keys = (elements.unpack_key(elements.key_of(packed)) for packed in _dispatching(self.elements))
         return filter(None, keys)
 
     def owners(self) -> dict[FrontendKey, str]:
-        return _owners(self.elements.get(FRONTENDS, ()))
+        return _owners(self.elements)
 
 
-def _owners(frontends: Iterable[bytes]) -> dict[FrontendKey, str]:
-    named = ((elements.unpack_key(elements.key_of(packed)), elements.comment_of(packed)) for packed in frontends)
+def _dispatching(held: dict[str, set[bytes]]) -> Iterator[bytes]:
+    return itertools.chain(held.get(FRONTENDS, ()), held.get(NODE_PORTS, ()))
+
+
+def _owners(held: dict[str, set[bytes]]) -> dict[FrontendKey, str]:
+    named = (
+        (elements.unpack_key(elements.key_of(packed)), elements.comment_of(packed)) for packed in _dispatching(held)
+    )
     return {key: service_of(note) for key, note in named if key and note}
 
 
@@ -97,7 +104,7 @@ class Planner:
     ) -> None:
         """An element that differs from the wanted one must leave in the transaction that brings the other."""
         size = elements.key_size(self.layout.table.family)
-        owners = _owners(leftovers.get(FRONTENDS, ())) | wanted
+        owners = _owners(leftovers) | wanted
         by_key = {group.key: group for group in groups}
         by_identity = {(name, elements.key_of(it)): group for group in shared.values() for name, it in group.added}
         by_address = {elements.pack_key(key)[:-8]: service for key, service in sorted(owners.items())}

@@ -28,10 +28,6 @@ class Syntax:
         network = ip_network((NODE_PORT_ADDRESS[self.family], length))
         return f"{self.ip} saddr" + (f" & {unpack(network.netmask.packed)}" if length < network.max_prefixlen else "")
 
-    def lookups(self, rules: FamilyRules, action: str) -> list[str]:
-        """Rules that do `action` with the packet's frontend: by its address first, then as a node port."""
-        return [f"{self.key()} {action}", *self.node_port_lookups(rules, action)]
-
     def node_port_lookups(self, rules: FamilyRules, action: str) -> list[str]:
         local = f"{self.ip} daddr != {'127.0.0.0/8' if self.family == 4 else '::1'} fib daddr type local"
         ranges = (
