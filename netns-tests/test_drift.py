@@ -41,7 +41,7 @@ EDITS = {
         "ipvsadm -C",
         f"ipvsadm -d -t 10.96.0.1:80 -r {V4.r}:8080",
         f"ipvsadm -e -t 10.96.0.1:80 -r {V4.r}:8080 -m -w 0",
-        f"ipvsadm -e -t 10.96.0.1:80 -r {V4.r}:8080 -i",
+        f"ipvsadm -e -t 10.96.0.1:80 -r {V4.r}:8080 -m -x 1",
         "ipvsadm -E -t 10.96.0.1:80 -s lc",
         "ip route flush table 118",
         "ip -6 rule del table 118",

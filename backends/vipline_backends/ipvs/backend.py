@@ -135,7 +135,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def _plan_steering(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
         self._steering = {Route(family, _ROUTING_TABLE, NODE_PORT_ADDRESS[family], 0) for family in wanted.families}
-        self._steering |= {MarkRule(family, _ROUTING_TABLE, steering_mark(self.settings)) for family in wanted.families}
+        bit = steering_mark(self.settings)
+        self._steering |= {MarkRule(family, _ROUTING_TABLE, bit, bit) for family in wanted.families}
         return SteeringPlan.between(held, self._steering)
 
     def plan(self, wanted: Ruleset, held: HeldIpvs | None) -> IpvsPlan:

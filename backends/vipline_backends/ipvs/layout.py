@@ -2,7 +2,7 @@
 
 IPVS sees only packets that are addressed to this host. Making a Service's address local would expose the
 host's own ports on it, and swallow all traffic to an external IP that is another node's. So we mark just the
-packets of our frontends, and a routing rule delivers those. The node's own packets need no help.
+packets of our frontends, and a routing rule delivers those. IPVS takes the node's own packets as they are.
 
 A virtual server has one pool. Where outside clients get another, they get a mark that names a second server.
 """
@@ -96,4 +96,7 @@ class IpvsLayout(Layout):
             f"meta mark set meta mark ^ {mark}",
             f"{outside}meta mark set {key} map @outside-pools",
         )
+        # IPVS keeps the old route of a packet that it gives to an endpoint on this host. A new mark reroutes it.
+        strayed = 'ct direction original oifname != "lo" fib daddr type local'
+        yield base_chain("reroute", "route", "output", _AFTER_DNAT, f"{strayed} meta mark set meta mark | {mark}")
         yield base_chain("forget-pool", "filter", "output", -300, "meta mark @pool-marks meta mark set 0x00000000")

@@ -34,7 +34,8 @@ class Route(NamedTuple):
 
     def spelled(self, verb: str) -> str:
         kind = "local " if self.kind == _LOCAL else ""
-        return f"route {verb} {kind}{self.address}/{self.length} dev lo table {self.table} proto {PROTOCOL}"
+        prefix = f"{self.address}/{self.length}"
+        return f"ip -{self.family} route {verb} {kind}{prefix} dev lo table {self.table} proto {PROTOCOL}"
 
     def request(self, adds: bool) -> tuple[int, bytes]:
         scope = _HOST_SCOPE if adds else 255
@@ -47,16 +48,18 @@ class MarkRule(NamedTuple):
     family: Family
     table: int
     mark: int
+    mask: int
+    priority: int = _RULE_PRIORITY
 
     def spelled(self, verb: str) -> str:
         return (
-            f"rule {verb} from {NODE_PORT_ADDRESS[self.family]}/0 fwmark {self.mark:#x}/{self.mark:#x} "
-            f"table {self.table} priority {_RULE_PRIORITY} protocol {PROTOCOL}"
+            f"ip -{self.family} rule {verb} fwmark {self.mark:#x}/{self.mask:#x} "
+            f"table {self.table} priority {self.priority} protocol {PROTOCOL}"
         )
 
     def request(self, adds: bool) -> tuple[int, bytes]:
         head = _HEADER.pack(_DOMAINS[self.family], 0, 0, 0, self.table, 0, 0, _TO_TABLE, 0)
-        numbers = ((_MARK, self.mark), *([(_MARK_MASK, self.mark), (_PRIORITY, _RULE_PRIORITY)] if adds else []))
+        numbers = (_MARK, self.mark), (_MARK_MASK, self.mask), (_PRIORITY, self.priority)
         fields = b"".join(attribute(kind, _NUMBER.pack(number)) for kind, number in numbers)
         return _NEW_RULE + (not adds), head + fields + attribute(_RULE_PROTOCOL, bytes([PROTOCOL]))
 
@@ -79,8 +82,8 @@ def read_steering(table: int) -> set[Steering]:
         for reply in netlink.request(_GET_RULE, DUMP, bytes(_HEADER.size)):
             head, fields = _HEADER.unpack_from(reply), attributes(reply, _HEADER.size)
             if fields.get(_RULE_PROTOCOL) == bytes([PROTOCOL]) and head[4] == table and head[0] in _DOMAINS.values():
-                mark = _NUMBER.unpack(fields.get(_MARK, bytes(4)))[0]
-                found.add(MarkRule(4 if head[0] == socket.AF_INET else 6, table, mark))
+                numbers = (_NUMBER.unpack(fields.get(kind, bytes(4)))[0] for kind in (_MARK, _MARK_MASK, _PRIORITY))
+                found.add(MarkRule(4 if head[0] == socket.AF_INET else 6, table, *numbers))
     return found
 
 
@@ -98,7 +101,7 @@ class SteeringPlan:
         yield from (Line(None, "+", it.spelled("add")) for it in self.added)
 
     def script(self) -> Document:
-        return Document("routes", "ip -batch -", "".join(f"{line.text}\n" for line in self.lines()))
+        return Document("routes", "sh -e", "".join(f"{line.text}\n" for line in self.lines()))
 
     def apply(self) -> None:
         for adds, it in [*((False, it) for it in self.removed), *((True, it) for it in self.added)]:
@@ -108,7 +111,7 @@ class SteeringPlan:
                     list(netlink.request(kind, CREATE | EXCLUSIVE if adds else 0, payload))
             except OSError as error:
                 hint = " (is lo up?)" if adds else ""
-                raise WriteFailed(f"ip {it.spelled('add' if adds else 'del')}: {error.strerror}{hint}") from None
+                raise WriteFailed(f"{it.spelled('add' if adds else 'del')}: {error.strerror}{hint}") from None
 
 
 def remove_steering(table: int) -> None:
