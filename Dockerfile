@@ -3,14 +3,14 @@ ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3 libnftables1 nftables iptables ipset netbase \
+    && apt-get install --yes --no-install-recommends ca-certificates ipset iptables netbase nftables python3 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/log/* /usr/share/doc/*/changelog* /usr/share/man
 
 FROM runtime AS build
 # For building behind a package cache that has its own certificate authority.
 ARG PIP_CERT=/etc/ssl/certs/ca-certificates.crt
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-pip python3-venv
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-pip python3-venv
 COPY requirements.lock /source/
 RUN python3 -m venv --without-pip /opt/vipline \
     && pip --python /opt/vipline/bin/python install --no-cache-dir --require-hashes -r /source/requirements.lock

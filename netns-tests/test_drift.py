@@ -1,6 +1,5 @@
 """Other programs change our rules, and their own."""
 
-import signal
 import time
 
 import pytest
@@ -63,7 +62,8 @@ def test_every_edit_is_repaired_and_counted(proxy):
     proxy.serve(*OBJECTS)
     for edit in edits_for(proxy.mode):
         repairs = lab.metric("vipline_drift_repairs_total")
-        lab.sh(edit)
+        with proxy.paused():
+            lab.sh(edit)
         eventually(lambda repairs=repairs: lab.metric("vipline_drift_repairs_total") > repairs)
         eventually(lambda: lab.reached("10.96.0.1") | lab.reached("fd00:96::1"), {V4.r, V6.r})
     eventually(proxy.agrees)
@@ -84,16 +84,11 @@ def test_a_udp_flow_that_began_while_the_rules_were_missing_is_mended(lab, mode)
         "nft add table ip other; nft add chain ip other c '{ type nat hook prerouting priority 0; }';"
         " nft add rule ip other c ct state new"
     )
-    proxy.process.send_signal(signal.SIGSTOP)
-    lab.sh(
-        {"nftables": "nft flush chain ip vipline services", "ipvs": "nft flush chain ip vipline-ipvs steer"}.get(
-            mode.name
-        )
-        or edits_for(mode)[1]
-    )
-    flow = lab.flow("10.96.0.1")
-    assert flow() != V4.r
-    proxy.process.send_signal(signal.SIGCONT)
+    edits = {"nftables": "nft flush chain ip vipline services", "ipvs": "nft flush chain ip vipline-ipvs steer"}
+    with proxy.paused():
+        lab.sh(edits.get(mode.name) or edits_for(mode)[1])
+        flow = lab.flow("10.96.0.1")
+        assert flow() != V4.r
     eventually(flow, V4.r)
 
 

@@ -97,7 +97,7 @@ def test_it_stands_in_for_kube_proxy_in_kubeadms_daemon_set(lab):
         ([], "NET_ADMIN"),
         (["--proxy-mode=userspace"], "NET_ADMIN"),
         (["--proxy-mode=iptables"], "NET_ADMIN"),
-        (["--proxy-mode=iptables", "--iptables-variant=legacy"], "NET_ADMIN,NET_RAW"),
+        (["--proxy-mode=iptables"], "NET_ADMIN,NET_RAW"),
     ],
     ids=["nftables", "userspace", "iptables-nft", "iptables-legacy"],
 )
@@ -108,6 +108,8 @@ def test_a_sidecar_serves_an_unprivileged_application_and_leaves_no_trace(lab, f
             "client",
         )
 
+    if "NET_RAW" in capabilities:
+        lab.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT", "client")
     (lab.folder / "services").mkdir()
     write_manifests(lab.folder / "services/web.json", serving("web", "10.96.0.1", [V4.r]))
     application = "run", "--rm", *options(lab, "client"), "--cap-drop=ALL", "--user=65534"
@@ -116,6 +118,7 @@ def test_a_sidecar_serves_an_unprivileged_application_and_leaves_no_trace(lab, f
     command = IMAGE, "run", "-f", "/etc/vipline", "--cleanup-on-exit", *flags
     with container(lab, "client", f"--volume={lab.folder}/services:/etc/vipline:ro", *privileges, *command) as name:
         assert podman(*application, "--entrypoint=python3", IMAGE, "-c", PROBE).stdout.split()[:2] == [V4.r, "8080"]
+        assert ("VIPLINE" in lab.sh("iptables-legacy-save", "client")) == ("NET_RAW" in capabilities)
         podman("stop", "--time=20", name)
         assert podman("inspect", "--format={{.State.ExitCode}}", name).stdout == "0\n"
     assert state() == before

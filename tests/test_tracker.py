@@ -6,7 +6,7 @@ import pytest
 
 from support.clusters import mutate
 from support.manifests import endpoint, endpoint_slice, node, pod, service, serving
-from support.tracking import brief, feed, frontend, slim, tracked
+from support.tracking import brief, feed, frontend, tracked
 from vipline.model import FrontendKey
 from vipline.objects import Service
 
@@ -113,9 +113,9 @@ def test_a_claim_goes_to_the_cluster_ips_owner_then_the_older_then_by_name():
         tracker.collect()
 
 
-def test_a_list_replaces_all_but_what_is_to_be_kept():
+def test_what_a_list_lacks_is_deleted():
     tracker = tracked(*(service(name, f"10.96.0.{n}") for n, name in enumerate("abc", 1)))
-    tracker.replace(Service, [slim(service("a", "10.96.0.1"))], keep=[("default", "b")])
+    tracker.retain(Service, {("default", "a"), ("default", "b")})
     assert {change.old.service for change in tracker.collect().changes} == {"default/c"}
 
 

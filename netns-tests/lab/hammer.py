@@ -17,7 +17,7 @@ def hammering(lab, *targets):
             for target in targets:
                 with traffic.dial(lab, *target, "tcp") as sock:
                     # Less than the second after which a lost SYN is sent again.
-                    seen.add(traffic.exchange([sock], seconds=1.3)[0].who)
+                    seen.add(traffic.exchange([sock], seconds=0.95)[0].who)
 
     thread = threading.Thread(target=hammer)
     thread.start()

@@ -1,7 +1,9 @@
 """A vipline process on the lab's node, fed from a file."""
 
+import contextlib
 import itertools
 import os
+import signal
 import subprocess
 from typing import NamedTuple
 
@@ -73,6 +75,15 @@ class Proxy:
 
     def agrees(self):
         return self.command("diff").stdout.startswith("No changes")
+
+    @contextlib.contextmanager
+    def paused(self):
+        """So that it cannot repair an edit that is half made."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         self.process.terminate()

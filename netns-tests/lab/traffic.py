@@ -85,9 +85,9 @@ def dial(network, origin, address, port, protocol, source=None):
     return sock
 
 
-def exchange(sockets, seconds=0.6):
-    """One question on each socket, all at once."""
-    answers, deadline = (dict.fromkeys(sockets, Answer(SILENT)), time.monotonic() + seconds * SLOWDOWN / 2 + 0.3)
+def exchange(sockets, seconds=1.2):
+    """One question on each socket, all at once. Only silence takes the whole wait."""
+    answers, deadline = (dict.fromkeys(sockets, Answer(SILENT)), time.monotonic() + seconds * (SLOWDOWN + 2) / 3)
     with selectors.DefaultSelector() as selector:
         for sock in sockets:
             selector.register(sock, selectors.EVENT_WRITE)

@@ -17,7 +17,7 @@ class Worker:
     That is as safe as being killed, which every caller has to survive anyway.
     """
 
-    def __init__(self, name: str, patience: float = 0.5) -> None:
+    def __init__(self, name: str, patience: float = 0.4) -> None:
         self.patience = patience
         self._calls: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)

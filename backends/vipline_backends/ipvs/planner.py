@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from vipline.config.settings import Settings
-from vipline.model import Change, Endpoint, Forward, Frontend, FrontendKey, Outcome, Ruleset
+from vipline.model import NODE_PORT_ADDRESS, Change, Endpoint, Forward, Frontend, FrontendKey, Outcome, Ruleset
 from vipline_backends.ipvs.servers import BY_SOURCE_PORT, OURS, PERSISTENT, Mark, Options, Server, ServerId, Step
 from vipline_backends.kit.rules import outside_differs
+
+_DRAIN_CHECK_SECONDS = 0.4
 
 
 class _Want(NamedTuple):
@@ -28,6 +30,7 @@ class Planner:
         self._node_port_addresses: Mapping[int, list[str]] = {}
         self._owners: dict[ServerId, Frontend] = {}
         self._marks: dict[FrontendKey, Mark] = {}
+        self._next_drain_check = 0.0
 
     def plan(
         self,
@@ -48,7 +51,10 @@ class Planner:
     def plan_changes(
         self, wanted: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
     ) -> list[Step]:
-        touched: set[ServerId] = set(self.draining)
+        touched: set[ServerId] = set()
+        if time.monotonic() > self._next_drain_check:  # not for each change: in a rollout, many servers drain
+            self._next_drain_check = time.monotonic() + _DRAIN_CHECK_SECONDS
+            touched.update(self.draining)
         if node_port_addresses != self._node_port_addresses:
             changes = [*changes, *(Change(it, it) for key, it in wanted.frontends.items() if key.is_node_port)]
         changes = list(changes)
@@ -83,7 +89,7 @@ class Planner:
             )
         frontend = wanted.frontends.get(server)
         if frontend is None and server.address in self._node_port_addresses.get(server.family, ()):
-            frontend = wanted.frontends.get(server._replace(address="0.0.0.0" if server.family == 4 else "::"))
+            frontend = wanted.frontends.get(server._replace(address=NODE_PORT_ADDRESS[server.family]))
         return _Want(frontend, frontend.pod) if frontend else None
 
     def owner(self, server: ServerId) -> Frontend | None:

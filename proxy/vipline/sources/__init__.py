@@ -1,6 +1,6 @@
 """Where objects come from: the Kubernetes API, or manifest files."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from vipline.config.settings import Settings
@@ -14,8 +14,8 @@ class Sink(Protocol):
 
     def delete(self, kind: type[Object], key: Key) -> None: ...
 
-    def replace(self, kind: type[Object], objects: Iterable[Object], keep: Collection[Key] = ()) -> None:
-        """These are now all the objects of their kind, but for those in `keep`, which stay as they are."""
+    def retain(self, kind: type[Object], keys: Collection[Key]) -> None:
+        """Delete every other object of this kind."""
 
 
 class Source(Protocol):

@@ -62,13 +62,8 @@ class Tracker:
     def delete(self, kind: type[Object], key: Key) -> None:
         self._write(kind, key, None)
 
-    def replace(self, kind: type[Object], objects: Iterable[Object], keep: Collection[Key] = ()) -> None:
-        missing = set(self._store.by_kind[kind]).difference(keep)
-        for obj in objects:
-            key = key_of(obj)
-            missing.discard(key)
-            self._write(kind, key, obj)
-        for key in missing:
+    def retain(self, kind: type[Object], keys: Collection[Key]) -> None:
+        for key in self._store.by_kind[kind].keys() - keys:
             self._write(kind, key, None)
 
     def _write(self, kind: type[Object], key: Key, obj: Object | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from vipline.errors import SourceError
-from vipline.objects import Key, Object
+from vipline.objects import Key, Object, key_of
 from vipline.sources import Sink
 from vipline.sources.api.client import Client, Refused, Status
 from vipline.sources.api.wire import Event, EventSplitter, ObjectDecoder, Unreadable, decode_page, version_of
@@ -23,7 +23,7 @@ _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_RETRY_AFTER = 0.2, 3.0, 8.0
 _ABSENT_DELAY = 60.0
 _WATCH_SECONDS = (25, 30)
 _PAGE_SIZE = 500
-_DECODED_PER_TURN = 100
+_OBJECTS_PER_TURN = 100
 
 
 class Resource(NamedTuple):
@@ -123,14 +123,23 @@ class Reflector:
                     unreadable.append(obj.key)
                 else:
                     objects.append(obj)
-                if count % _DECODED_PER_TURN == 0:
+                if count % _OBJECTS_PER_TURN == 0:
                     await asyncio.sleep(0)
             if not page.next_page:
                 break
             query = {"limit": _PAGE_SIZE, "continue": page.next_page}
-        self._sink.replace(self._resource.kind, objects, unreadable)
+        await self._publish(objects, set(unreadable))
         self._version = page.version
         self.listed.set()
+
+    async def _publish(self, objects: list[Object], keys: set[Key]) -> None:
+        """In short turns, so that a long list holds up no other change."""
+        for count, obj in enumerate(objects, 1):
+            self._sink.put(obj)
+            keys.add(key_of(obj))
+            if count % _OBJECTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        self._sink.retain(self._resource.kind, keys)
 
     async def _watch(self) -> None:
         query: dict[str, str | int] = {
