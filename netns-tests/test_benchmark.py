@@ -29,3 +29,9 @@ def test_scale_and_relay_give_their_rows():
     rows = bench("scale", "nftables:30x3:mixed", "nftables:1x20", "--changes=2", "--seconds=0.2")
     assert [row.keys() >= {"start_s", "restart_s", "diff_s"} for row in rows] == [True, True]
     assert [row["measure"] for row in bench("relay", "--seconds=0.05")] == ["gigabits_per_s", "connections_per_s"]
+
+
+def test_disturbed_strands_its_flows_and_sees_the_repairs():
+    rows = bench("disturbed", "--services=30", "--flows=200", "--changes=2")
+    assert [row["deleted"] for row in rows if "deleted" in row] == [200]
+    assert [row["lost"] for row in rows if row.get("repair_s") is not None] == ["one frontend", "everything"]

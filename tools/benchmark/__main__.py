@@ -8,6 +8,7 @@ from typing import TextIO
 import click
 
 from benchmark.compare import compare
+from benchmark.disturbed import MODES, disturbed
 from benchmark.ipvs_load import ipvs_load
 from benchmark.measure import Row
 from benchmark.plot import plot
@@ -56,6 +57,15 @@ def _plot(rows: TextIO, picture: str) -> None:
 @click.option("--seconds", default=8.0, show_default=True, help="Of idling, and of 1,000 changes a second.")
 def _scale(cases: tuple[str, ...], changes: int, seconds: float) -> None:
     emit(scale(cases, changes, seconds))
+
+
+@bench.command("disturbed", help="Changes during scrapes, relists and conntrack clean-up, and repairs.")
+@click.option("--mode", type=click.Choice(MODES), default="nftables", show_default=True)
+@click.option("--services", default=10_000, show_default=True)
+@click.option("--flows", type=click.IntRange(2, 110_000), default=100_000, show_default=True)
+@click.option("--changes", default=30, show_default=True)
+def _disturbed(mode: str, services: int, flows: int, changes: int) -> None:
+    emit(disturbed(mode, services, flows, changes))
 
 
 @bench.command("relay", help="The userspace mode beside HAProxy.")

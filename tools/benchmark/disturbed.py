@@ -1,0 +1,111 @@
+"""How long a change takes while the proxy is busy with something else, and how long a repair takes."""
+
+import contextlib
+import json
+import random
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchmark import measure
+from benchmark.clusters import address_of, cluster, plain
+from lab import Lab
+from lab.network import V4
+from lab.proxy import Mode
+from support.manifests import endpoint_slice, node, service
+from support.scripted_api import ScriptedApi
+
+_PATIENCE = 120
+_UDP_ADDRESSES = "10.96.0.1", "10.96.0.2"
+_FIRST_PORT = 10_000
+_EXPIRED = json.dumps({"type": "ERROR", "object": {"kind": "Status", "code": 410}}).encode() + b"\n"
+_DELETED = 'kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family="IPv4"}'
+_EDITS = {
+    "nftables": {
+        "one frontend": f"nft delete element ip vipline frontends '{{ {address_of(0)} . tcp . 80 }}'",
+        "everything": "nft flush ruleset",
+    },
+    "iptables-nft": {"one frontend": "iptables-nft -t nat -F VIPLINE-IP-100", "everything": "nft flush ruleset"},
+}
+MODES = list(_EDITS)
+
+
+def disturbed(mode: str, services: int, flows: int, changes: int) -> Iterator[measure.Row]:
+    with Lab() as lab, ScriptedApi() as api:
+        api.put(node(), *cluster("plain", services, 5), *_udp_services(V4.r), quietly=True)
+        lab.proxy(Mode(*mode.split("-")), "-v=0").start([f"--master={api.url}"])
+        numbers = random.Random(3).sample(range(services), min(changes, services))
+        disturbances = {
+            "nothing": contextlib.nullcontext(),
+            "scrapes": _repeating(lambda: lab.get("127.0.0.1", 10249, "/metrics"), 0.02),
+            "relists": _relisting(api),
+            "flow clean-up": _stranding_flows(lab, api, flows),
+        }
+        for name, disturbance in disturbances.items():
+            measure.progress(name)
+            time.sleep(1)
+            with disturbance as row:
+                times = measure.change_milliseconds(lab, api.put, partial(plain, endpoints=5), numbers, _PATIENCE)
+            yield {"during": name} | times | (row or {})
+        for name, edit in _EDITS[mode].items():
+            time.sleep(1)
+            lab.sh(edit)
+            took = measure.seconds_until(lambda: bool(measure.answer(lab, 0, 0.02)), time.monotonic(), _PATIENCE)
+            yield {"lost": name, "repair_s": took}
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], object], pause: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(pause):
+            action()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def _relisting(api: ScriptedApi) -> Iterator[None]:
+    """Of Services: while slices are listed again, no proxy can hear of a change to one."""
+    api.freeze()
+    listed = api.frozen["services"]
+
+    def expire() -> None:
+        api.faults["services", "list"].append(lambda handler: handler.reply(200, listed))
+        api.send_raw("services", _EXPIRED)
+
+    with _repeating(expire, 0.2):
+        yield
+    api.faults.clear()
+
+
+def _udp_services(endpoint: str) -> Iterator[dict[str, object]]:
+    for number, address in enumerate(_UDP_ADDRESSES):
+        yield service(f"udp{number}", address, protocols=["UDP"])
+        # Nobody answers on these ports. They differ because one port has room for only 64,512 flows of a client.
+        yield endpoint_slice(f"udp{number}", [endpoint], protocols=["UDP"], port=9 + number)
+
+
+@contextlib.contextmanager
+def _stranding_flows(lab: Lab, api: ScriptedApi, flows: int) -> Iterator[measure.Row]:
+    with lab.inside("client"):
+        for port in range(_FIRST_PORT, _FIRST_PORT + flows // len(_UDP_ADDRESSES)):
+            with socket.socket(type=socket.SOCK_DGRAM) as sock:
+                sock.bind(("", port))
+                for address in _UDP_ADDRESSES:
+                    sock.sendto(b"?", (address, 80))
+    row: measure.Row = {}
+    api.put(*_udp_services(V4.s))
+    yield row
+    measure.seconds_until(lambda: lab.metric(_DELETED) > 0, time.monotonic(), _PATIENCE, 0.1)
+    row["deleted"] = int(lab.metric(_DELETED))
+    row["clean_up_s"] = lab.metric('kubeproxy_conntrack_reconciler_sync_duration_seconds_sum{ip_family="IPv4"}')
