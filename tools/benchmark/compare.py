@@ -1,6 +1,5 @@
 """vipline and kube-proxy in turn, against one real API server that grows from size to size."""
 
-import random
 import time
 from collections.abc import Iterator, Sequence
 
@@ -37,8 +36,7 @@ def _one(lab: Lab, api: Kubernetes, name: str, size: int, changes: int, patience
     if row["start_s"]:
         time.sleep(3)
         row |= {"steady_mb": measure.megabytes(process), "connect_ratio": measure.connect_ratio(lab, size)}
-        numbers = random.Random(3).sample(range(size), min(changes, size))
-        row |= measure.change_milliseconds(lab, api.update, lambda number: plain(number, 5), numbers, patience)
+        row |= measure.change_milliseconds(lab, api.update, lambda number: plain(number, 5), size, changes, patience)
     process.kill()
     process.wait()
     lab.sh("nft flush ruleset; conntrack -F")

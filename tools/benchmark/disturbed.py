@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import random
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from benchmark import measure
 from benchmark.clusters import address_of, cluster, plain
 from lab import Lab
+from lab.background import repeating
 from lab.network import V4
 from lab.proxy import Mode
 from support.manifests import endpoint_slice, node, service
@@ -36,10 +35,9 @@ def disturbed(mode: str, services: int, flows: int, changes: int) -> Iterator[me
     with Lab() as lab, ScriptedApi() as api:
         api.put(node(), *cluster("plain", services, 5), *_udp_services(V4.r), quietly=True)
         lab.proxy(Mode(*mode.split("-")), "-v=0").start([f"--master={api.url}"])
-        numbers = random.Random(3).sample(range(services), min(changes, services))
         disturbances = {
             "nothing": contextlib.nullcontext(),
-            "scrapes": _repeating(lambda: lab.get("127.0.0.1", 10249, "/metrics"), 0.02),
+            "scrapes": repeating(lambda: lab.get("127.0.0.1", 10249, "/metrics"), 0.02),
             "relists": _relisting(api),
             "flow clean-up": _stranding_flows(lab, api, flows),
         }
@@ -47,30 +45,15 @@ def disturbed(mode: str, services: int, flows: int, changes: int) -> Iterator[me
             measure.progress(name)
             time.sleep(1)
             with disturbance as row:
-                times = measure.change_milliseconds(lab, api.put, partial(plain, endpoints=5), numbers, _PATIENCE)
+                times = measure.change_milliseconds(
+                    lab, api.put, partial(plain, endpoints=5), services, changes, _PATIENCE
+                )
             yield {"during": name} | times | (row or {})
         for name, edit in _EDITS[mode].items():
             time.sleep(1)
             lab.sh(edit)
             took = measure.seconds_until(lambda: bool(measure.answer(lab, 0, 0.02)), time.monotonic(), _PATIENCE)
             yield {"lost": name, "repair_s": took}
-
-
-@contextlib.contextmanager
-def _repeating(action: Callable[[], object], pause: float) -> Iterator[None]:
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(pause):
-            action()
-
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @contextlib.contextmanager
@@ -83,7 +66,7 @@ def _relisting(api: ScriptedApi) -> Iterator[None]:
         api.faults["services", "list"].append(lambda handler: handler.reply(200, listed))
         api.send_raw("services", _EXPIRED)
 
-    with _repeating(expire, 0.2):
+    with repeating(expire, 0.2):
         yield
     api.faults.clear()
 

@@ -55,9 +55,15 @@ def start_seconds(lab: Lab, services: int, started: float, patience: float) -> f
 
 
 def change_milliseconds(
-    lab: Lab, update: Callable[..., None], originals: Callable[[int], Objects], numbers: list[int], patience: float
+    lab: Lab,
+    update: Callable[..., None],
+    originals: Callable[[int], Objects],
+    services: int,
+    changes: int,
+    patience: float,
 ) -> Row:
     """From the write to the API to the first connection that reaches the new endpoint."""
+    numbers = random.Random(3).sample(range(services), min(changes, services))
     times = []
     for number in numbers:
         (moved,), started = pod_addresses(4_000_000 + number, 1), time.monotonic()

@@ -1,6 +1,5 @@
 """vipline against itself, at sizes and rates that a real API server on the same machine cannot serve."""
 
-import random
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -31,13 +30,12 @@ def scale(cases: Sequence[str], changes: int, seconds: float) -> Iterator[measur
             }
             proxy = lab.proxy(Mode(*mode.split("-")), "-v=0")
             row |= _starts(lab, api, proxy, services)
-            numbers = random.Random(3).sample(range(services), min(changes, services))
             if services == 1:
                 row |= _one_of_many(lab, api, endpoints, changes)
             else:
                 original = mixed if kind == "mixed" else plain
                 row |= measure.change_milliseconds(
-                    lab, api.put, partial(original, endpoints=endpoints), numbers, _PATIENCE
+                    lab, api.put, partial(original, endpoints=endpoints), services, changes, _PATIENCE
                 )
                 time.sleep(1)
                 row["idle_percent"] = measure.idle_percent(proxy.process, seconds)
