@@ -80,8 +80,9 @@ def _udp_services(endpoint: str) -> Iterator[dict[str, object]]:
 
 @contextlib.contextmanager
 def _stranding_flows(lab: Lab, api: ScriptedApi, flows: int) -> Iterator[measure.Row]:
+    ports = range(_FIRST_PORT, _FIRST_PORT + flows // len(_UDP_ADDRESSES))
     with lab.inside("client"):
-        for port in range(_FIRST_PORT, _FIRST_PORT + flows // len(_UDP_ADDRESSES)):
+        for port in ports:
             with socket.socket(type=socket.SOCK_DGRAM) as sock:
                 sock.bind(("", port))
                 for address in _UDP_ADDRESSES:
@@ -89,6 +90,8 @@ def _stranding_flows(lab: Lab, api: ScriptedApi, flows: int) -> Iterator[measure
     row: measure.Row = {}
     api.put(*_udp_services(V4.s))
     yield row
-    measure.seconds_until(lambda: lab.metric(_DELETED) > 0, time.monotonic(), _PATIENCE, 0.1)
+    # The Services' changes can arrive apart, and then each has a sweep of its own.
+    stranded = len(ports) * len(_UDP_ADDRESSES)
+    measure.seconds_until(lambda: lab.metric(_DELETED) >= stranded, time.monotonic(), _PATIENCE, 0.1)
     row["deleted"] = int(lab.metric(_DELETED))
     row["clean_up_s"] = lab.metric('kubeproxy_conntrack_reconciler_sync_duration_seconds_sum{ip_family="IPv4"}')
