@@ -14,8 +14,8 @@ from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT
 from support.clusters import every_shape
 from support.manifests import serving
 from support.tracking import settings, tracked
+from vipline.abilities import Abilities
 from vipline.backend import WriteFailed
-from vipline.resolve.node import Platform
 from vipline_backends.iptables import IptablesBackend
 from vipline_backends.iptables.legacy import programs
 from vipline_backends.iptables.legacy.tables import LegacyTables
@@ -35,7 +35,7 @@ def backend(lab, mode, monkeypatch):
 
 
 def ruleset_of(*objects, **fields):
-    return tracked(*objects, platform=Platform(offers_loopback_node_ports=True), **fields).ruleset
+    return tracked(*objects, abilities=Abilities(offers_loopback_node_ports=True), **fields).ruleset
 
 
 def sync(lab, backend, ruleset):

@@ -4,11 +4,11 @@ import pytest
 
 from support.manifests import annotated, endpoint, endpoint_slice, node, pod, pod_endpoint, service
 from support.tracking import brief, frontend, tracked
+from vipline.abilities import Abilities
 from vipline.model import Endpoint, Scheduler
-from vipline.resolve.node import Platform
 
 IP, A, R, S, T, U = "10.96.0.1", "10.244.1.11", "10.244.2.31", "10.244.2.32", "10.244.2.33", "10.244.2.34"
-RELEASED_PLUGIN = Platform(supports_weights=False, schedulers=frozenset(), notices_unanswered=False)
+RELEASED_PLUGIN = Abilities(supports_weights=False, schedulers=frozenset(), notices_unanswered=False)
 
 
 def web(spec=None, **annotations):
@@ -62,10 +62,10 @@ def test_pods_that_stand_for_a_slice_bring_their_weights():
     assert percentages(frontend(tracked(web({"selector": {"app": "web"}}), *pods), IP).pod) == {R: 20, S: 80}
 
 
-@pytest.mark.parametrize("platform", [None, RELEASED_PLUGIN])
-def test_weight_0_gets_no_connection_and_keeps_its_flows(platform):
+@pytest.mark.parametrize("abilities", [None, RELEASED_PLUGIN])
+def test_weight_0_gets_no_connection_and_keeps_its_flows(abilities):
     found = frontend(
-        tracked(web(), weighted("0", R), endpoint_slice("web", [S]), platform=platform), IP, protocol="udp"
+        tracked(web(), weighted("0", R), endpoint_slice("web", [S]), abilities=abilities), IP, protocol="udp"
     )
     assert (brief(found.pod), found.pod.drained) == (S, (Endpoint(R, 8080),))
     assert found.serving == (Endpoint(R, 8080), Endpoint(S, 8080))
@@ -125,7 +125,7 @@ def test_a_split_that_makes_no_sense_is_named_and_harms_nothing(split):
 
 
 def test_a_mode_without_weights_says_so():
-    tracker = tracked(web(), weighted("300", R), endpoint_slice("web", [S]), platform=RELEASED_PLUGIN)
+    tracker = tracked(web(), weighted("300", R), endpoint_slice("web", [S]), abilities=RELEASED_PLUGIN)
     assert frontend(tracker, IP).pod.weights == ()
     assert "cannot weigh" in messages(tracker)[0]
 
@@ -142,7 +142,7 @@ def test_a_mode_without_weights_says_so():
 )
 def test_a_mode_serves_with_the_nearest_scheduler_and_says_so(asked, offered, chosen, note):
     tracker = tracked(
-        web(scheduler=asked), endpoint_slice("web", [R, S]), platform=Platform(schedulers=frozenset(offered))
+        web(scheduler=asked), endpoint_slice("web", [R, S]), abilities=Abilities(schedulers=frozenset(offered))
     )
     assert frontend(tracker, IP).pod.scheduler == chosen
     assert [note in message for message in messages(tracker)] == [True] * bool(note)

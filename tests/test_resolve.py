@@ -6,8 +6,9 @@ import pytest
 
 from support.manifests import endpoint, endpoint_slice, node, pod, service, serving
 from support.tracking import brief, frontend, settings, tracked
+from vipline.abilities import Abilities
 from vipline.model import Origin, PodInterface
-from vipline.resolve.node import Platform, localhost_warning
+from vipline.resolve.node import localhost_warning
 
 A, B, R, S = "10.244.1.11", "10.244.1.12", "10.244.2.31", "10.244.2.32"
 VIP, LB = "10.96.0.1", "203.0.113.1"
@@ -188,12 +189,12 @@ def test_traffic_distribution_gives_hints_to_pods():
 
 
 def test_node_port_addresses():
-    def ranges(platform, **settings):
-        rules = tracked(node(addresses=["192.168.50.2"]), platform=platform, **settings).ruleset.families
+    def ranges(abilities, **settings):
+        rules = tracked(node(addresses=["192.168.50.2"]), abilities=abilities, **settings).ruleset.families
         return [rules[4].node_port_ranges, rules[6].node_port_ranges, rules[4].loopback_node_ports]
 
-    loopback, ten = Platform(offers_loopback_node_ports=True), (ip_network("10.0.0.0/8"),)
-    assert ranges(Platform(node_ports_default_to_primary=True)) == [(ip_network("192.168.50.2"),), None, False]
+    loopback, ten = Abilities(offers_loopback_node_ports=True), (ip_network("10.0.0.0/8"),)
+    assert ranges(Abilities(node_ports_default_to_primary=True)) == [(ip_network("192.168.50.2"),), None, False]
     assert ranges(loopback) == [None, None, True]
     assert ranges(loopback, node_port_addresses=ten) == [ten, None, False]
     assert ranges(loopback, iptables_localhost_node_ports=False) == [None, None, False]
@@ -225,14 +226,14 @@ def test_only_a_local_load_balancer_has_a_health_check_node_port(kind, policy, e
 
 @pytest.mark.parametrize(("given", "expected"), [("0.0.0.0/1", True), ("127.0.0.2/32", True), ("128.0.0.0/1", False)])
 def test_a_range_that_touches_loopback_opens_node_ports_there(given, expected):
-    tracker = tracked(platform=Platform(offers_loopback_node_ports=True), node_port_addresses=(ip_network(given),))
+    tracker = tracked(abilities=Abilities(offers_loopback_node_ports=True), node_port_addresses=(ip_network(given),))
     assert tracker.ruleset.families[4].loopback_node_ports == expected
 
 
 @pytest.mark.parametrize(("given", "is_warned"), [("127.0.0.0/8", False), ("::1/128", True)])
 def test_node_ports_on_the_ipv6_loopback_get_a_warning(given, is_warned):
     asked = settings(node_port_addresses=(ip_network(given),))
-    assert bool(localhost_warning(asked, Platform(offers_loopback_node_ports=True))) == is_warned
+    assert bool(localhost_warning(asked, Abilities(offers_loopback_node_ports=True))) == is_warned
 
 
 def test_a_node_port_range_of_everything_is_no_limit():

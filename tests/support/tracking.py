@@ -4,10 +4,10 @@ from ipaddress import ip_network
 
 import msgspec
 
+from vipline.abilities import Abilities
 from vipline.config.settings import Settings
 from vipline.kube import objects
 from vipline.model import Forward, FrontendKey
-from vipline.resolve.node import Platform
 from vipline.tracker import Tracker
 
 CLUSTER_CIDRS = ip_network("10.244.0.0/16"), ip_network("fd00:244::/32")
@@ -28,8 +28,8 @@ def feed(tracker, obj, is_present=True):
         tracker.delete(type(slim(obj)), objects.key_of(slim(obj)))
 
 
-def tracked(*manifests, platform=None, host=None, **fields):
-    tracker = Tracker(settings(**fields), platform or Platform())
+def tracked(*manifests, abilities=None, host=None, **fields):
+    tracker = Tracker(settings(**fields), abilities or Abilities())
     if host:
         tracker.set_host(host)
     for obj in manifests:

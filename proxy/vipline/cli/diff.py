@@ -34,11 +34,13 @@ def diff(settings: Settings, old: tuple[str, ...], overlay: tuple[str, ...], fai
       vipline diff -R --from main/ -f branch/ --fail-on breakage -o markdown
       vipline diff --overlay shop.yaml --kubeconfig ~/.kube/config
     """
-    from vipline.daemon import inspection, offline_plan
+    from vipline.inspection import offline_plan
+    from vipline.inspection.comparison import compare_with_kernel
+    from vipline.inspection.subject import Subject
     from vipline.report.plan import report_plan
 
     with progress("Comparing"):
-        subject = inspection.Subject(settings) if old and not overlay else choose_subject(settings)
+        subject = Subject(settings) if old and not overlay else choose_subject(settings)
         if overlay or old:
             plan = (
                 offline_plan.plan_overlay(subject, overlay, old, settings.recursive)
@@ -47,7 +49,7 @@ def diff(settings: Settings, old: tuple[str, ...], overlay: tuple[str, ...], fai
             )
             report = report_plan(subject.settings.mode, plan.lines, plan.consequences, plan.placeholders.addresses)
         else:
-            comparison = inspection.compare_with_kernel(subject, wants_consequences=True)
+            comparison = compare_with_kernel(subject, wants_consequences=True)
             report = report_plan(subject.settings.mode, comparison.lines, comparison.consequences)
     if output == "markdown":
         write([report.markdown()])

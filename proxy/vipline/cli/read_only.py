@@ -30,10 +30,10 @@ def render(settings: Settings, part: str | None, output: str) -> None:
       vipline render -f manifests/ | sudo nft -f -
       vipline render -f manifests/ --proxy-mode iptables --part ipv6
     """
-    from vipline.daemon import inspection
+    from vipline.inspection.subject import Subject, load_offline
 
     with progress("Rendering"):
-        backend, tracker = inspection.load_offline(inspection.Subject(settings))
+        backend, tracker = load_offline(Subject(settings))
         documents = backend.render(tracker.ruleset)
     chosen = [document for document in documents if part in (None, document.name)]
     if not chosen:
@@ -60,7 +60,7 @@ def explain(settings: Settings, target: str, source: str | None, output: str) ->
       sudo vipline explain 10.96.0.10:53/udp --source 10.244.1.7
       vipline explain shop/web --kubeconfig ~/.kube/config
     """
-    from vipline.daemon import inspection
+    from vipline.inspection.subject import load_offline
     from vipline.report import explain as reasons
 
     asked, address = reasons.parse_target(target), parse_address(source) if source else None
@@ -68,7 +68,7 @@ def explain(settings: Settings, target: str, source: str | None, output: str) ->
         raise ConfigError(f"--source: {source!r} is not an IP address")
     with progress("Reading"):
         subject = choose_subject(settings)
-        tracker = inspection.load_offline(subject, warn=False)[1]
+        tracker = load_offline(subject, warn=False)[1]
     show_with_origin(reasons.explain(tracker, asked, address, _host(settings, tracker, address)), subject, output)
 
 
@@ -98,7 +98,8 @@ def status(settings: Settings, service: str | None, output: str) -> None:
       sudo vipline status shop/web
       sudo vipline status -f manifests/
     """
-    from vipline.daemon import inspection
+    from vipline.inspection.comparison import compare_with_kernel
+    from vipline.inspection.subject import load_offline
     from vipline.report.plan import report_plan
     from vipline.report.status import narrow_status, report_status
 
@@ -106,10 +107,10 @@ def status(settings: Settings, service: str | None, output: str) -> None:
         subject = choose_subject(settings)
         mode = subject.settings.mode
         try:
-            comparison = inspection.compare_with_kernel(subject, warn=False)
+            comparison = compare_with_kernel(subject, warn=False)
             report = report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))
         except Unavailable as error:
-            report = report_status(mode, inspection.load_offline(subject, warn=False)[1], str(error))
+            report = report_status(mode, load_offline(subject, warn=False)[1], str(error))
     if service:
         report = narrow_status(report, service, subject.state.history if subject.state else None)
     show_with_origin(report, subject, output)

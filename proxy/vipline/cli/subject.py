@@ -10,7 +10,7 @@ from vipline.config.settings import Settings
 from vipline.report.terminal import Report, write_json, write_text
 
 if TYPE_CHECKING:
-    from vipline.daemon.inspection import Subject
+    from vipline.inspection.subject import Subject
 
 SHOWN = ("files", "recursive", "kubeconfig", "context", "config", "mode", "node_name", "cluster_cidrs", "netns")
 ALL_FLAGS = "Every flag of `vipline run` is taken too."
@@ -18,7 +18,7 @@ ASKS = f"{ALL_FLAGS} Without any, it asks the proxy that runs in this network na
 
 
 def choose_subject(settings: Settings) -> "Subject":
-    from vipline.daemon.inspection import Subject, ask_running_proxy
+    from vipline.inspection.subject import Subject, ask_running_proxy
 
     return Subject(settings) if were_settings_given() else ask_running_proxy(settings)
 

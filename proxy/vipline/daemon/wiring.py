@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from vipline import __version__
+from vipline.abilities import Abilities
 from vipline.addresses import Family
 from vipline.backend import AnyBackend, load_backend
 from vipline.config.settings import Settings
@@ -21,7 +22,7 @@ from vipline.kernel import instance, netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.sysctl import restore_sysctls
 from vipline.probing.prober import Prober
-from vipline.resolve.node import Platform, localhost_warning
+from vipline.resolve.node import localhost_warning
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
 from vipline.sources import Source, open_source
@@ -47,18 +48,7 @@ ObserverFactory = Callable[[Parts], Observer]
 
 
 def tracker_for(settings: Settings, backend: AnyBackend) -> Tracker:
-    return Tracker(settings, _platform(backend), backend.unsupported)
-
-
-def _platform(backend: AnyBackend) -> Platform:
-    return Platform(
-        backend.node_ports_default_to_primary,
-        backend.offers_loopback_node_ports,
-        backend.drops_unused_service_addresses,
-        backend.supports_weights,
-        frozenset(backend.schedulers),
-        backend.notices_unanswered,
-    )
+    return Tracker(settings, Abilities.of(backend), backend.unsupported)
 
 
 def enter_and_check(settings: Settings, backend: AnyBackend) -> None:
@@ -145,7 +135,7 @@ def _log_start(settings: Settings, backend: AnyBackend) -> None:
     log.info("vipline %s, %s mode, node %s", __version__, settings.mode, settings.node_name)
     for limit in backend.limits:
         log.info("%s mode: %s", settings.mode, limit)
-    if warning := localhost_warning(settings, _platform(backend)):
+    if warning := localhost_warning(settings, Abilities.of(backend)):
         log.warning("%s", warning)
     if settings.passive_health_checks and not backend.notices_unanswered:
         log.warning("%s mode cannot check health passively: --passive-health-checks has no effect", settings.mode)

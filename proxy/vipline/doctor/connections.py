@@ -10,9 +10,9 @@ from vipline.addresses import unpack
 from vipline.backend import FlowGroup
 from vipline.conntrack.table import FlowTable
 from vipline.control import client
-from vipline.daemon import inspection
 from vipline.doctor.scene import endpoints_of
 from vipline.errors import ConfigError, Unavailable
+from vipline.inspection.subject import Subject, load_offline
 from vipline.kernel import host, netns
 from vipline.model import Endpoint, Frontend, FrontendKey, Protocol, match_frontend
 from vipline.report import Styled, plural
@@ -46,9 +46,9 @@ class Connections(Struct):
         yield Styled(f"{plural(self.flows, 'flow')} to {self.service} through this node, from {self.source}.")
 
 
-def report_connections(subject: inspection.Subject, name: str) -> Connections:
+def report_connections(subject: Subject, name: str) -> Connections:
     service, namespace = name if "/" in name else f"default/{name}", subject.settings.netns
-    backend, tracker = inspection.load_offline(subject, warn=False)
+    backend, tracker = load_offline(subject, warn=False)
     if service not in tracker.services():
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
     ruleset, is_relayed = tracker.ruleset, backend.traffic_path().kind == "relayed"

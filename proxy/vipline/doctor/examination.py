@@ -10,14 +10,14 @@ from functools import partial
 from vipline.backend import Line, load_backend
 from vipline.config.settings import Settings
 from vipline.control import client
-from vipline.daemon import inspection
-from vipline.daemon.inspection import Subject
 from vipline.daemon.wiring import tracker_for
 from vipline.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
 from vipline.doctor.findings import Diagnosis, Finding, Note, Results
 from vipline.doctor.routing import Router
 from vipline.doctor.scene import Scene
 from vipline.errors import SourceError, Unavailable, ViplineError
+from vipline.inspection.comparison import compare_with_kernel
+from vipline.inspection.subject import Subject, load_offline, subject_of
 from vipline.kernel import netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
@@ -64,7 +64,7 @@ class Examination:
             evidence = ["Any rules that it left are going stale."]
             self._results.append(Finding("proxy", "No vipline runs in this network namespace", evidence, fix))
             return False
-        self.subject = inspection.subject_of(answer, self.subject.settings)
+        self.subject = subject_of(answer, self.subject.settings)
         return True
 
     def _load(self) -> tuple[Tracker | None, Sequence[Line]]:
@@ -74,10 +74,10 @@ class Examination:
             return None, ()
         try:
             try:
-                tracker, lines, _ = inspection.compare_with_kernel(subject, warn=False)
+                tracker, lines, _ = compare_with_kernel(subject, warn=False)
             except Unavailable as error:
                 self._results.append(Note("drift", f"our rules were not compared with the Services: {error}"))
-                return inspection.load_offline(subject, warn=False)[1], ()
+                return load_offline(subject, warn=False)[1], ()
         except SourceError as error:
             if subject.settings.files:
                 raise

@@ -4,12 +4,9 @@ msgspec decodes straight into these and skips the rest. They mirror the wire: al
 null, and an enumeration may hold a value that we do not know. `vipline.resolve` applies the defaults.
 """
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from msgspec import UNSET, Struct, UnsetType, field
-
-if TYPE_CHECKING:
-    from vipline.kube.workloads import Workload
 
 
 class Slim(Struct, frozen=True, gc=False, kw_only=True, rename="camel", omit_defaults=True):
@@ -261,7 +258,12 @@ Object = Service | EndpointSlice | Endpoints | Pod | Node | ServiceCIDR
 Key = tuple[str, str]
 
 
-def key_of(obj: "Object | Workload") -> Key:
+class HasMetadata(Protocol):
+    @property
+    def metadata(self) -> Metadata: ...
+
+
+def key_of(obj: HasMetadata) -> Key:
     """(namespace, name). The namespace is empty for the kinds that have none."""
     if isinstance(obj, Node | ServiceCIDR):
         return "", obj.metadata.name

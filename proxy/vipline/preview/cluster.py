@@ -12,11 +12,10 @@ Labels = Mapping[str, str | None]
 
 
 class Cluster:
-    """It is a source's `Sink`."""
+    """A source's `Sink`."""
 
     def __init__(self, objects: Iterable[Object | Workload] = ()) -> None:
         self._by_kind: dict[type[Any], dict[Key, Any]] = defaultdict(dict)
-        self.api_addresses: frozenset[str] = frozenset()
         for obj in objects:
             self.put(obj)
 
@@ -43,7 +42,7 @@ class Cluster:
         self._by_kind[kind] = {key: obj for key, obj in self._by_kind[kind].items() if key in keys}
 
     def set_api_addresses(self, addresses: Set[str]) -> None:
-        self.api_addresses = frozenset(addresses)
+        """A comparison has no use for them."""
 
 
 def matches(selector: Labels | None, labels: Labels | None) -> bool:

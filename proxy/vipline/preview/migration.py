@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from vipline.abilities import Abilities
 from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.model import Block, Forward, Frontend, Kind, Origin, Ruleset
-from vipline.resolve.node import Platform
 from vipline.tracker import Tracker
 
 # IPVS comes first, since that mode leaves iptables rules too.
@@ -30,7 +30,7 @@ class _Sides(NamedTuple):
 
 def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> list[Difference]:
     """`checked` names the Services whose endpoints we would probe."""
-    theirs = Tracker(kube_proxy, _platform_of(kube_proxy.mode))
+    theirs = Tracker(kube_proxy, _abilities_of(kube_proxy.mode))
     theirs.load(ours.inputs())
     sides, services = _Sides(kube_proxy.mode, theirs.ruleset, ours.ruleset), defaultdict[str, set[str]](set)
     node_port_changes = {family: list(_node_port_changes(sides, family)) for family in sides.ours.families}
@@ -45,9 +45,9 @@ def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> 
     return found + [Difference(text, []) for text in _general_changes(sides)]
 
 
-def _platform_of(mode: str) -> Platform:
+def _abilities_of(mode: str) -> Abilities:
     """With this, our own policy decides as kube-proxy does in that mode, but for what the functions below add."""
-    return Platform(
+    return Abilities(
         node_ports_default_to_primary=mode == "nftables",
         offers_loopback_node_ports=mode == "iptables",
         drops_unused_service_addresses=mode == "nftables",

@@ -71,7 +71,7 @@ def read_weight(value: object, notes: list[str]) -> int | None:
 
 
 def read_balancing(annotations: ProxyAnnotations | None, node: NodeView, notes: list[str]) -> Balancing:
-    default_check = _PASSIVE if node.checks_passively and node.platform.notices_unanswered else None
+    default_check = _PASSIVE if node.checks_passively and node.abilities.notices_unanswered else None
     if annotations is None:
         return Balancing(check=default_check) if default_check else PLAIN
     if annotations.weight is not None:
@@ -91,7 +91,7 @@ def _scheduler(text: str, node: NodeView, notes: list[str]) -> Scheduler | None:
     except ValueError:
         notes.append(_ignored("scheduler", text, f"one of {', '.join(Scheduler)}"))
         return None
-    chosen = next((it for it in (wanted, *_NEAREST[wanted]) if it in node.platform.schedulers), None)
+    chosen = next((it for it in (wanted, *_NEAREST[wanted]) if it in node.abilities.schedulers), None)
     if chosen is not wanted:
         notes.append(f"this mode has no {wanted} scheduler, and uses {chosen or 'its own'}")
     return chosen
@@ -114,7 +114,7 @@ def _check(annotations: ProxyAnnotations, default: Check | None, node: NodeView,
             pass
         case "none":
             return None
-        case "passive" if not node.platform.notices_unanswered:
+        case "passive" if not node.abilities.notices_unanswered:
             notes.append("this mode cannot check health passively, and probes by tcp instead")
             check = Check("tcp")
         case "passive" | "tcp" | "http":

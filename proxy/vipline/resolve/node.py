@@ -5,23 +5,13 @@ from ipaddress import ip_address, ip_network
 
 from msgspec import Struct
 
+from vipline.abilities import Abilities
 from vipline.addresses import Family, Network, family_of, merge_networks, parse_address, parse_network
 from vipline.config.settings import Settings
 from vipline.kube.objects import Node, ServiceCIDR
-from vipline.model import FamilyRules, HostFacts, PodDetector, PodInterface, Scheduler
+from vipline.model import FamilyRules, HostFacts, PodDetector, PodInterface
 
 _LOOPBACK = ip_address("127.0.0.1")
-
-
-class Platform(Struct, frozen=True):
-    """What the backend offers."""
-
-    node_ports_default_to_primary: bool = False
-    offers_loopback_node_ports: bool = False
-    drops_unused_service_addresses: bool = True
-    supports_weights: bool = True
-    schedulers: frozenset[Scheduler] = frozenset(Scheduler)
-    notices_unanswered: bool = True
 
 
 class NodeView(Struct, frozen=True):
@@ -36,7 +26,7 @@ class NodeView(Struct, frozen=True):
     obeys_node_hints: bool
     serves_external_ips: bool
     checks_passively: bool
-    platform: Platform
+    abilities: Abilities
 
 
 def zone_of(node: Node | None) -> str | None:
@@ -52,7 +42,7 @@ def is_eligible(settings: Settings, node: Node | None) -> bool:
     return not node.metadata.deletion_timestamp and not is_tainted
 
 
-def view_node(settings: Settings, platform: Platform, host: HostFacts, node: Node | None) -> NodeView:
+def view_node(settings: Settings, abilities: Abilities, host: HostFacts, node: Node | None) -> NodeView:
     return NodeView(
         name=settings.node_name,
         zone=zone_of(node),
@@ -63,7 +53,7 @@ def view_node(settings: Settings, platform: Platform, host: HostFacts, node: Nod
         obeys_node_hints=dict(settings.feature_gates).get("PreferSameTrafficDistribution", True),
         serves_external_ips=dict(settings.feature_gates).get("AllowServiceExternalIPs", True),
         checks_passively=settings.passive_health_checks,
-        platform=platform,
+        abilities=abilities,
     )
 
 
@@ -73,26 +63,26 @@ def service_ranges(service_cidrs: Iterable[ServiceCIDR]) -> tuple[Network, ...]:
 
 
 def family_rules(
-    settings: Settings, platform: Platform, host: HostFacts, node: Node | None, service_cidrs: Iterable[Network]
+    settings: Settings, abilities: Abilities, host: HostFacts, node: Node | None, service_cidrs: Iterable[Network]
 ) -> dict[Family, FamilyRules]:
     rules = {}
     for family in host.families:
-        ranges = _node_port_ranges(settings, platform, node, family)
-        loopback = family == 4 and platform.offers_loopback_node_ports and settings.iptables_localhost_node_ports
+        ranges = _node_port_ranges(settings, abilities, node, family)
+        loopback = family == 4 and abilities.offers_loopback_node_ports and settings.iptables_localhost_node_ports
         rules[family] = FamilyRules(
             pod_detector=_pod_detector(settings, node, family),
             node_port_ranges=ranges,
             loopback_node_ports=loopback and (ranges is None or any(map(_covers_loopback, ranges))),
-            service_cidrs=merge_networks(service_cidrs, family) if platform.drops_unused_service_addresses else (),
+            service_cidrs=merge_networks(service_cidrs, family) if abilities.drops_unused_service_addresses else (),
         )
     return rules
 
 
-def missing_node_warning(settings: Settings, platform: Platform, node: Node | None) -> str | None:
+def missing_node_warning(settings: Settings, abilities: Abilities, node: Node | None) -> str | None:
     """It says what becomes of `primary` node ports while there is no Node to take the addresses from."""
-    if not _uses_primary(settings, platform) or node is not None or _node_addresses(settings, None):
+    if not _uses_primary(settings, abilities) or node is not None or _node_addresses(settings, None):
         return None
-    if _node_port_ranges(settings, platform, None, 4) is None:
+    if _node_port_ranges(settings, abilities, None, 4) is None:
         consequence = "answer on every address"
     else:
         consequence = "stay closed on its addresses" if settings.node_ports_also_on_primary else "stay closed"
@@ -100,10 +90,10 @@ def missing_node_warning(settings: Settings, platform: Platform, node: Node | No
     return f"there is no Node named {settings.node_name!r}, so node ports {consequence}: {remedy}"
 
 
-def localhost_warning(settings: Settings, platform: Platform) -> str | None:
+def localhost_warning(settings: Settings, abilities: Abilities) -> str | None:
     """It says so if node ports were asked for on a loopback address, and will not answer there."""
     families = {network.version for network in _given_ranges(settings) if network.network_address.is_loopback}
-    if families and not platform.offers_loopback_node_ports:
+    if families and not abilities.offers_loopback_node_ports:
         return f"{settings.mode} mode cannot serve node ports on localhost: iptables mode can, on 127.0.0.1"
     if families and not settings.iptables_localhost_node_ports:
         return "node ports do not answer on localhost, because --iptables-localhost-nodeports is false"
@@ -114,9 +104,9 @@ def _given_ranges(settings: Settings) -> tuple[Network, ...]:
     return () if settings.node_port_addresses == "primary" else settings.node_port_addresses
 
 
-def _uses_primary(settings: Settings, platform: Platform) -> bool:
+def _uses_primary(settings: Settings, abilities: Abilities) -> bool:
     if not settings.node_port_addresses:
-        return platform.node_ports_default_to_primary
+        return abilities.node_ports_default_to_primary
     return settings.node_port_addresses == "primary" or settings.node_ports_also_on_primary
 
 
@@ -152,10 +142,10 @@ def _pod_detector(settings: Settings, node: Node | None, family: Family) -> PodD
 
 
 def _node_port_ranges(
-    settings: Settings, platform: Platform, node: Node | None, family: Family
+    settings: Settings, abilities: Abilities, node: Node | None, family: Family
 ) -> tuple[Network, ...] | None:
     wanted = _given_ranges(settings)
-    if _uses_primary(settings, platform):
+    if _uses_primary(settings, abilities):
         addresses = _node_addresses(settings, node).values()
         is_node_missing = node is None and not addresses and (settings.node_port_addresses or not settings.files)
         if is_node_missing and not merge_networks(wanted, family):

@@ -70,7 +70,7 @@ class PortPolicy:
     def balance(self, failing: Set[Endpoint], notes: list[str]) -> None:
         for scope, pool in self._pools.items():
             self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, failing, notes)
-            if pool.weights and not self._node.platform.supports_weights:
+            if pool.weights and not self._node.abilities.supports_weights:
                 notes.append("this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none")
         self.ejected = {it for pool in self._pools.values() for it in pool.ejected}
 
@@ -122,17 +122,17 @@ class PortPolicy:
         return self._outcome("Cluster", False), masqueraded, self._outcome("Local", False)
 
     def _outcome(self, scope: Scope, masquerade: bool) -> Outcome:
-        pool, balancing, platform = self._pools[scope], self._balancing, self._node.platform
+        pool, balancing, abilities = self._pools[scope], self._balancing, self._node.abilities
         if not pool.endpoints:
             return Block.DROP if self._has_endpoints else Block.REJECT
         return Forward(
             pool.endpoints,
             masquerade,
             self._affinity(scope),
-            pool.weights if platform.supports_weights else (),
+            pool.weights if abilities.supports_weights else (),
             balancing.scheduler,
             pool.drained,
-            balancing.check is not None and self._protocol == "tcp" and platform.notices_unanswered,
+            balancing.check is not None and self._protocol == "tcp" and abilities.notices_unanswered,
         )
 
     def _affinity(self, scope: Scope) -> Affinity | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from vipline.abilities import Abilities
 from vipline.addresses import Family, Network
 from vipline.config.settings import Settings
 from vipline.kube.objects import EndpointSlice, Key, Node, Object, ServiceCIDR, key_of
@@ -14,7 +15,7 @@ from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts,
 from vipline.resolve import claims, unowned
 from vipline.resolve.diagnosis import why_no_endpoint
 from vipline.resolve.health import Probes, Unhealthy
-from vipline.resolve.node import Platform, family_rules, is_eligible, missing_node_warning, service_ranges, view_node
+from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
 from vipline.resolve.port import Grounds
 from vipline.resolve.service import Resolution, resolve
 from vipline.resolve.support import Refusal, Unsupported, within_limits
@@ -47,11 +48,11 @@ class Tracker:
     It stores, joins and marks dirty, and leaves every decision to `vipline.resolve`. `collect` replaces `ruleset`.
     """
 
-    def __init__(self, settings: Settings, platform: Platform, unsupported: Unsupported = lambda _: None) -> None:
+    def __init__(self, settings: Settings, abilities: Abilities, unsupported: Unsupported = lambda _: None) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.event_counts: Counter[str] = Counter()
         self.pending_counts: Counter[str] = Counter()
-        self._settings, self._platform, self._unsupported = settings, platform, unsupported
+        self._settings, self._abilities, self._unsupported = settings, abilities, unsupported
         self._store = Store()
         self._node_key = ("", settings.node_name)
         self._resolutions: dict[Key, Resolution] = {}
@@ -67,7 +68,7 @@ class Tracker:
         self._api_addresses: Set[str] = frozenset()
         self._other_proxys: dict[Key, tuple[str, ...]] = {}
         self._spared: frozenset[str] | None = None  # It is None until `collect` has worked them out again.
-        self._view = view_node(settings, platform, HostFacts(), None)
+        self._view = view_node(settings, abilities, HostFacts(), None)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._frontends.winners)
 
@@ -121,8 +122,8 @@ class Tracker:
         # The host's facts should hold the routes inside these ranges.
         self.route_ranges: tuple[Network, ...] = ranges
         self._spared = None
-        self._families = MappingProxyType(family_rules(self._settings, self._platform, host, self.node, ranges))
-        view = view_node(self._settings, self._platform, host, self.node)
+        self._families = MappingProxyType(family_rules(self._settings, self._abilities, host, self.node, ranges))
+        view = view_node(self._settings, self._abilities, host, self.node)
         if view != self._view:
             self._view = view
             self._store.dirty.update(self._store.services)
@@ -223,7 +224,7 @@ class Tracker:
 
     @property
     def node_warning(self) -> str | None:
-        return missing_node_warning(self._settings, self._platform, self.node)
+        return missing_node_warning(self._settings, self._abilities, self.node)
 
     def problems(self) -> list[Problem]:
         return sorted(problem for problems in self._problems.values() for problem in problems)
@@ -238,8 +239,8 @@ class Tracker:
             {key: refusal.reason for key, refusal in self._refused.items()},
         )
 
-    def load(self, inputs: Inputs) -> None:
-        """Take the inputs of another tracker, and `collect`."""
+    def load(self, inputs: Inputs) -> Delta:
+        """Take the inputs of another tracker, and return the first `collect`."""
         for _, objects in inputs.objects:
             for obj in objects:
                 self.put(obj)
@@ -247,10 +248,11 @@ class Tracker:
         self.set_api_addresses(inputs.api_addresses)
         for service, unhealthy in inputs.unhealthy.items():
             self.set_unhealthy(service, unhealthy)
-        self.collect()
+        delta = self.collect()
         for key, reason in inputs.refused.items():
             self.refuse([key], reason)
         self.collect()
+        return delta
 
     def services(self) -> list[str]:
         return sorted(map("/".join, self._store.services))

@@ -1,6 +1,5 @@
 """Looking at a node before a migration, without changing it."""
 
-import asyncio
 import dataclasses
 
 from vipline.backend import load_backend
@@ -9,11 +8,11 @@ from vipline.config.settings import Settings
 from vipline.daemon.takeover import find_removable
 from vipline.daemon.wiring import enter_and_check, tracker_for
 from vipline.errors import SourceError, Unavailable
+from vipline.inspection.subject import Subject, load
 from vipline.kernel import netns
-from vipline.kernel.host import read_host, require_net_admin
+from vipline.kernel.host import require_net_admin
 from vipline.preview.migration import KUBE_PROXY_MODES, Difference, differences
 from vipline.report.preflight import PreflightReport
-from vipline.sources import open_source
 
 
 def inspect_node(settings: Settings) -> PreflightReport:
@@ -31,13 +30,11 @@ def inspect_node(settings: Settings) -> PreflightReport:
     kube_proxy = _settings_of_kube_proxy(settings, next((it for it in KUBE_PROXY_MODES if removable.get(it)), None))
     tracker = tracker_for(settings, backend)
     try:
-        asyncio.run(open_source(settings, only_looks=True).load(tracker))
+        delta = load(Subject(settings), tracker, on_host=True)
     except SourceError as error:
         obstacles.append(str(error))
     else:
-        with netns.inside(settings.netns):
-            tracker.set_host(read_host(tracker.route_ranges))
-        checked = [service for service, probes in tracker.collect().probes.items() if probes]
+        checked = [service for service, probes in delta.probes.items() if probes]
         found = differences(tracker, checked, kube_proxy)
         if tracker.node is None and not settings.files:
             obstacles.append(f"there is no Node named {settings.node_name!r}: check --hostname-override")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from vipline.backend import AnyBackend, Line, load_backend
 from vipline.config.settings import Settings
-from vipline.daemon.inspection import Subject, log_problems
 from vipline.daemon.wiring import tracker_for
+from vipline.inspection.subject import Subject, log_problems, read_source
 from vipline.kube.objects import Key, Pod, Service
 from vipline.kube.workloads import Workload
 from vipline.model import Change
@@ -19,7 +19,6 @@ from vipline.preview.consequences import Consequence, consequences
 from vipline.preview.facts import TrackerFacts
 from vipline.preview.placeholders import Placeholders, cluster_ips, fill_in_services
 from vipline.preview.pods import PodMaker
-from vipline.sources import open_source
 from vipline.sources.files import FileSource
 from vipline.tracker import Tracker
 
@@ -70,7 +69,7 @@ def _read_source(subject: Subject) -> Cluster:
     if subject.settings.files:
         return _read(subject.settings, subject.settings.files)
     cluster = Cluster()
-    asyncio.run(open_source(subject.settings, only_looks=True).load(cluster))
+    read_source(subject.settings, cluster)
     return cluster
 
 

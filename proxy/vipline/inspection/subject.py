@@ -1,0 +1,89 @@
+"""What a command reports on, and the one way in which it is loaded into a tracker."""
+
+import asyncio
+import dataclasses
+import logging
+from typing import NamedTuple
+
+from vipline import __version__
+from vipline.backend import AnyBackend, load_backend
+from vipline.config.settings import Settings
+from vipline.control import client
+from vipline.control.state import ProxyState, unpack_settings
+from vipline.daemon.wiring import tracker_for
+from vipline.errors import Unavailable
+from vipline.kernel import netns
+from vipline.kernel.host import read_host
+from vipline.sources import Sink, open_source
+from vipline.tracker import Delta, Inputs, Tracker
+
+log = logging.getLogger(__name__)
+
+
+class Subject(NamedTuple):
+    """What a command reports on: what the running proxy knows or, without an answer, the source in the settings."""
+
+    settings: Settings
+    answer: client.Answer | None = None
+
+    @property
+    def state(self) -> ProxyState | None:
+        return self.answer.state if self.answer else None
+
+    def inputs(self) -> Inputs:
+        assert self.answer
+        state = self.answer.state
+        if not state.sync.has_begun:
+            reason = state.source.failure or "try again in a moment"
+            raise Unavailable(f"the running proxy has not yet read all of {state.source.description}: {reason}")
+        return self.answer.inputs
+
+
+def ask_running_proxy(settings: Settings) -> Subject:
+    """The settings are used only where no proxy runs that can be asked."""
+    try:
+        answer = client.ask(settings.netns)
+    except client.CannotAsk as error:
+        log.warning("%s. This is not its answer: give the flags that it was started with", error)
+        return Subject(settings)
+    return subject_of(answer, settings) if answer else Subject(settings)
+
+
+def subject_of(answer: client.Answer, settings: Settings) -> Subject:
+    if answer.state.version != __version__:
+        log.warning(
+            "the running proxy is vipline %s, and this command is %s: rules may differ for that reason alone",
+            answer.state.version,
+            __version__,
+        )
+    return Subject(dataclasses.replace(unpack_settings(answer.state.settings), netns=settings.netns), answer)
+
+
+def read_source(settings: Settings, sink: Sink) -> None:
+    asyncio.run(open_source(settings, only_looks=True).load(sink))
+
+
+def load(subject: Subject, tracker: Tracker, *, on_host: bool) -> Delta:
+    """Fill an empty tracker. A running proxy's answer has the host's facts, whatever `on_host` says."""
+    if subject.answer:
+        return tracker.load(subject.inputs())
+    read_source(subject.settings, tracker)
+    if on_host:
+        with netns.inside(subject.settings.netns):
+            tracker.set_host(read_host(tracker.route_ranges))
+    return tracker.collect()
+
+
+def log_problems(tracker: Tracker) -> None:
+    for problem in tracker.problems():
+        log.warning("Service %s: %s", problem.service, problem.message)
+
+
+def load_offline(subject: Subject, warn: bool = True) -> tuple[AnyBackend, Tracker]:
+    """It does not read the kernel. Without a running proxy's answer, the host is taken to have both families."""
+    backend = load_backend(subject.settings.mode, subject.settings)
+    tracker = tracker_for(subject.settings, backend)
+    load(subject, tracker, on_host=False)
+    if warn:
+        log_problems(tracker)
+    return backend, tracker
