@@ -1,17 +1,20 @@
 """Commands without flags ask the running proxy, and nobody without privilege can stand in for it or in its way."""
 
 import json
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from lab import first_release
 from lab.network import V4
 from lab.proxy import NFTABLES
-from support.commands import vipline
+from support.commands import VIPLINE, vipline
 from support.manifests import node, serving
 from support.waiting import eventually
+from vipline.control.admission import send_proof
 from vipline.kernel import instance
 
 WEB = serving("web", "10.96.0.1", [V4.a, V4.r], node_port=30080, externalTrafficPolicy="Local")
@@ -90,6 +93,54 @@ def test_a_process_without_privilege_can_neither_pose_nor_listen_nor_block(lab, 
     proxy.stop()
     proxy.start()
     assert lab.sh(f"{sys.executable} -", stdin=_EAVESDROPPER) == "0\n"
+
+
+_OWN_CONTAINER = "unshare", "--mount", "--pid", "--kill-child", "--mount-proc"
+
+
+def with_capabilities(*names):
+    return "setpriv", "--inh-caps=-all", "--bounding-set=" + ",".join(["-all", *(f"+{it}" for it in names)])
+
+
+@pytest.mark.modes(NFTABLES)
+def test_an_answer_needs_net_admin_or_the_proxys_own_container(lab, mode):
+    def is_answered(*prefix):
+        with lab.inside():
+            result = subprocess.run([*prefix, *VIPLINE, "status"], capture_output=True, text=True, check=False)
+        assert ("default/web" in result.stdout) != ("answers only in its own container" in result.stderr), result
+        return "default/web" in result.stdout
+
+    proxy = lab.proxy(mode)
+    proxy.program = [*_OWN_CONTAINER, *VIPLINE]
+    proxy.start().serve(*WEB)
+    pid = Path(f"/proc/{proxy.process.pid}/task/{proxy.process.pid}/children").read_text().strip()
+    # A container gets these by default.
+    ordinary = "net_raw", "dac_override"
+    assert not is_answered(*_OWN_CONTAINER, *with_capabilities(*ordinary))
+    assert is_answered(*_OWN_CONTAINER, *with_capabilities(*ordinary, "net_admin"))
+    assert is_answered("nsenter", f"--target={pid}", "--mount", "--pid", *with_capabilities(*ordinary))
+    assert is_answered()
+    assert "default/web" in proxy.ask("status").stdout
+
+
+@pytest.mark.modes(NFTABLES)
+def test_net_admin_in_another_namespace_or_a_wrong_proof_gets_no_answer(lab, mode):
+    def answer_to(send):
+        with lab.inside(), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(20)
+            connection.connect(instance.CONTROL.text)
+            send(connection)
+            return connection.recv(1)
+
+    proxy = lab.proxy(mode)
+    proxy.program = [*_OWN_CONTAINER, *VIPLINE]
+    proxy.start()
+    assert answer_to(lambda it: send_proof(it, lab.name())) == b"{"
+    assert answer_to(lambda it: send_proof(it, lab.name("pod-a"))) == b""
+    assert answer_to(lambda it: it.send(b"\n")) == b""
+    with open(__file__) as file:
+        assert answer_to(lambda it: socket.send_fds(it, [b"\n"], [file.fileno()])) == b""
+    assert answer_to(lambda it: send_proof(it, lab.name())) == b"{"
 
 
 @pytest.mark.modes(NFTABLES)

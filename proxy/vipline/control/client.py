@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, get_args
 import msgspec
 
 from vipline.backend import FlowGroup
+from vipline.control.admission import send_proof
 from vipline.control.state import Batch, ProxyState
 from vipline.errors import Unavailable, ViplineError
 from vipline.kernel import instance, netns
@@ -50,6 +51,8 @@ def _ask(channel: instance.Name, namespace: str, receive: Callable[[socket.socke
             try:
                 connection.connect(name)
                 if is_peer_trusted(connection):
+                    send_proof(connection, namespace)
+                    _await_admission(connection)
                     return receive(connection)
             except (TimeoutError, BlockingIOError):
                 raise Unavailable(f"the running proxy has not answered in {_SILENCE_SECONDS:g} s") from None
@@ -58,6 +61,13 @@ def _ask(channel: instance.Name, namespace: str, receive: Callable[[socket.socke
             "the vipline that runs here cannot be asked: it is an older release (or `run --once`, or `cleanup`)"
         )
     return None
+
+
+def _await_admission(connection: socket.socket) -> None:
+    with contextlib.suppress(ConnectionResetError):
+        if connection.recv(1, socket.MSG_PEEK):
+            return
+    raise CannotAsk("the vipline that runs here answers only in its own container, or to root with CAP_NET_ADMIN")
 
 
 def _receive_flows(connection: socket.socket) -> dict[FlowGroup, int]:
@@ -70,10 +80,8 @@ def _receive_flows(connection: socket.socket) -> dict[FlowGroup, int]:
 
 def _receive(connection: socket.socket) -> Answer:
     with connection.makefile("rb") as lines:
-        if not (first := lines.readline()):
-            raise CannotAsk("only root, or its own user, may ask the vipline that runs here")
         try:
-            state, objects = msgspec.json.decode(first, type=ProxyState), []
+            state, objects = msgspec.json.decode(lines.readline(), type=ProxyState), []
             while (line := lines.readline()) != b"\n":
                 batch = msgspec.json.decode(line, type=Batch)
                 if kind := _KINDS.get(batch.kind):

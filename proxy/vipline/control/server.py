@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -16,10 +15,10 @@ import msgspec
 from vipline import __version__
 from vipline.backend import AnyBackend
 from vipline.config.settings import Settings
+from vipline.control import admission
 from vipline.control.history import History
 from vipline.control.state import Host, ProxyState, SourceState, SyncState, pack_settings
 from vipline.kernel import instance
-from vipline.kernel.unix_sockets import peer_uid
 from vipline.kube.objects import Object
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
@@ -32,12 +31,14 @@ log = logging.getLogger(__name__)
 # Encoding this many takes about a millisecond, after which a sync can have its turn.
 _OBJECTS_PER_BATCH = 100
 _CLIENT_SECONDS = 120.0
+# Anybody can connect, and each connection costs a file descriptor until it is refused.
+_MOST_UNPROVEN_CLIENTS = 32
 _REPAIRS_KEPT = 20
 _RETRY_SECONDS = 1.0
 
 
 class ControlServer(Observer):
-    """It reads nothing from a client. Whoever may connect gets the whole state."""
+    """It takes no request. Whoever is admitted gets the whole state."""
 
     def __init__(self, settings: Settings, source: Source, tracker: Tracker, history: History) -> None:
         self._settings, self._source, self._tracker, self._history = settings, source, tracker, history
@@ -96,11 +97,22 @@ class FlowServer(Observer):
 
 
 async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socket.socket], Awaitable[None]]) -> None:
+    unproven = asyncio.Semaphore(_MOST_UNPROVEN_CLIENTS)
+
+    async def admits(client: socket.socket) -> bool:
+        if admission.shares_our_files(client):
+            return True
+        if unproven.locked():
+            return False
+        async with unproven:
+            return await admission.proves_net_admin(client)
+
     async def answer_in_time(client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
             client.setblocking(False)
             async with asyncio.timeout(_CLIENT_SECONDS):
-                await answer(client)
+                if await admits(client):
+                    await answer(client)
 
     loop = asyncio.get_running_loop()
     with instance.HeldName(channel, namespace) as name:
@@ -114,10 +126,8 @@ async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socke
                     log.debug("cannot accept a command's connection for now: %s", error.strerror)
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
-                if peer_uid(client) in (0, os.geteuid()):
-                    tasks.create_task(answer_in_time(client))
-                else:
-                    client.close()
+                tasks.create_task(answer_in_time(client))
+                await asyncio.sleep(0)  # Accepting never waits while there is a backlog.
 
 
 def _lines(state: ProxyState, objects: Sequence[tuple[type[Object], Iterable[Object]]]) -> Iterator[bytes]:

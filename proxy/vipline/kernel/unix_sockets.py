@@ -17,7 +17,7 @@ _UNIX_DIAG_NAME, _UNIX_DIAG_UID = 0, 7
 _UNIX_DIAG_REQ = struct.Struct("=B3xIII8x")  # family, states, inode, what to show
 _UNIX_DIAG_MSG = struct.Struct("=xB2xI8x")  # type, inode
 _EVERY_STATE = 0xFFFFFFFF
-_UCRED = struct.Struct("=iII")  # pid, uid, gid
+_UCRED = struct.Struct("=iII")
 _CAP_NET_ADMIN = 12
 
 
@@ -26,6 +26,13 @@ class Holder(NamedTuple):
     inode: int
     # It is None on a kernel without the unix_diag module, where the owner of a socket cannot be told.
     uid: int | None
+
+
+class Peer(NamedTuple):
+    # It is 0 for a process outside our PID namespace.
+    pid: int
+    uid: int
+    gid: int
 
 
 def trusted_holders(name: bytes, kind: socket.SocketKind) -> list[Holder]:
@@ -38,12 +45,12 @@ def trusted_holders(name: bytes, kind: socket.SocketKind) -> list[Holder]:
     return trusted
 
 
-def peer_uid(connection: socket.socket) -> int:
-    return int(_peer(connection)[1])
+def peer_of(connection: socket.socket) -> Peer:
+    return Peer(*_UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)))
 
 
 def is_peer_trusted(connection: socket.socket) -> bool:
-    pid, uid, _ = _peer(connection)
+    pid, uid, _ = peer_of(connection)
     return uid in (0, os.geteuid()) or _has_ambient_net_admin(pid)
 
 
@@ -54,10 +61,6 @@ def process_with_socket(inode: int) -> tuple[int, str] | None:
             with contextlib.suppress(OSError):
                 return pid, Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
     return None
-
-
-def _peer(connection: socket.socket) -> tuple[int, ...]:
-    return _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
 
 
 def _holders(kind: socket.SocketKind) -> Iterator[Holder]:
