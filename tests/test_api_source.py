@@ -53,12 +53,25 @@ def test_a_paged_list_and_then_one_watch_for_each_resource(api):
     assert api.seen("pods", "list") == []
 
 
-def test_another_proxys_services_are_asked_for_but_not_its_slices(api, following):
+def test_headless_services_and_their_slices_are_not_asked_for(api, following):
     for verb in "list", "watch":
-        assert api.seen("services", verb)[0]["labelSelector"] == "!service.kubernetes.io/headless"
-        assert api.seen("endpointslices", verb)[0]["labelSelector"] == (
-            "!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name"
-        )
+        assert api.seen("services", verb)[0]["fieldSelector"] == "spec.clusterIP!=None"
+        assert "labelSelector" not in api.seen("services", verb)[0]
+        assert api.seen("endpointslices", verb)[0]["labelSelector"] == "!service.kubernetes.io/headless"
+
+
+@pytest.mark.parametrize("verb", ["list", "watch"])
+def test_a_server_that_refuses_the_field_selector_is_asked_without_it(api, caplog, verb):
+    """A watch is the first to be refused where a balancer has servers of two releases behind it."""
+    refusal = status(400, {"message": '"spec.clusterIP" is not a known field selector'})
+    api.faults["services", verb].append(refusal)
+    with follow(api) as following:
+        await_watches(api)
+        api.put(C)
+        eventually(following.services, {"a", "b", "c"})
+    assert ["fieldSelector" in it for it in api.seen("services", verb)] == [True, False]
+    api.faults["services", "list"].append(refusal)
+    assert (load(source(api)), warnings_in(caplog)) == ({"a", "b", "c"}, [])
 
 
 @over_both_protocols
@@ -179,7 +192,7 @@ def test_a_version_that_is_too_old_gets_one_list_from_the_cache(api, following, 
     api.send_raw("services", error_event(410) if as_event else None)
     eventually(following.services, {"b", "c"})
     _, again = api.seen("services", "list")
-    del again["labelSelector"]
+    del again["fieldSelector"]
     assert again == {"resourceVersion": str(api.version), "resourceVersionMatch": "NotOlderThan"}
     assert warnings_in(caplog) == []
 

@@ -100,12 +100,21 @@ def test_source_ranges(ranges, expected):
         service("web", "None"),
         service("web", VIP, type="ExternalName"),
         service("web", VIP, labels={"service.kubernetes.io/service-proxy-name": ""}),
-        service("web", VIP, labels={"service.kubernetes.io/headless": None}),
     ],
 )
 def test_services_that_are_not_ours_are_passed_over_in_silence(ignored):
     tracker = tracked(ignored)
     assert (dict(tracker.ruleset.frontends), tracker.problems()) == ({}, [])
+
+
+def test_the_headless_label_hides_only_slices_and_the_proxys_name_only_services():
+    def labelled(label, address):
+        piece = endpoint_slice("web", [address], name=label)
+        piece["metadata"]["labels"][f"service.kubernetes.io/{label}"] = ""
+        return piece
+
+    web = service("web", VIP, labels={"service.kubernetes.io/headless": ""})
+    assert brief(frontend(tracked(web, labelled("headless", A), labelled("service-proxy-name", R)), VIP).pod) == R
 
 
 def test_an_ingress_that_proxies_gets_no_rules():

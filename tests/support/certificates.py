@@ -14,6 +14,22 @@ def make_certificate(folder, name, issuer=None):
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 
 
+def make_bare_certificate(folder, name, subject, issuer=None):
+    """As `make_certificate`, but with no key ids, and only one without an issuer is an authority."""
+    (folder / "empty.cnf").touch()
+    command = (
+        f"openssl req -x509 -config empty.cnf -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={subject}"
+    )
+    command += (
+        f" -keyout {name}.key -out {name}.crt -addext subjectKeyIdentifier=none -addext authorityKeyIdentifier=none"
+    )
+    if issuer:
+        command += f" -CA {issuer}.crt -CAkey {issuer}.key -addext subjectAltName={NAMES}"
+    else:
+        command += " -addext basicConstraints=critical,CA:true"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+
 def server_context(folder, name):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / f"{name}.crt", folder / f"{name}.key")

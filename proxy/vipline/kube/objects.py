@@ -49,9 +49,14 @@ class ProxyMetadata(Metadata, frozen=True):
     annotations: ProxyAnnotations | None = None
 
     @property
-    def is_for_us(self) -> bool:
-        """Either label hides an object from the default proxy, whatever its value."""
-        return self.labels is None or (self.labels.proxy_name is UNSET and self.labels.headless is UNSET)
+    def names_another_proxy(self) -> bool:
+        """Whatever its value, the label hides a Service. On a slice it means nothing."""
+        return self.labels is not None and self.labels.proxy_name is not UNSET
+
+    @property
+    def is_headless(self) -> bool:
+        """Whatever its value, the label hides a slice. On a Service it means nothing."""
+        return self.labels is not None and self.labels.headless is not UNSET
 
 
 class LabelledMetadata(Metadata, frozen=True):

@@ -22,7 +22,11 @@ class Exposure(Struct, frozen=True, gc=False):
 
 def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: list[str]) -> list[Exposure]:
     cluster_texts = spec.cluster_ips or ((spec.cluster_ip,) if spec.cluster_ip else ())
-    if not service.metadata.is_for_us or spec.type == "ExternalName" or "None" in (spec.cluster_ip, *cluster_texts):
+    if (
+        service.metadata.names_another_proxy
+        or spec.type == "ExternalName"
+        or "None" in (spec.cluster_ip, *cluster_texts)
+    ):
         return []
     if not cluster_texts:
         complaints.append("it has no clusterIP yet")

@@ -14,7 +14,7 @@ from vipline.tracker.pods import PodJoin
 
 def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
     """The Service that the label names, whether or not it exists."""
-    if piece and piece.metadata.labels and piece.metadata.labels.service_name and piece.metadata.is_for_us:
+    if piece and piece.metadata.labels and piece.metadata.labels.service_name and not piece.metadata.is_headless:
         return key[0], piece.metadata.labels.service_name
     return None
 

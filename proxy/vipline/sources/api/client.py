@@ -69,18 +69,34 @@ class Response:
 
 class Client:
     def __init__(self, access: Access) -> None:
+        self.health = Health()
+        self.request_counts: Counter[tuple[str, str]] = Counter()  # The keys are the status and the method.
+        self._configure(access)
+
+    def _configure(self, access: Access) -> None:
         cluster = access.cluster
-        self._server = parse_url(cluster.server or "", "the API server's address", ("https", "http"))
+        self.server = parse_url(cluster.server or "", "the API server's address", ("https", "http"))
         if cluster.tls_server_name and not is_host(cluster.tls_server_name):
             raise ConfigError(f"tls-server-name {cluster.tls_server_name!r} is not a host name")
-        proxy = choose_proxy(self._server, cluster.proxy_url)
-        self.host = self._server.authority
-        self.health = Health(f"{self._server} through the proxy {proxy}" if proxy else str(self._server))
-        self.credentials = Credentials(access, self._server, proxy)
-        self.request_counts: Counter[tuple[str, str]] = Counter()  # The keys are the status and the method.
+        proxy = choose_proxy(self.server, cluster.proxy_url)
+        self.host = self.server.authority
+        self.health.server = f"{self.server} through the proxy {proxy}" if proxy else str(self.server)
+        self.credentials = Credentials(access, self.server, proxy)
         self._compresses = not cluster.disable_compression
-        self._dialer = Dialer(self._server, cluster.tls_server_name, proxy, self.health.connection_is_alive)
+        self._dialer = Dialer(self.server, cluster.tls_server_name, proxy, self.health.connection_is_alive)
         self._pool = Pool(self._dialer)
+
+    async def switch_to(self, access: Access) -> None:
+        """Requests that are under way fail."""
+        pool, on_resolved = self._pool, self._dialer.on_resolved
+        self._configure(access)
+        self._dialer.on_resolved = on_resolved
+        await pool.close()
+
+    async def dial_again(self) -> None:
+        """Leave a server that is sick, for whichever its name or a balancer gives next. Requests under way fail."""
+        self._dialer.avoid_last_address()
+        await self._pool.close()
 
     @contextlib.asynccontextmanager
     async def session(self, on_resolved: Callable[[Set[str]], None]) -> AsyncIterator[None]:
@@ -139,7 +155,7 @@ class Client:
             headers["accept-encoding"] = "gzip"
         if body:
             headers |= {"content-type": "application/json", "content-length": str(len(body))}
-        target = self._server.path + path + (f"?{urlencode(query)}" if query else "")
+        target = self.server.path + path + (f"?{urlencode(query)}" if query else "")
         return Request(method, target, [*headers.items(), *proof.headers], body, read_timeout)
 
 

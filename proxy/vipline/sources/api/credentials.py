@@ -7,7 +7,8 @@ import fcntl
 import os
 import ssl
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -33,6 +34,9 @@ class Tls(NamedTuple):
     for_server: ssl.SSLContext | None
     for_proxy: ssl.SSLContext | None
     pems: _Pems
+    # Of authorities with one name, OpenSSL tries only the first, unless the certificate has an authority key id.
+    # Go tries them all. So each of them also has a context of its own, for when `for_server` fails.
+    for_namesakes: Sequence[ssl.SSLContext]
 
 
 class Proof(NamedTuple):
@@ -120,14 +124,21 @@ class Credentials:
         if self._proof and self._proof.tls.pems == pems:
             return self._proof.tls
         for_server = for_proxy = None
+        for_namesakes = []
         if self._is_server_https:
-            for_server = self._context(pems.authority, trusts_system=not pems.authority)
-            for_server.set_alpn_protocols(["http/1.1"] if os.environ.get("DISABLE_HTTP2") else ["h2", "http/1.1"])
-            if pems.certificate:
-                _load_client_certificate(for_server, pems.certificate, pems.key)
+            for_server = self._server_context(pems)
+            if pems.authority:
+                for_namesakes = [self._server_context(pems._replace(authority=it)) for it in _namesakes(for_server)]
         if self._is_proxy_https:
             for_proxy = self._context(pems.authority, trusts_system=True)
-        return Tls(for_server, for_proxy, pems)
+        return Tls(for_server, for_proxy, pems, for_namesakes)
+
+    def _server_context(self, pems: _Pems) -> ssl.SSLContext:
+        context = self._context(pems.authority, trusts_system=not pems.authority)
+        context.set_alpn_protocols(["http/1.1"] if os.environ.get("DISABLE_HTTP2") else ["h2", "http/1.1"])
+        if pems.certificate:
+            _load_client_certificate(context, pems.certificate, pems.key)
+        return context
 
     def _context(self, authority: bytes, trusts_system: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -143,6 +154,14 @@ class Credentials:
             except (ssl.SSLError, ValueError):
                 raise ValueError("the certificate-authority is not a certificate in PEM") from None
         return context
+
+
+def _namesakes(context: ssl.SSLContext) -> list[bytes]:
+    """The authorities that share their subject with another, in PEM."""
+    subjects = [it["subject"] for it in context.get_ca_certs()]
+    counts = Counter(subjects)
+    authorities = zip(subjects, context.get_ca_certs(binary_form=True), strict=True)
+    return [ssl.DER_cert_to_PEM_cert(der).encode() for subject, der in authorities if counts[subject] > 1]
 
 
 def _pem(name: str, data: str | None, path: str | None) -> bytes:

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from vipline.errors import SourceError
 
+_X509_V_ERR_DEPTH_ZERO_SELF_SIGNED_CERT = 18
+
 
 class _Cause(Struct):
     reason: str | None = None
@@ -62,6 +64,12 @@ FAILURES = (Refused, Malformed, OSError, SourceError)
 def describe(error: BaseException) -> str:
     if isinstance(error, Refused) and error.code == 401:
         return f"the credentials were refused ({error})"
+    if isinstance(error, ssl.SSLCertVerificationError) and error.verify_code == _X509_V_ERR_DEPTH_ZERO_SELF_SIGNED_CERT:
+        return (
+            "its certificate is not trusted: it is self-signed, or looks so because it has its authority's subject and "
+            "no authority key id. Reissue it with another subject, or make that very certificate the "
+            "certificate-authority"
+        )
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted: {error.verify_message}"
     if isinstance(error, ssl.SSLError):

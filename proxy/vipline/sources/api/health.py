@@ -13,16 +13,19 @@ log = logging.getLogger(__name__)
 class Health:
     """An outage fails every resource, and again at each retry, but each cause is logged only once."""
 
-    def __init__(self, server: str) -> None:
+    def __init__(self) -> None:
         self.last_contact: float | None = None
-        self._server = server
+        self.server = ""
         self._failures: dict[str, str] = {}
         self._logged: set[Hashable] = set()
 
     @property
     def status(self) -> SourceStatus:
         failure = next(reversed(self._failures.values()), None)
-        return SourceStatus(f"the API server {self._server}", self.last_contact, failure)
+        return SourceStatus(f"the API server {self.server}", self.last_contact, failure)
+
+    def is_failing(self, resource: str) -> bool:
+        return resource in self._failures
 
     def heard(self) -> None:
         self.last_contact = time.time()
@@ -33,7 +36,7 @@ class Health:
             self.heard()
 
     def explain(self, resource: str, error: Exception) -> str:
-        return f"cannot read {resource} from {self._server}: {describe(error)}"
+        return f"cannot read {resource} from {self.server}: {describe(error)}"
 
     def failed(self, resource: str, error: Exception, *, is_routine: bool = False) -> None:
         """A routine failure, such as a cut connection, is not worth a warning unless the retry fails too."""
@@ -50,7 +53,7 @@ class Health:
         self._failures.pop(resource, None)
         if self._logged and not self._failures:
             self._logged.clear()
-            log.info("following %s again", self._server)
+            log.info("following %s again", self.server)
 
 
 def _cause(error: Exception) -> Hashable:

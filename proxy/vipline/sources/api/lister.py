@@ -23,6 +23,8 @@ class Resource(NamedTuple):
     selectors: Mapping[str, str]
     # This says what to do if the first list is forbidden or unknown: try again, go on without it, or give up.
     when_refused: Literal["retry", "skip", "fail"] = "retry"
+    # These only save traffic, and are left out for a server that does not know them.
+    optional_selectors: Mapping[str, str] = {}
 
     @property
     def name(self) -> str:
@@ -52,10 +54,23 @@ class _Progress:
 class Lister:
     def __init__(self, client: Client, resource: Resource, sink: Sink) -> None:
         self.last_size = 0  # This counts bytes of JSON.
+        self.selectors = {**resource.selectors, **resource.optional_selectors}
         self._client, self._resource, self._sink = client, resource, sink
         self._decoder = ObjectDecoder(resource.kind)
         self._progress = _Progress()
         self._is_first = self._asks_for_pages = True
+
+    def start_afresh(self) -> None:
+        self._progress = _Progress()
+
+    def drops_selector_after(self, error: Exception) -> bool:
+        """Whether the server may have refused an optional selector. If so, later requests go without."""
+        if not isinstance(error, Refused) or error.code != 400 or self.selectors == self._resource.selectors:
+            return False
+        log.info("asking for all %s, since the server takes no selector for them: %s", self._resource.name, error)
+        self.selectors = dict(self._resource.selectors)
+        self.start_afresh()
+        return True
 
     async def list(self, version: str) -> str:
         """Returns the version of the list, which is not older than `version`.
@@ -91,7 +106,7 @@ class Lister:
 
     async def newest_version(self, version: str) -> str:
         """Ask for a single object, to learn the server's version. It refuses if it has not reached `version`."""
-        page, query = PageReader(self._decoder), {**self._resource.selectors, **_not_older_than(version), "limit": 1}
+        page, query = PageReader(self._decoder), {**self.selectors, **_not_older_than(version), "limit": 1}
         async with self._client.request("GET", self._resource.path, query) as response:
             while data := await response.read():
                 page.feed(data)
@@ -107,7 +122,7 @@ class Lister:
 
     async def _read_page(self, query: Query) -> str:
         page, size = PageReader(self._decoder), 0
-        async with self._client.request("GET", self._resource.path, {**self._resource.selectors, **query}) as response:
+        async with self._client.request("GET", self._resource.path, {**self.selectors, **query}) as response:
             while data := await response.read():
                 size += len(data)
                 self._take(page.feed(data))

@@ -23,6 +23,9 @@ BOOKMARK_SECONDS = 70.0
 # A watch can be refused by its first event, so it counts as working only after a moment, and as healthy later still.
 _WORKING_SECONDS, _HEALTHY_SECONDS = 0.5, 10.0
 _ABSENT_SECONDS = 60.0
+# The counts of 5xx answers at which we dial again. If that does not help, the fault is every server's, and a new
+# connection only interrupts the other watches, so it is done less often.
+_FIRST_REDIALS, _ERRORS_PER_REDIAL = (3, 5, 8, 12), 24
 _LONGEST_RETRY_AFTER = 600.0
 # A command that lists once waits this long in all for a server that says it is busy.
 _LIST_ONCE_SECONDS = 30.0
@@ -43,6 +46,7 @@ class Reflector:
         # This is when to ask whether the server knows our version. It is None unless all is quiet since a failure.
         self._check_at: float | None = None
         self._garbled_version: str | None = None
+        self._server_errors = 0
 
     async def list_once(self) -> None:
         deadline = time.monotonic() + _LIST_ONCE_SECONDS
@@ -53,6 +57,8 @@ class Reflector:
             except FAILURES as error:
                 if self._skip_if_optional(error):
                     return
+                if self._lister.drops_selector_after(error):
+                    continue
                 is_busy = isinstance(error, Refused) and (error.code == 429 or error.retry_after)
                 delay = self._backoff_after(error)
                 if not is_busy or time.monotonic() + delay > deadline:
@@ -70,8 +76,16 @@ class Reflector:
                 # A watch ends at its timeout. One that ends at once must not be repeated at once.
                 delay = 0 if time.monotonic() - started > 1 else self._failure_backoff.next()
             except FAILURES as error:
-                delay = self._after_failure(error)
+                if self._is_server_sick(error):
+                    await self._client.dial_again()
+                delay = 0 if self._lister.drops_selector_after(error) else self._after_failure(error)
             await asyncio.sleep(delay)
+
+    def forget_version(self) -> None:
+        """Another address may be another cluster's, where our version means nothing. Call it between two `follow`s."""
+        self._version, self._check_at = "", None
+        self._lister.start_afresh()
+        self._schedule_list()
 
     async def _prepare_watch(self) -> None:
         now = time.monotonic()
@@ -106,7 +120,7 @@ class Reflector:
             raise
 
     async def _watch(self) -> None:
-        query: dict[str, str | int] = {**self._resource.selectors, "watch": "true", "allowWatchBookmarks": "true"}
+        query: dict[str, str | int] = {**self._lister.selectors, "watch": "true", "allowWatchBookmarks": "true"}
         query["resourceVersion"] = self._version
         if self._check_at is not None:
             query["timeoutSeconds"] = max(1, math.ceil(self._check_at - time.monotonic()))
@@ -139,6 +153,15 @@ class Reflector:
             else:
                 self._sink.put(obj)
         self._version, self._check_at = version or self._version, None
+
+    def _is_server_sick(self, error: Exception) -> bool:
+        """Counts the 5xx answers since the resource was last read, and says when to try another connection."""
+        if not self._health.is_failing(self._resource.name):
+            self._server_errors = 0
+        if not isinstance(error, Refused) or error.code < 500 or error.is_too_new:
+            return False
+        self._server_errors += 1
+        return self._server_errors in _FIRST_REDIALS or self._server_errors % _ERRORS_PER_REDIAL == 0
 
     def _after_failure(self, error: Exception) -> float:
         """Returns the delay. Only the server's word on our version calls for a list: other failures do not."""

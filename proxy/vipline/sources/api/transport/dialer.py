@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import Callable, Set
 
 from aiohappyeyeballs import AddrInfoType, start_connection
@@ -20,6 +21,8 @@ _RESOLVE_SECONDS = 20.0
 CONNECT_SECONDS = 7.0
 HANDSHAKE_SECONDS = 7.0
 _NEXT_ADDRESS_SECONDS = 0.25
+# X509_V_ERR_CERT_SIGNATURE_FAILURE and X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT_LOCALLY
+_WRONG_AUTHORITY = 7, 20
 
 
 class Dialer:
@@ -29,12 +32,33 @@ class Dialer:
         self._server, self._proxy, self._on_alive = server, proxy, on_alive
         self._server_name = (server_name or server.host).rstrip(".")
         self._last_good: object = None
+        # The addresses of sick servers are tried last, and the latest of them last of all.
+        self._avoided: dict[object, float] = {}
+        self._good_context: ssl.SSLContext | None = None
+
+    def avoid_last_address(self) -> None:
+        self._avoided[self._last_good], self._last_good = time.monotonic(), None
 
     async def dial(self, tls: Tls) -> Connection:
         """Raises OSError, once every address has failed."""
+        contexts = tls.for_server, *tls.for_namesakes
+        errors = []
+        for context in sorted(contexts, key=lambda it: it is not self._good_context):
+            try:
+                connection = await self._dial(tls._replace(for_server=context))
+            except ssl.SSLCertVerificationError as error:
+                errors.append(error)
+            else:
+                self._good_context = context
+                return connection
+        # The authority that did sign the certificate tells best what is wrong with it.
+        raise min(errors, key=lambda it: it.verify_code in _WRONG_AUTHORITY)
+
+    async def _dial(self, tls: Tls) -> Connection:
         addresses = await _resolve(self._proxy or self._server)
         self.on_resolved({parsed for *_, address in addresses if (parsed := parse_address(str(address[0])))})
-        addresses.sort(key=lambda info: info[4] != self._last_good)
+        self._avoided = {info[4]: self._avoided.get(info[4], 0.0) for info in addresses}
+        addresses.sort(key=lambda info: (info[4] != self._last_good, self._avoided[info[4]]))
         while True:
             async with asyncio.timeout(CONNECT_SECONDS):
                 sock, chosen = await _connect(addresses)
