@@ -28,6 +28,8 @@ def test_primary_follows_the_node_object(proxy):
         proxy.serve(node(addresses=[primary]), *WEB)
         assert proxy.lab.reached(primary, 30080) == {V4.r}
         assert proxy.lab.reached(other, 30080) == {REFUSED}
+    proxy.serve(node(addresses=()), *WEB)
+    assert proxy.lab.reached(primary, 30080) == proxy.lab.reached(other, 30080) == {REFUSED}
 
 
 @pytest.mark.flags("--nodeport-addresses=primary,localhost,fd00:60::/64")

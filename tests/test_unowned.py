@@ -74,5 +74,8 @@ def test_primary_node_ports_without_a_node(fields, ranges, consequence):
     tracker = tracked(node("node-2"), abilities=Abilities(node_ports_default_to_primary=True), **fields)
     assert [rules.node_port_ranges for rules in tracker.ruleset.families.values()] == [ranges, ranges]
     assert f"there is no Node named 'node-1', so node ports {consequence}" in tracker.node_warning
+    feed(tracker, node(addresses=()))
+    assert [rules.node_port_ranges for rules in tracker.ruleset.families.values()] == [ranges, ranges]
+    assert f"has no InternalIP or ExternalIP yet, so node ports {consequence}" in tracker.node_warning
     feed(tracker, node())
     assert tracker.node_warning is None

@@ -79,13 +79,15 @@ def family_rules(
 
 
 def missing_node_warning(settings: Settings, abilities: Abilities, node: Node | None) -> str | None:
-    """It says what becomes of `primary` node ports while there is no Node to take the addresses from."""
-    if not _uses_primary(settings, abilities) or node is not None or _node_addresses(settings, None):
+    """It says what becomes of `primary` node ports while there is no address to open them on."""
+    if not _uses_primary(settings, abilities) or _node_addresses(settings, node):
         return None
     if _node_port_ranges(settings, abilities, None, 4) is None:
         consequence = "answer on every address"
     else:
         consequence = "stay closed on its addresses" if settings.node_ports_also_on_primary else "stay closed"
+    if node is not None:
+        return f"Node {settings.node_name!r} has no InternalIP or ExternalIP yet, so node ports {consequence}"
     remedy = "check --hostname-override, or set --nodeport-addresses"
     return f"there is no Node named {settings.node_name!r}, so node ports {consequence}: {remedy}"
 
@@ -147,9 +149,9 @@ def _node_port_ranges(
     wanted = _given_ranges(settings)
     if _uses_primary(settings, abilities):
         addresses = _node_addresses(settings, node).values()
-        is_node_missing = node is None and not addresses and (settings.node_port_addresses or not settings.files)
-        if is_node_missing and not merge_networks(wanted, family):
-            return ()  # With a mistyped name they would otherwise open on every address, the public ones too.
+        awaits_address = not addresses and (settings.node_port_addresses or not settings.files)
+        if awaits_address and not merge_networks(wanted, family):
+            return ()  # They would otherwise open on every address, the public ones too.
         wanted += tuple(ip_network(address) for address in addresses if not ip_address(address).is_loopback)
     ranges = merge_networks(wanted, family)
     return ranges if ranges and ranges[0].prefixlen else None
