@@ -15,6 +15,10 @@ from support.manifests import annotated, endpoint_slice, service, serving
 from support.waiting import SLOWDOWN, eventually
 from vipline.backend import load_backend
 from vipline.config.settings import Settings
+from vipline.model import Forward, FrontendKey, Scheduler
+from vipline_backends.ipvs.schedulers import server_options, stood_in_for
+from vipline_backends.ipvs.servers import Step
+from vipline_backends.ipvs.wire import Ipvs
 from vipline_backends.kit import routes
 
 pytestmark = pytest.mark.modes(IPVS)
@@ -245,3 +249,11 @@ def test_the_mode_works_or_else_refuses_in_one_line(lab, mode):
     assert (result.returncode, result.stderr, lab.kernel_state() == before) == (
         (0, "", False) if has_ipvs else (1, refusal, True)
     )
+
+
+def test_the_kernel_keeps_the_flag_that_tells_commands_of_a_missing_scheduler(lab, mode):
+    server, options = FrontendKey("10.96.0.1", "tcp", 80), server_options(None, "rr", ())
+    hashed = server_options(Forward((), scheduler=Scheduler.SOURCE_HASH), "rr", {"mh"})
+    with lab.inside(), contextlib.closing(Ipvs()) as ipvs:
+        assert not ipvs.write([Step("A", server, None, options), Step("E", server, None, hashed)])
+        assert stood_in_for(ipvs.virtual_servers().values()) == {"mh"}

@@ -70,7 +70,7 @@ async def cycle(settings, times):
     rng, counts = random.Random(1), []
     for number in range(times + 1):
         running = asyncio.create_task(
-            wiring.run(settings, [lambda parts: Monitor(settings, parts.source, parts.tracker, None)])
+            wiring.run(settings, [lambda parts: Monitor(settings, parts.source, parts.tracker, None).observers])
         )
         await asyncio.sleep(rng.choice([0, 0.002, 0.01, 0.03, 0.1]) * rng.random() if number else 1.5)
         running.cancel()

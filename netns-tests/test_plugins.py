@@ -1,5 +1,6 @@
 """Backends from other packages."""
 
+import json
 import os
 import subprocess
 import sys
@@ -98,3 +99,18 @@ def test_a_backend_takes_settings_of_its_own(lab, tmp_path, options, expected):
     proxy.environment |= install(tmp_path, WITH_OPTIONS)
     proxy.write(*WEB)
     assert expected in proxy.command("render").stderr
+
+
+@pytest.mark.parametrize("footprint", ["TinyBackend.footprint", "None"])
+def test_doctor_never_offers_to_delete_a_backends_own_rule(lab, tmp_path, footprint):
+    source = f"""
+from vipline_tiny import TinyBackend
+class It(TinyBackend):
+    footprint = {footprint}
+"""
+    proxy = lab.proxy(Mode("extra"))
+    proxy.environment |= install(tmp_path, source)
+    proxy.start().serve(*WEB)
+    diagnosis = json.loads(proxy.ask("doctor", "-o", "json").stdout)
+    assert diagnosis["findings"] == []
+    assert any("does not say what it owns" in it["text"] for it in diagnosis["notes"]) == (footprint == "None")

@@ -7,6 +7,8 @@ from support.tracking import feed, settings
 from vipline.backend import load_backend
 from vipline.daemon.wiring import tracker_for
 from vipline_backends.ipvs import planner
+from vipline_backends.ipvs.state import HeldIpvs
+from vipline_backends.kit.nft.tables import HeldTables
 
 A, B = "10.244.2.1", "10.244.2.2"
 
@@ -71,3 +73,12 @@ def test_the_drain_timeout_removes_a_server_that_left_but_not_one_of_weight_0(mo
     assert node.steps() == []
     now += 2
     assert node.steps() == ([] if is_annotated else [f"-d -r {A}:8080"])
+
+
+def test_a_command_plans_as_a_proxy_that_found_a_scheduler_missing():
+    proxy, command = Node(), Node()
+    proxy.backend._planner.missing_schedulers = {"mh"}
+    objects = annotated(service("web", "10.96.0.1"), scheduler="source-hash"), endpoint_slice("web", [A, B])
+    assert proxy.steps(*objects)[0] == "-A -s rr -b flag-3"
+    held = HeldIpvs(HeldTables({4: None, 6: None}), set(), proxy.backend._planner.believed, {})
+    assert command.backend.plan(proxy.tracker.ruleset, held).steps == []

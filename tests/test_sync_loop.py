@@ -154,3 +154,14 @@ async def test_a_look_for_drift_does_not_start_the_minimum_sync_period():
         await it.clock.advance(1.6)
         await it.put(*web(S))
         assert brief(it.backend.kernel[WEB].pod) == S
+
+
+@on_a_loop
+async def test_a_failure_to_observe_traffic_is_a_warning_once_a_minute(caplog):
+    def observe_traffic():
+        raise OSError(errno.ENOBUFS, "no room")
+
+    async with running(*web(R)) as it:
+        it.backend.observe_traffic = observe_traffic
+        await it.clock.advance(90)
+    assert [record.levelname for record in caplog.records if "no room" in record.message] == ["WARNING"] * 2

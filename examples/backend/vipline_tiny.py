@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from vipline.backend import Backend, Line, Plan, Snapshot, WriteFailed
+from vipline.backend import Backend, Footprint, Line, Plan, Snapshot, WriteFailed
 from vipline.model import Change, Forward, Frontend, FrontendKey, Kind, Ruleset
 
 TABLE = "table ip tiny"
@@ -37,6 +37,7 @@ class Rewrite(Plan):
 
 class TinyBackend(Backend[Rules, Rewrite]):
     limits = ("only Pods' traffic is served, and only by a Service's first endpoint",)
+    footprint = Footprint(nftables_tables=["tiny"])
 
     def unsupported(self, frontend: Frontend) -> str | None:
         is_simple = frontend.kind is Kind.CLUSTER_IP and frontend.key.family == 4

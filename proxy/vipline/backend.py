@@ -84,6 +84,19 @@ class TrafficPath(NamedTuple):
     relays: Mapping[Family, tuple[Endpoint, Endpoint]] = {}
 
 
+class Footprint(NamedTuple):
+    """What is a backend's own, so that `vipline doctor` never blames it on another program."""
+
+    # Whole tables, in any family.
+    nftables_tables: Collection[str] = ()
+    # How the names of its chains start, in the tables that iptables shares among programs.
+    chain_prefixes: Collection[str] = ()
+    # Those of its chains that accept traffic on behalf of Services, past a policy of drop.
+    accepting_chains: Collection[str] = ()
+    # The protocol numbers of its routing rules.
+    routing_protocols: Collection[int] = ()
+
+
 class FlowGroup(NamedTuple):
     """Flows that `vipline connections` counts together. The destination is the client's, so never 0.0.0.0."""
 
@@ -138,7 +151,7 @@ PlanT = TypeVar("PlanT", bound=Plan)
 
 
 class Backend(ABC, Generic[SnapshotT, PlanT]):
-    """Translates frontends into kernel state.
+    """Translates frontends into kernel state. Five methods are required, and each group after them is optional.
 
     Methods may block. One thread makes every call to an instance, and that thread is in the network namespace to be
     programmed. The exceptions are `unsupported`, `traffic_path` and `count_flows`. A removal or a `diff` beside a
@@ -153,57 +166,14 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     kernel. `check`, `read`, `drifted` and `removable` only look. docs/writing-a-backend.md has the life cycle.
     """
 
-    # What this backend cannot do, one sentence each. Logged at start.
-    limits: ClassVar[Sequence[str]] = ()
-    # kube-proxy's default for node port addresses differs by mode: the node's own IPs, or every address.
-    node_ports_default_to_primary: ClassVar[bool] = False
-    offers_loopback_node_ports: ClassVar[bool] = False
-    # As in kube-proxy, iptables and IPVS modes let connections to the unused addresses of a ServiceCIDR pass.
-    drops_unused_service_addresses: ClassVar[bool] = True
-    # The core gives a backend no more than it declares here, and tells the Service's owner what it left out.
-    supports_weights: ClassVar[bool] = False
-    schedulers: ClassVar[Collection[Scheduler]] = ()
-    # It is true if `observe_traffic` reports the endpoints of monitored pools that do not answer.
-    notices_unanswered: ClassVar[bool] = False
-    # False if traffic flows only while the process runs.
-    outlives_process: ClassVar[bool] = True
-    # For such a backend: the mode whose rules the core writes just before `stop`, to serve until the next start.
-    hands_over_to: ClassVar[str | None] = None
-    # The backend's own settings, each named MODE.NAME, with a default of the type that a given value must have.
-    option_defaults: ClassVar[Mapping[str, str | int | float | bool]] = {}
-    # It is set before a removal, to the mode that goes on serving the node, or to "kube-proxy". Then whatever other
-    # programs expect of a proxy must stay. It is empty if no proxy stays.
-    successor: str = ""
-
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
-    def backend_option(self, name: str) -> Any:
-        """The value that `--backend-option` gave to one of `option_defaults`, or else its default."""
-        return _option_value(self.option_defaults, name, dict(self.settings.backend_options).get(name))
-
-    def unsupported(self, frontend: Frontend) -> str | None:
-        """Why this frontend cannot be served. The core reports it, and has it rejected instead.
-
-        This one method is called on the event loop, perhaps while another runs, because a trip to the backend's
-        thread would slow every change. So its answer must depend on the frontend and the settings alone.
-        """
-        return None
-
-    def check(self) -> None:
-        """Raise `Unavailable` if this host cannot run the backend."""
-
-    def tune(self) -> None:
-        """Set sysctls. Called once, after `check`, and never by a command that only looks."""
-
-    def start(self) -> None:
-        """Start what runs beside the rules. Called once, after `tune`, and only if writes will follow."""
-
-    def stop(self) -> None:
-        """Close all that was opened, with or without `start`. Rules that work without us stay in place."""
+    # ---- Required
 
     @abstractmethod
-    def read(self) -> SnapshotT: ...
+    def read(self) -> SnapshotT:
+        """What the kernel holds of this backend's."""
 
     @abstractmethod
     def plan(self, wanted: Ruleset, held: SnapshotT | None) -> PlanT:
@@ -221,6 +191,62 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     def apply(self, plan: PlanT) -> None:
         """Execute the plan, or raise `WriteFailed`. Being killed midway must break no working frontend."""
 
+    @abstractmethod
+    def cleanup(self) -> None:
+        """Remove all that this backend ever writes. Quick and silent if the host has none, or lacks it."""
+
+    # ---- What it can do. The core gives it no more than this, and tells the Service's owner what it left out.
+
+    # What it cannot do, one sentence each. Logged at start.
+    limits: ClassVar[Sequence[str]] = ()
+    supports_weights: ClassVar[bool] = False
+    schedulers: ClassVar[Collection[Scheduler]] = ()
+    # Whether `observe_traffic` reports the endpoints of monitored pools that do not answer.
+    notices_unanswered: ClassVar[bool] = False
+    offers_loopback_node_ports: ClassVar[bool] = False
+    # kube-proxy's default for node port addresses differs by mode: the node's own IPs, or every address.
+    node_ports_default_to_primary: ClassVar[bool] = False
+    # As in kube-proxy, iptables and IPVS modes let connections to the unused addresses of a ServiceCIDR pass.
+    drops_unused_service_addresses: ClassVar[bool] = True
+
+    def unsupported(self, frontend: Frontend) -> str | None:
+        """Why this frontend cannot be served. The core reports it, and has it rejected instead.
+
+        The event loop calls this, perhaps while another method runs, because a trip to the backend's thread would
+        slow every change. So its answer must depend on the frontend and the settings alone.
+        """
+        return None
+
+    # ---- Settings of its own
+
+    # Each is named MODE.NAME, and has a default of the type that a given value must have.
+    option_defaults: ClassVar[Mapping[str, str | int | float | bool]] = {}
+
+    def backend_option(self, name: str) -> Any:
+        """The value that `--backend-option` gave to one of `option_defaults`, or else its default."""
+        return _option_value(self.option_defaults, name, dict(self.settings.backend_options).get(name))
+
+    # ---- Starting and stopping
+
+    # False if traffic flows only while the process runs.
+    outlives_process: ClassVar[bool] = True
+    # For such a backend: the mode whose rules the core writes just before `stop`, to serve until the next start.
+    hands_over_to: ClassVar[str | None] = None
+
+    def check(self) -> None:
+        """Raise `Unavailable` if this host cannot run the backend."""
+
+    def tune(self) -> None:
+        """Set sysctls. Called once, after `check`, and never by a command that only looks."""
+
+    def start(self) -> None:
+        """Start what runs beside the rules. Called once, after `tune`, and only if writes will follow."""
+
+    def stop(self) -> None:
+        """Close all that was opened, with or without `start`. Rules that work without us stay in place."""
+
+    # ---- Watching the kernel and the traffic
+
     def drifted(self) -> bool:
         """Whether somebody else may have changed our state since `read`. Called about twice a second."""
         return False
@@ -233,8 +259,22 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         """Called once, after `start`, if `settings.service_metrics` is set. None says that it cannot count."""
         return None
 
+    def flow_targets(self, frontend: Frontend) -> Collection[Endpoint]:
+        """Where conntrack may have a UDP flow to this frontend going. Other flows to it are ended."""
+        return frontend.serving
+
+    # ---- For `render`, `doctor` and `connections`
+
+    # None leaves `doctor` unable to tell this backend's rules from those of other programs.
+    footprint: ClassVar[Footprint | None] = None
+
+    def render(self, wanted: Ruleset) -> Sequence[Document]:
+        """The whole ruleset, the same for the same frontends in any order."""
+        text = "".join(f"{line.text}\n" for line in self.plan(wanted, None).lines())
+        return [Document("rules", "", text)]
+
     def traffic_path(self) -> TrafficPath:
-        """It depends on the settings alone."""
+        """Any thread may call this, so the answer must depend on the settings alone."""
         return TrafficPath(masquerade_mark=1 << self.settings.masquerade_bit)
 
     def count_flows(self) -> Mapping[FlowGroup, int]:
@@ -244,18 +284,13 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         """
         return {}
 
-    def flow_targets(self, frontend: Frontend) -> Collection[Endpoint]:
-        """Where conntrack may have a UDP flow to this frontend going. Other flows to it are ended."""
-        return frontend.serving
+    # ---- Removing what others left
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
-        """The whole ruleset, the same for the same frontends in any order."""
-        text = "".join(f"{line.text}\n" for line in self.plan(wanted, None).lines())
-        return [Document("rules", "", text)]
-
-    @abstractmethod
-    def cleanup(self) -> None:
-        """Remove all that this backend ever writes. Quick and silent if the host has none, or lacks it."""
+    # Set before a removal: the mode that goes on serving the node, "kube-proxy", or empty if no proxy stays.
+    # With a successor, whatever other programs expect of a proxy must stay.
+    successor: str = ""
+    # The backends that come with vipline remove in turn, the lowest first. Plug-ins follow, all at once.
+    removal_turn: ClassVar[int] = 0
 
     def remove_leftovers(self) -> None:
         """Remove what this backend wrote under other settings, where `read` does not look."""
@@ -281,6 +316,11 @@ def _installed(*search_path: str) -> "EntryPoints":
 
 def backend_names() -> list[str]:
     return sorted(_installed(*sys.path).names)
+
+
+def bundled_backend_names() -> list[str]:
+    """Those that come with vipline."""
+    return sorted(it.name for it in _installed(*sys.path) if it.dist and it.dist.name == "vipline")
 
 
 def load_backend(name: str, settings: Settings) -> AnyBackend:

@@ -145,4 +145,4 @@ async def running(*objects, **fields):
 
 
 def on_a_loop(test):
-    return functools.wraps(test)(lambda: asyncio.run(test()))
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Backend, Document, Observations, Removal, Snapshot, WriteFailed
+from vipline.backend import Backend, Document, Footprint, Observations, Removal, Snapshot, WriteFailed
 from vipline.config.settings import Settings
 from vipline.kernel.host import read_families
 from vipline.kernel.sysctl import read_sysctl
@@ -19,7 +19,7 @@ from vipline_backends.iptables.loopback import RouteLocalnet
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, IptablesPlan
 from vipline_backends.iptables.planner import Planner
 from vipline_backends.iptables.removal import KUBE_PROXY, VIPLINE, Remover
-from vipline_backends.iptables.syntax import frontend_of, is_managed
+from vipline_backends.iptables.syntax import PREFIX, frontend_of, is_managed
 from vipline_backends.iptables.tables import Held, RulesRefused, Tables
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 from vipline_backends.iptables.unanswered import Unanswered
@@ -54,6 +54,8 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN
     notices_unanswered = True
+    footprint = Footprint(chain_prefixes=[PREFIX], accepting_chains=[f"{PREFIX}INPUT", f"{PREFIX}FORWARD"])
+    removal_turn = 1  # Slow for a large cluster, so the modes that delete one table go first.
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

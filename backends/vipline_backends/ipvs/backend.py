@@ -12,6 +12,7 @@ from vipline.backend import (
     Backend,
     ConnectionCounters,
     Document,
+    Footprint,
     Observations,
     Removal,
     TrafficPath,
@@ -26,12 +27,13 @@ from vipline_backends.ipvs.drift import DriftScanner
 from vipline_backends.ipvs.kube_proxy import kube_proxy_leftovers, remove_kube_proxy
 from vipline_backends.ipvs.layout import IpvsLayout
 from vipline_backends.ipvs.planner import Planner
-from vipline_backends.ipvs.schedulers import BY_ANNOTATION
+from vipline_backends.ipvs.schedulers import BY_ANNOTATION, stood_in_for
 from vipline_backends.ipvs.servers import OURS, Mark, Options, ServerId, Step, counted
 from vipline_backends.ipvs.state import HeldIpvs, IpvsPlan
 from vipline_backends.ipvs.wire import Ipvs, listed_servers
 from vipline_backends.kit.nft.tables import Tables
 from vipline_backends.kit.routes import (
+    PROTOCOL,
     MarkRule,
     Route,
     Steering,
@@ -56,6 +58,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     supports_weights = True
     schedulers = tuple(BY_ANNOTATION)
     notices_unanswered = True
+    footprint = Footprint(nftables_tables=[IpvsLayout.table_name], routing_protocols=[PROTOCOL])
+    removal_turn = 2  # kube-proxy's ipsets can be destroyed only once its iptables rules are gone.
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -65,6 +69,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         self._steering: set[Steering] = set()
         self._addresses: dict[int, list[str]] = {}
         self._addresses_for: object = None
+        # Only `tune` can find them out, since that takes a write.
+        self._missing_schedulers: set[str] | None = None
 
     @cached_property
     def _ipvs(self) -> Ipvs:
@@ -107,7 +113,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
             raise Unavailable(f"this kernel has no IPVS scheduler {default!r}: try rr, wrr, lc, sh or mh")
         for name in sorted(missing):
             log.warning("this kernel has no ip_vs_%s, so %s serves the annotations that need it", name, default)
-        self._planner.missing_schedulers = missing
+        self._missing_schedulers = missing
 
     def stop(self) -> None:
         self._tables.close()
@@ -152,6 +158,11 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
                 has_node_ports = server.address in addresses.get(server.family, ())
                 if match_frontend(wanted.frontends, server, has_node_ports=has_node_ports):
                     servers[server] = foreign
+        self._planner.missing_schedulers = (
+            stood_in_for(it.options for it in servers.values())
+            if self._missing_schedulers is None
+            else self._missing_schedulers
+        )
         steps = self._planner.plan(wanted, addresses, servers, owners)
         return IpvsPlan(tables, self._plan_steering(wanted, held.steering if held else set()), steps)
 

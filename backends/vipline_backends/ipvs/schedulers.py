@@ -1,6 +1,6 @@
 """Which of the kernel's schedulers serves a pool, and with which flags and weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from vipline.model import Endpoint, Forward, Scheduler
 from vipline_backends.ipvs.servers import (
@@ -22,6 +22,9 @@ BY_ANNOTATION = {
 _FOLLOW_WEIGHTS = "wrr", "wlc", "mh", "sed", "nq", "twos"
 # These stand in where the default would not follow a pool's weights. sh has only 256 buckets to share out.
 _WITH_WEIGHTS = {"lc": "wlc", "sh": "mh"}
+# Flags that the kernel keeps and never reads. One marks a server that has the default in place of a missing scheduler,
+# so that a command which only looks can plan as the running proxy did.
+_STANDS_IN_FOR = {"wrr": 1 << 28, "mh": 1 << 29, "wlc": 1 << 30}
 
 
 def server_options(pool: Forward | None, default: str, missing: Collection[str]) -> Options:
@@ -31,13 +34,19 @@ def server_options(pool: Forward | None, default: str, missing: Collection[str])
         name, hashes_port = BY_ANNOTATION[pool.scheduler], pool.scheduler is Scheduler.FLOW_HASH
     elif pool and pool.weights and default not in _FOLLOW_WEIGHTS:
         name = _WITH_WEIGHTS.get(default, "wrr")
-    if name in missing:
-        name = default
     flags, seconds = OURS, pool.affinity.seconds if pool and pool.affinity else 0
+    if name in missing:
+        name, flags = default, flags | _STANDS_IN_FOR[name]
     if name in ("sh", "mh"):
         # Without the fallback, a client that hashes to a server of weight 0 is turned away.
         flags |= IP_VS_SVC_F_SCHED_SH_FALLBACK | (IP_VS_SVC_F_SCHED_SH_PORT if hashes_port else 0)
     return Options(name, flags | (IP_VS_SVC_F_PERSISTENT if seconds else 0), seconds)
+
+
+def stood_in_for(held: Iterable[Options]) -> set[str]:
+    """The schedulers that the writer of these servers found missing."""
+    flags = {options.flags for options in held}
+    return {name for name, flag in _STANDS_IN_FOR.items() if any(it & flag for it in flags)}
 
 
 def real_server_weights(pool: Forward, options: Options) -> dict[Endpoint, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vipline.addresses import Family
-from vipline.backend import Backend, ConnectionCounters, Document, Observations, Removal
+from vipline.backend import Backend, ConnectionCounters, Document, Footprint, Observations, Removal
 from vipline.config.settings import Settings
 from vipline.model import Change, Ruleset, Scheduler
 from vipline_backends.kit.nft.bytecode import Expression
@@ -22,6 +22,7 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN, Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH
     notices_unanswered = True
+    footprint = Footprint(nftables_tables=[DnatLayout.table_name])
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

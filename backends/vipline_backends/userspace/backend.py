@@ -10,6 +10,7 @@ from vipline.backend import (
     ConnectionCounters,
     Document,
     FlowGroup,
+    Footprint,
     Line,
     Observations,
     Plan,
@@ -64,6 +65,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     supports_weights = True
     schedulers = tuple(Scheduler)
     notices_unanswered = True
+    footprint = Footprint(nftables_tables=[RelayLayout.table_name])
     outlives_process = False
     hands_over_to = "nftables"
 

@@ -33,34 +33,43 @@ def serve(settings: Settings, output: str) -> None:
     faulthandler.enable(_STDERR)
     # Nearly all that we allocate lives long and has no cycles, so frequent collections only cause pauses.
     gc.set_threshold(50_000, 20, 100)
-    observers: list[wiring.ObserverFactory] = [lambda *_: _Freezer()]
+    observers: list[wiring.ObserverFactory] = [lambda _: [_Freezer()]]
+    chores: list[wiring.Chore] = []
     if settings.dry_run:
-        observers.append(lambda *_: _PlanPrinter(settings.mode, output))
+        observers.append(lambda _: [_PlanPrinter(settings.mode, output)])
     elif not settings.once:
-        from vipline.control.history import History
-        from vipline.control.server import ControlServer, FlowServer
-        from vipline.monitoring.monitor import Monitor
-
-        def monitor(parts: wiring.Parts) -> Monitor:
-            open_counters = partial(parts.worker.call, parts.backend.open_counters)
-            return Monitor(settings, parts.source, parts.tracker, open_counters)
+        from vipline.control.server import serve_flows
 
         descriptors.raise_limit()
         _set_oom_score(settings)
-        history = History()
-        observers += monitor, lambda _: history
-        observers.append(lambda parts: ControlServer(settings, parts.source, parts.tracker, history))
-        observers.append(lambda parts: FlowServer(settings.netns, parts.backend))
-    if Path(settings.config).is_file():
-        observers.append(lambda *_: _ConfigWatcher(Path(settings.config)))
+        observers.append(partial(_answering_questions, settings))
+        chores.append(lambda parts: serve_flows(settings.netns, parts.backend))
+    if (config := Path(settings.config)).is_file():
+        content = config.read_bytes()
+        chores.append(lambda _: _end_on_change(config, content))
     with progress("Syncing") if settings.once and not settings.dry_run else contextlib.nullcontext():
-        uvloop.run(_until_signalled(settings, observers))
+        uvloop.run(_until_signalled(settings, observers, chores))
 
 
-async def _until_signalled(settings: Settings, observers: list[wiring.ObserverFactory]) -> None:
+def _answering_questions(settings: Settings, parts: wiring.Parts) -> list[Observer]:
+    """The parts that probes, Prometheus and commands ask."""
+    from vipline.control.history import History
+    from vipline.control.server import ControlServer
+    from vipline.monitoring.monitor import Monitor
+
+    open_counters = partial(parts.worker.call, parts.backend.open_counters)
+    is_relayed = parts.backend.traffic_path().kind == "relayed"
+    monitor = Monitor(settings, parts.source, parts.tracker, open_counters, beside_relay=is_relayed)
+    history = History()
+    return [*monitor.observers, history, ControlServer(settings, parts.source, parts.tracker, history)]
+
+
+async def _until_signalled(
+    settings: Settings, observers: list[wiring.ObserverFactory], chores: list[wiring.Chore]
+) -> None:
     loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
-    observers = [*observers, lambda parts: _Reloader(parts.source, hung_up)]
-    running = asyncio.create_task(wiring.run(settings, observers))
+    chores = [*chores, lambda parts: _reload_on_sighup(parts.source, hung_up)]
+    running = asyncio.create_task(wiring.run(settings, observers, chores))
     is_stopping = False
 
     def stop() -> None:
@@ -92,19 +101,23 @@ def _set_oom_score(settings: Settings) -> None:
         log.info("the OOM score stays as it is: %s", error.strerror)
 
 
-class _Reloader(Observer):
-    """On SIGHUP, it has the manifest files read again. The API's objects are always current."""
+async def _reload_on_sighup(source: Source, hung_up: asyncio.Event) -> None:
+    """Only manifest files can be read again. The API's objects are always current."""
+    while await hung_up.wait():
+        hung_up.clear()
+        if reload := getattr(source, "reload", None):
+            reload()
+        else:
+            log.info("SIGHUP has no effect: there are no manifest files to read again")
 
-    def __init__(self, source: Source, hung_up: asyncio.Event) -> None:
-        self._reload, self._hung_up = getattr(source, "reload", None), hung_up
 
-    async def run(self) -> None:
-        while await self._hung_up.wait():
-            self._hung_up.clear()
-            if self._reload:
-                self._reload()
-            else:
-                log.info("SIGHUP has no effect: there are no manifest files to read again")
+async def _end_on_change(path: Path, content: bytes) -> None:
+    """End the process, for its supervisor to start it again. Content is compared, so any way of swapping counts."""
+    while True:
+        await asyncio.sleep(_CONFIG_CHECK_SECONDS)
+        with contextlib.suppress(OSError):
+            if path.read_bytes() != content:  # noqa: ASYNC240 (a small local file)
+                raise ViplineError(f"{path} has changed: exiting, to be started with the new settings")
 
 
 class _Freezer(Observer):
@@ -127,17 +140,3 @@ class _PlanPrinter(Observer):
             # A full plan starts from the kernel, while its changes are those of the objects.
             meaning = () if report.full else consequences(report.changes, Facts(), Facts())
             show(report_plan(self._mode, report.plan.lines(), meaning), self._output, on_one_line=True)
-
-
-class _ConfigWatcher(Observer):
-    """Ends the process, for its supervisor to start it again. Content is compared, so any way of swapping counts."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._content = path, path.read_bytes()
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_CONFIG_CHECK_SECONDS)
-            with contextlib.suppress(OSError):
-                if self._path.read_bytes() != self._content:
-                    raise ViplineError(f"{self._path} has changed: exiting, to be started with the new settings")

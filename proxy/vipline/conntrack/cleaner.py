@@ -10,7 +10,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from vipline.addresses import FAMILIES, Family, family_of
@@ -22,6 +21,7 @@ from vipline.kernel import netns
 from vipline.model import Endpoint, FrontendKey, Protocol
 from vipline.runtime.budget import CpuBudget
 from vipline.runtime.tasks import task_group
+from vipline.runtime.worker import Worker
 from vipline.sync.observer import Observer, SyncReport
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class FlowCleaner(Observer):
         self._netns = settings.netns
         self._on_cleaned = on_cleaned
         self._sweeper = Sweeper()
-        self._thread: Executor | None = None
+        self._worker = Worker("conntrack")
         # Each sweep walks the whole table, and a rollout asks for many a second. docs/faults.md states these limits.
         self._udp = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._tcp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
@@ -142,13 +142,13 @@ class FlowCleaner(Observer):
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        self._sweeper.interrupt.clear()
-        with contextlib.closing(self._sweeper), ThreadPoolExecutor(1, "conntrack") as self._thread:
+        async with self._worker:
             try:
-                await asyncio.wrap_future(self._thread.submit(netns.enter, self._netns))
+                await self._worker.call(netns.enter, self._netns)
                 yield
             finally:
-                self._sweeper.interrupt.set()  # Joining the thread then waits for one system call at most.
+                self._sweeper.interrupt.set()  # The thread then ends after one system call at most.
+                self._worker.submit(self._sweeper.close)
 
     async def _call(self, job: _Job, function: Callable[..., T], *arguments: Any) -> T:
         def call() -> T:
@@ -162,7 +162,7 @@ class FlowCleaner(Observer):
                     "this needs CAP_NET_ADMIN and the nf_conntrack_netlink module"
                 ) from None
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+        return await self._worker.call(call)
 
     @contextlib.contextmanager
     def _taking(self, job: _Job, family: Family) -> Iterator[tuple[Suspects, HostAddresses]]:

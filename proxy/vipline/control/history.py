@@ -20,6 +20,8 @@ _LINES_PER_PERIOD, _PERIOD_SECONDS = 30, 30.0
 
 
 class History(Observer):
+    is_bystander = True
+
     def __init__(self, clock: Clock | None = None) -> None:
         # Each event has a Unix time and a sentence. The Service that changed last comes last.
         self.events: dict[str, tuple[tuple[float, str], ...]] = {}

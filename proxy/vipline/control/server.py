@@ -80,20 +80,16 @@ class ControlServer(Observer):
         )
 
 
-class FlowServer(Observer):
+async def serve_flows(namespace: str, backend: AnyBackend) -> None:
     """For a backend that carries the traffic itself. Counting has a cost, so it has a socket of its own."""
 
-    def __init__(self, namespace: str, backend: AnyBackend) -> None:
-        self._namespace, self._backend = namespace, backend
-
-    async def run(self) -> None:
-        if self._backend.traffic_path().kind == "relayed":
-            await _serve(instance.FLOWS, self._namespace, self._answer)
-
-    async def _answer(self, client: socket.socket) -> None:
+    async def answer(client: socket.socket) -> None:
         async with Worker("flows") as worker:
-            counts = await worker.call(self._backend.count_flows)
+            counts = await worker.call(backend.count_flows)
         await asyncio.get_running_loop().sock_sendall(client, _encoded(list(counts.items())) + b"\n")
+
+    if backend.traffic_path().kind == "relayed":
+        await _serve(instance.FLOWS, namespace, answer)
 
 
 async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socket.socket], Awaitable[None]]) -> None:

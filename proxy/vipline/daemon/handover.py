@@ -7,9 +7,11 @@ import dataclasses
 import logging
 import time
 
+from vipline.abilities import Abilities
 from vipline.backend import AnyBackend, load_backend
 from vipline.config.settings import Settings
 from vipline.model import Ruleset
+from vipline.resolve.support import for_another_backend
 from vipline.sync.observer import Observer, SyncReport
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ class Handover(Observer):
             backend = load_backend(mode, dataclasses.replace(self._settings, mode=mode))
             try:
                 backend.check()
-                backend.apply(backend.plan(self._ruleset, backend.read()))
+                wanted = for_another_backend(self._ruleset, Abilities.of(backend), backend.unsupported)
+                backend.apply(backend.plan(wanted, backend.read()))
             finally:
                 backend.stop()
         except Exception as error:

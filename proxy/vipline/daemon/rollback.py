@@ -39,7 +39,7 @@ def wait_for_kube_proxy(settings: Settings, seconds: float) -> None:
 
 def require_nothing_left(settings: Settings) -> None:
     found, failures = find_removable(settings, "cleanup")
-    if left := failures + [f"{phrase} could not be removed" for phrases in found.values() for phrase in phrases]:
+    if left := failures + [f"{it.description} could not be removed" for it in found]:
         raise ViplineError("; ".join(left))
     log.info("nothing of vipline's is left")
 

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vipline.backend import AnyBackend, Removal, backend_names, load_backend
+from vipline.backend import AnyBackend, Removal, backend_names, bundled_backend_names, load_backend
 from vipline.config.settings import Settings
 from vipline.errors import ViplineError
 from vipline.kernel import instance, netns
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
-from vipline.sync.observer import Observer, SyncReport
+from vipline.sync.observer import Observer, SyncReport, notify
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 _REMOVAL_SECONDS = 600.0
 # Our rules work without the removals, so one that is slow must not keep the proxy from being ready.
 _READY_SECONDS = 30.0
-_BUILT_IN = "nftables", "userspace", "iptables", "ipvs"
 
 
 class Failure(NamedTuple):
@@ -28,6 +27,14 @@ class Failure(NamedTuple):
     message: str
     # A fault in a plug-in's code will not go away by itself, so it is not tried again.
     is_transient: bool
+
+
+class Leftover(NamedTuple):
+    """Something that a removal would find."""
+
+    mode: str
+    removal: Removal
+    description: str
 
 
 def removals(mode: str, *, keep_mode: str = "", keep_kube_proxy: bool = False) -> list[Removal]:
@@ -50,18 +57,21 @@ async def remove_rules(
         except TimeoutError:
             return Failure(mode, f"cannot remove the rules of mode {mode}: it took too long", is_transient=False)
 
-    # Ours go first and in turn: kube-proxy's ipsets can be destroyed only once its iptables rules are gone.
     names = modes or backend_names()
-    results = [await ask(mode) for mode in _BUILT_IN if mode in names]
-    results += await asyncio.gather(*(ask(mode) for mode in names if mode not in _BUILT_IN))
+    async with Worker("import") as worker:
+        in_turn = await worker.call(_bundled_in_turn, settings)
+    results = [await ask(mode) for mode in in_turn if mode in names]
+    results += await asyncio.gather(*(ask(mode) for mode in names if mode not in in_turn))
     return list(filter(None, results))
 
 
-def _import_built_in(settings: Settings) -> None:
-    for mode in _BUILT_IN:
-        # A backend that cannot be loaded is reported when it is asked to remove its rules.
+def _bundled_in_turn(settings: Settings) -> list[str]:
+    """Imports them too. One that cannot be loaded is left out here, and reported when it is asked to remove."""
+    turns = {}
+    for mode in bundled_backend_names():
         with contextlib.suppress(Exception):
-            load_backend(mode, settings)
+            turns[mode] = load_backend(mode, settings).removal_turn
+    return sorted(turns, key=turns.__getitem__)
 
 
 def _remove(settings: Settings, mode: str, wanted: Sequence[Removal], successor: str) -> Failure | None:
@@ -80,26 +90,41 @@ def _remove(settings: Settings, mode: str, wanted: Sequence[Removal], successor:
     except (ViplineError, OSError) as error:
         return Failure(mode, f"cannot remove the rules of mode {mode}: {error}", is_transient=True)
     except (Exception, SystemExit) as error:
-        return Failure(mode, f"the backend of mode {mode} is broken, and is passed over: {error!r}", is_transient=False)
+        return _broken(mode, error)
     return None
 
 
-def find_removable(settings: Settings, removal: Removal) -> tuple[dict[str, Sequence[str]], list[str]]:
-    """What each installed backend's removal would find now, and a message for each backend that cannot tell."""
-    found, failures = {}, []
+def find_leftovers(
+    settings: Settings, wanted: Callable[[str], Sequence[Removal]]
+) -> tuple[list[Leftover], list[Failure]]:
+    """What the removals that are `wanted` of each installed mode would find now."""
+    found, failures = list[Leftover](), []
     for mode in backend_names():
         try:
             with netns.inside(settings.netns):
                 backend = load_backend(mode, settings)
                 try:
-                    found[mode] = backend.removable(removal)
+                    found += (Leftover(mode, kind, it) for kind in wanted(mode) for it in backend.removable(kind))
                 finally:
                     backend.stop()
         except (ViplineError, OSError) as error:
-            failures.append(f"cannot look for the rules of mode {mode}: {error}")
+            failures.append(Failure(mode, f"cannot look for the rules of mode {mode}: {error}", is_transient=True))
         except (Exception, SystemExit) as error:
-            log.warning("the backend of mode %s is broken, and is passed over: %r", mode, error)
+            failures.append(_broken(mode, error))
     return found, failures
+
+
+def find_removable(settings: Settings, removal: Removal) -> tuple[list[Leftover], list[str]]:
+    """The same for one kind of removal. A broken plug-in is only logged, since a removal would pass over it too."""
+    found, failures = find_leftovers(settings, lambda _: [removal])
+    for failure in failures:
+        if not failure.is_transient:
+            log.warning("%s", failure.message)
+    return found, [it.message for it in failures if it.is_transient]
+
+
+def _broken(mode: str, error: BaseException) -> Failure:
+    return Failure(mode, f"the backend of mode {mode} is broken, and is passed over: {error!r}", is_transient=False)
 
 
 def _method(backend: AnyBackend, removal: Removal) -> Callable[[], None]:
@@ -123,7 +148,7 @@ class Takeover(Observer):
     async def run(self) -> None:
         # Stale rules can win over ours until they are gone, so the code that removes them is imported beforehand.
         async with Worker("import") as worker:
-            await worker.call(_import_built_in, self._settings)
+            await worker.call(_bundled_in_turn, self._settings)
         await self._has_synced.wait()
         async with task_group() as tasks:
             first_attempt = tasks.create_task(self._remove_others())
@@ -143,6 +168,5 @@ class Takeover(Observer):
         failures = await remove_rules(self._settings, modes, keep_mode=self._settings.mode)
         for failure in failures:
             log.warning("%s", failure.message)
-        for observer in self._observers:
-            observer.took_over()
+        notify(self._observers, lambda observer: observer.took_over())
         return [failure.mode for failure in failures if failure.is_transient]

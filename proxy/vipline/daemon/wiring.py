@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import NamedTuple
 
 from vipline import __version__
@@ -27,7 +27,7 @@ from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
 from vipline.sources import Source, open_source
 from vipline.sync.loop import SyncLoop
-from vipline.sync.observer import Observer
+from vipline.sync.observer import Observer, notify, run_observer
 from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _CLEANUP_SECONDS = 20.0
 
 
 class Parts(NamedTuple):
-    """What an observer may be built from. Calls to the backend belong on its worker."""
+    """What an observer or a chore may be built from. Calls to the backend belong on its worker."""
 
     source: Source
     tracker: Tracker
@@ -44,7 +44,9 @@ class Parts(NamedTuple):
     worker: Worker
 
 
-ObserverFactory = Callable[[Parts], Observer]
+ObserverFactory = Callable[[Parts], Sequence[Observer]]
+# Background work that needs no word of syncs. `--once` does not start it.
+Chore = Callable[[Parts], Coroutine[None, None, None]]
 
 
 def tracker_for(settings: Settings, backend: AnyBackend) -> Tracker:
@@ -72,7 +74,7 @@ def _tune(settings: Settings, backend: AnyBackend) -> None:
     backend.tune()
 
 
-async def run(settings: Settings, observers: Sequence[ObserverFactory] = ()) -> None:
+async def run(settings: Settings, observers: Sequence[ObserverFactory] = (), chores: Sequence[Chore] = ()) -> None:
     """Serve until cancelled, or for one sync with `settings.once`."""
     backend, source = load_backend(settings.mode, settings), open_source(settings)
     if settings.once and not settings.dry_run and not backend.outlives_process:
@@ -80,7 +82,8 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = ()) -> 
     tracker = tracker_for(settings, backend)
     handover = Handover(settings, backend)
     async with _started(settings, backend, handover) as worker, watching_host(settings.netns, tracker) as host:
-        listening = [factory(Parts(source, tracker, backend, worker)) for factory in observers]
+        parts = Parts(source, tracker, backend, worker)
+        listening = [observer for factory in observers for observer in factory(parts)]
         if not settings.dry_run:
             cleaner = _flow_cleaner(settings, listening)
             # With `--once` they finish in this order, so flows are swept when others' rules are gone.
@@ -100,7 +103,9 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = ()) -> 
             tasks.create_task(source.follow(tracker, complete.set))
             tasks.create_task(host.run())
             for observer in listening:
-                tasks.create_task(observer.run())
+                tasks.create_task(run_observer(observer))
+            for chore in chores:
+                tasks.create_task(chore(parts))
             await complete.wait()
             await loop.run()
 
@@ -151,8 +156,7 @@ def _undo_everything(backend: AnyBackend) -> None:
 
 
 def _flow_cleaner(settings: Settings, observers: Sequence[Observer]) -> FlowCleaner:
-    def notify(family: Family, deleted: int, seconds: float) -> None:
-        for observer in observers:
-            observer.flows_cleaned(family, deleted, seconds)
+    def on_cleaned(family: Family, deleted: int, seconds: float) -> None:
+        notify(observers, lambda observer: observer.flows_cleaned(family, deleted, seconds))
 
-    return FlowCleaner(settings, notify)
+    return FlowCleaner(settings, on_cleaned)

@@ -45,7 +45,9 @@ class Examination:
         with netns.inside(settings.netns), Netlink(NETLINK_ROUTE) as netlink:
             known = tracker or tracker_for(settings, backend)
             here = dataclasses.replace(settings, netns="")
-            scene = Scene(here, backend.traffic_path(), known, self.subject.state, Router(netlink))
+            scene = Scene(
+                here, backend.traffic_path(), known, self.subject.state, Router(netlink), backend.footprint is not None
+            )
             self._check_all(scene, lines, knows_services=tracker is not None)
         notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
         return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes))

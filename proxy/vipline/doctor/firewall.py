@@ -40,7 +40,7 @@ class _Case:
 
 
 def check_rules(scene: Scene) -> Results:
-    tables, troubles = list_tables()
+    tables, troubles = list_tables(scene.ownership)
     yield from (Note("firewall", it) for it in troubles)
     chains = _base_chains(tables)
     cases: dict[object, _Case] = {}
@@ -55,9 +55,15 @@ def check_rules(scene: Scene) -> Results:
             key = harm, id(place.table), id(place.rule) if place.rule else place.path, harm == "translated" and frontend
             case = cases.setdefault(key, _Case(harm, place, journey, packet))
             case.services.update([frontend.service] if frontend else [])
-    for case in cases.values():
-        yield _judge(scene, case)
-    yield from check_marks(scene, tables)
+    for result in *(_judge(scene, case) for case in cases.values()), *check_marks(scene, tables):
+        yield result if scene.has_footprint else _in_doubt(result, scene.settings.mode)
+
+
+def _in_doubt(result: Finding | Note, mode: str) -> Note:
+    """The rule may be the proxy's own, so no fix is offered: it could take every Service down."""
+    if isinstance(result, Note):
+        return result
+    return Note(result.check, f"{result.summary}, but that may be the proxy: {mode} mode does not say what it owns")
 
 
 def _base_chains(tables: Sequence[Table]) -> _Chains:

@@ -1,7 +1,7 @@
 """Other users of our bits of the packet mark."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -12,8 +12,6 @@ from vipline.doctor.scene import Scene
 
 # The portmap plug-in can be given our bit, and then means by it what we do.
 _COOPERATING_CHAIN = "CNI-HOSTPORT-SETMARK"
-# Our own routing rules carry this protocol number.
-_OUR_PROTOCOL = 118
 # Calico takes the bits above these, Cilium some below, and the portmap plug-in bit 13.
 _SPARE_BITS = 14, 12, 15, 7, 6, 5
 
@@ -23,7 +21,7 @@ class _Use(NamedTuple):
     text: str
 
 
-def _uses(tables: Sequence[Table]) -> Iterator[_Use]:
+def _uses(tables: Sequence[Table], our_protocols: Collection[int]) -> Iterator[_Use]:
     """A rule that only tests the mark is left out: network plug-ins do that to work with a proxy."""
     from pyroute2 import IPRoute
 
@@ -37,14 +35,14 @@ def _uses(tables: Sequence[Table]) -> Iterator[_Use]:
         for domain in socket.AF_INET, socket.AF_INET6:
             for it in iproute.get_rules(family=domain):
                 mark, mask, priority = it.get("fwmark", 0), it.get("fwmask", ALL_BITS), it.get("priority", 0)
-                if mark and it.get("protocol") != _OUR_PROTOCOL:
+                if mark and it.get("protocol") not in our_protocols:
                     selector = f"priority {priority} fwmark {mark:#x}/{mask:#x}"
                     yield _Use(mark & mask, f"A routing rule tests it: {selector}")
 
 
 def check_marks(scene: Scene, tables: Sequence[Table]) -> Results:
     masquerade, steering = scene.path.masquerade_mark, scene.path.steering_mark
-    uses = list(_uses(tables)) if masquerade or steering else []
+    uses = list(_uses(tables, scene.ownership.routing_protocols)) if masquerade or steering else []
     taken = reduce(or_, (it.bits for it in uses), masquerade | steering)
     spare = next((bit for bit in _SPARE_BITS if not taken >> bit & 1), "BIT")
     for mark, effect, flag in (

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from vipline.backend import Line, backend_names, load_backend
-from vipline.daemon.takeover import removals
+from vipline.backend import Line
+from vipline.daemon.takeover import find_leftovers, removals
 from vipline.doctor.findings import Finding, Note, Results, some
 from vipline.doctor.scene import Scene
 from vipline.report import plural
@@ -81,19 +81,13 @@ def check_drift(lines: Sequence[Line]) -> Results:
 
 
 def check_leftovers(scene: Scene) -> Results:
-    """These are the very things that a start would remove."""
-    found: list[str] = []
-    for mode in backend_names():
-        try:
-            backend = load_backend(mode, scene.settings)
-            try:
-                for removal in removals(mode, keep_mode=scene.settings.mode):
-                    found += backend.removable(removal)
-            finally:
-                backend.stop()
-        except Exception as error:  # A plug-in may raise anything.
-            yield Note("stale-rules", f"the rules of mode {mode} were not looked for: {error}")
+    """The very things that a start would remove."""
+    found, failures = find_leftovers(scene.settings, lambda mode: removals(mode, keep_mode=scene.settings.mode))
+    yield from (Note("stale-rules", it.message) for it in failures)
     if found:
-        owners = some(sorted({it.partition("'s ")[0] for it in found})).replace("vipline", "another mode of vipline")
-        evidence = [*found, "A start of the proxy removes them. If kube-proxy still runs here, stop it first."]
+        owners = some(
+            sorted({"kube-proxy" if it.removal == "kube-proxy" else "another mode of vipline" for it in found})
+        )
+        evidence = [it.description for it in found]
+        evidence.append("A start of the proxy removes them. If kube-proxy still runs here, stop it first.")
         yield Finding("stale-rules", f"Stale rules of {owners} can take Service traffic", evidence, RESTART)

@@ -12,6 +12,7 @@ from vipline.backend import TrafficPath
 from vipline.config.settings import Settings
 from vipline.control.state import ProxyState
 from vipline.doctor.routing import Router
+from vipline.doctor.rules.ownership import Ownership, installed_ownership
 from vipline.kernel import host
 from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol
 from vipline.tracker import Tracker
@@ -36,6 +37,12 @@ class Scene:
     tracker: Tracker
     state: ProxyState | None
     router: Router
+    # Whether the mode's backend says which rules are its own.
+    has_footprint: bool
+
+    @cached_property
+    def ownership(self) -> Ownership:
+        return installed_ownership(self.settings)
 
     @cached_property
     def addresses(self) -> frozenset[str]:

@@ -27,7 +27,8 @@ def inspect_node(settings: Settings) -> PreflightReport:
         finally:
             backend.stop()
     removable, failures = find_removable(settings, "kube-proxy")
-    kube_proxy = _settings_of_kube_proxy(settings, next((it for it in KUBE_PROXY_MODES if removable.get(it)), None))
+    modes = {it.mode for it in removable}
+    kube_proxy = _settings_of_kube_proxy(settings, next((it for it in KUBE_PROXY_MODES if it in modes), None))
     tracker = tracker_for(settings, backend)
     try:
         delta = load(Subject(settings), tracker, on_host=True)
@@ -43,7 +44,7 @@ def inspect_node(settings: Settings) -> PreflightReport:
         mode=settings.mode,
         kube_proxy_mode=kube_proxy.mode,
         obstacles=obstacles + failures,
-        removals=[phrase for phrases in removable.values() for phrase in phrases],
+        removals=[it.description for it in removable],
         differences=found,
         limits=list(backend.limits),
     )

@@ -28,6 +28,8 @@ _FAILURE_COUNTERS = {
 class Metrics(Observer):
     """One sync covers both families, so it is recorded for each."""
 
+    is_bystander = True
+
     def __init__(self, mode: str) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()

@@ -8,8 +8,6 @@ import os
 
 from prometheus_client import generate_latest
 
-from vipline.addresses import Family
-from vipline.backend import Observations
 from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.errors import Unavailable
@@ -34,46 +32,47 @@ _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitor(Observer):
-    def __init__(self, settings: Settings, source: Source, tracker: Tracker, open_counters: OpenCounters) -> None:
+    """`observers` has the monitor itself and its parts, each of which must hear of syncs."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        source: Source,
+        tracker: Tracker,
+        open_counters: OpenCounters,
+        *,
+        beside_relay: bool = False,
+    ) -> None:
         self._settings, self._tracker = settings, tracker
         self._api = source if isinstance(source, ApiSource) else None
         self._health = Health(settings.sync_period)
         self._metrics = Metrics(settings.mode)
         self._metrics.registry.register(StateMetrics(settings.mode, tracker, self._api.client if self._api else None))
         self._service_metrics = ServiceMetrics(settings.netns, open_counters)
-        self._ports = HealthCheckPorts(settings, self._health, self._report_health_check_port)
+        ports = HealthCheckPorts(
+            settings.netns, self._health, self._report_health_check_port, beside_relay=beside_relay
+        )
+        self.observers: list[Observer] = [self, ports, self._metrics]
+        if settings.service_metrics:
+            self.observers.append(self._service_metrics)
         self._events: asyncio.Queue[tuple[str, str, str, str, str]] = asyncio.Queue(_MOST_WAITING_EVENTS)
         self._has_synced = asyncio.Event()
 
     def queued(self) -> None:
         self._health.queued()
-        self._metrics.queued()
 
     def synced(self, report: SyncReport) -> None:
         self._has_synced.set()
         self._health.synced(report.ruleset.families)
-        self._metrics.synced(report)
-        self._service_metrics.synced(report)
-        self._ports.synced(report)
 
     def failed(self, error: Exception, seconds: float) -> None:
         self._health.queued()
-        self._metrics.failed(error, seconds)
-
-    def observed(self, observations: Observations) -> None:
-        self._metrics.observed(observations)
-
-    def flows_cleaned(self, family: Family, deleted: int, seconds: float) -> None:
-        self._metrics.flows_cleaned(family, deleted, seconds)
 
     async def run(self) -> None:
         settings = self._settings
         self._event("Normal", "Starting", "StartKubeProxy", "")
         with contextlib.closing(Listeners(settings.netns)) as listeners:
             async with task_group() as tasks:
-                tasks.create_task(self._ports.run())
-                if settings.service_metrics:
-                    tasks.create_task(self._service_metrics.run())
                 for address, handler, reason in (
                     (settings.healthz_address, self._answer_health, "FailedToStartProxierHealthcheck"),
                     (settings.metrics_address, self._answer_metrics, "FailedToStartMetricServer"),

@@ -10,7 +10,6 @@ from functools import partial
 from ipaddress import ip_address
 
 from vipline.addresses import FAMILIES, Family, family_of
-from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.errors import Unavailable
 from vipline.model import NODE_PORT_ADDRESS, HealthCheck, Ruleset
@@ -28,10 +27,12 @@ _RETRY_SECONDS = 2.0
 class HealthCheckPorts(Observer):
     """`on_bind_failure` is given the Service and a message, once for each time that a port becomes unavailable."""
 
-    def __init__(self, settings: Settings, health: Health, on_bind_failure: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, namespace: str, health: Health, on_bind_failure: Callable[[str, str], None], *, beside_relay: bool
+    ) -> None:
         self._health, self._on_bind_failure = health, on_bind_failure
-        self._listeners = Listeners(settings.netns)
-        self._beside_relay = settings.mode == "userspace"
+        self._listeners = Listeners(namespace)
+        self._beside_relay = beside_relay
         self._checks: dict[int, HealthCheck] = {}
         self._ruleset = Ruleset({}, {})
         self._unbound: set[BindAddress] = set()

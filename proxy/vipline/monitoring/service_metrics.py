@@ -34,6 +34,8 @@ def _escaped(text: str) -> str:
 class ServiceMetrics(Observer):
     """A thread reads the counts and prepares `text`, so that a scrape of 10,000 Services holds up no sync."""
 
+    is_bystander = True
+
     def __init__(self, namespace: str, open_counters: OpenCounters) -> None:
         self.text = ""
         self._namespace, self._open_counters = namespace, open_counters

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from vipline.abilities import Abilities
 from vipline.config.values import parse_duration
 from vipline.kube.objects import ProxyAnnotations
 from vipline.model import Scheduler
@@ -83,6 +84,10 @@ def read_balancing(annotations: ProxyAnnotations | None, node: NodeView, notes: 
     )
 
 
+def nearest_scheduler(wanted: Scheduler, abilities: Abilities) -> Scheduler | None:
+    return next((it for it in (wanted, *_NEAREST[wanted]) if it in abilities.schedulers), None)
+
+
 def _scheduler(text: str, node: NodeView, notes: list[str]) -> Scheduler | None:
     if not text:
         return None
@@ -91,7 +96,7 @@ def _scheduler(text: str, node: NodeView, notes: list[str]) -> Scheduler | None:
     except ValueError:
         notes.append(_ignored("scheduler", text, f"one of {', '.join(Scheduler)}"))
         return None
-    chosen = next((it for it in (wanted, *_NEAREST[wanted]) if it in node.abilities.schedulers), None)
+    chosen = nearest_scheduler(wanted, node.abilities)
     if chosen is not wanted:
         notes.append(f"this mode has no {wanted} scheduler, and uses {chosen or 'its own'}")
     return chosen

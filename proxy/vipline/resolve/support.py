@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vipline.model import Block, Frontend, FrontendKey, Problem
+from vipline.abilities import Abilities
+from vipline.model import Block, Forward, Frontend, FrontendKey, Outcome, Problem, Ruleset
+from vipline.resolve.annotations import nearest_scheduler
 from vipline.resolve.service import Resolution
 
-# This is `Backend.unsupported`.
+# `Backend.unsupported`.
 Unsupported = Callable[[Frontend], str | None]
 
 
@@ -25,7 +27,7 @@ def within_limits(
     for frontend in resolution.frontends:
         if reason := unsupported(frontend):
             complaints.append(f"{frontend.key} is rejected: {reason}")
-            frontend = replace(frontend, pod=Block.REJECT, node=Block.REJECT, outside=Block.REJECT, serving=())
+            frontend = _rejecting(frontend)
         if (refusal := refusals.get(frontend.key)) and refusal.frontend == frontend:
             complaints.append(f"{frontend.key} is left out: {refusal.reason}")
         else:
@@ -34,3 +36,35 @@ def within_limits(
         return resolution
     problems = (Problem(resolution.frontends[0].service, "skipped", message) for message in complaints)
     return replace(resolution, frontends=tuple(frontends), problems=(*resolution.problems, *problems))
+
+
+def for_another_backend(ruleset: Ruleset, abilities: Abilities, unsupported: Unsupported) -> Ruleset:
+    """The same frontends on the same addresses, with no more than that backend declares."""
+
+    def limited(outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, Forward):
+            return outcome
+        return replace(
+            outcome,
+            weights=outcome.weights if abilities.supports_weights else (),
+            scheduler=outcome.scheduler and nearest_scheduler(outcome.scheduler, abilities),
+            is_monitored=outcome.is_monitored and abilities.notices_unanswered,
+        )
+
+    frontends = {}
+    for key, it in ruleset.frontends.items():
+        frontend = replace(it, pod=limited(it.pod), node=limited(it.node), outside=limited(it.outside))
+        frontends[key] = _rejecting(frontend) if unsupported(frontend) else frontend
+    families = {
+        family: replace(
+            rules,
+            loopback_node_ports=rules.loopback_node_ports and abilities.offers_loopback_node_ports,
+            service_cidrs=rules.service_cidrs if abilities.drops_unused_service_addresses else (),
+        )
+        for family, rules in ruleset.families.items()
+    }
+    return replace(ruleset, families=families, frontends=frontends)
+
+
+def _rejecting(frontend: Frontend) -> Frontend:
+    return replace(frontend, pod=Block.REJECT, node=Block.REJECT, outside=Block.REJECT, serving=())

@@ -13,7 +13,7 @@ from vipline.model import Change, FrontendKey, HealthCheck, Problem, Ruleset
 from vipline.resolve.health import Probes
 from vipline.runtime.clock import Clock
 from vipline.runtime.worker import Worker
-from vipline.sync.observer import Observer, SyncReport
+from vipline.sync.observer import Observer, SyncReport, notify
 from vipline.sync.writer import BeforeRemoval, Writer, Written
 from vipline.tracker import Tracker
 
@@ -23,7 +23,7 @@ DRIFT_CHECK_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5.0
 _RESOLVED_PER_TURN = 500
 _ONCE_ATTEMPTS = 5
-_OVERFLOW_WARNING_SECONDS = 60.0
+_WARNING_SECONDS = 60.0
 _MOST_TRIGGER_TIMES = 10_000
 
 
@@ -48,7 +48,7 @@ class SyncLoop:
         self._wake = asyncio.Event()
         self._is_queued = False
         self._node_warning: str | None = None
-        self._next_overflow_warning = 0.0
+        self._next_overflow_warning = self._next_blind_warning = 0.0
         # These hold what has been collected since the last sync that succeeded.
         self._changes: dict[FrontendKey, Change] = {}
         self._health_checks: dict[int, HealthCheck | None] = {}
@@ -60,11 +60,7 @@ class SyncLoop:
         self._wake.set()
         if not self._is_queued:
             self._is_queued = True
-            self._notify(lambda observer: observer.queued())
-
-    def _notify(self, call: Callable[[Observer], None]) -> None:
-        for observer in self._observers:
-            call(observer)
+            notify(self._observers, lambda observer: observer.queued())
 
     async def once(self) -> None:
         for _ in range(_ONCE_ATTEMPTS - 1):
@@ -105,12 +101,14 @@ class SyncLoop:
         try:
             observations = await self._worker.call(self._backend.observe_traffic)
         except (ViplineError, OSError) as error:
-            log.debug("cannot read what packets have shown: %s", error)
+            if self._clock.now() >= self._next_blind_warning:
+                self._next_blind_warning = self._clock.now() + _WARNING_SECONDS
+                log.warning("cannot read what packets have shown, so passive health checks are blind: %s", error)
             return
         if observations.affinity_overflows and self._clock.now() >= self._next_overflow_warning:
-            self._next_overflow_warning = self._clock.now() + _OVERFLOW_WARNING_SECONDS
+            self._next_overflow_warning = self._clock.now() + _WARNING_SECONDS
             log.warning("the room for session affinity is full: new clients get none until others time out")
-        self._notify(lambda observer: observer.observed(observations))
+        notify(self._observers, lambda observer: observer.observed(observations))
 
     async def sync(self, look_for_drift: bool) -> None:
         started = self._clock.now()
@@ -129,7 +127,7 @@ class SyncLoop:
             # Only a plan made from a fresh read proves that the frontend is to blame, and not somebody's edit.
             if self._writer.planned_from_read and isinstance(failure, WriteFailed):
                 self._tracker.refuse(failure.culprits, str(failure))
-            self._notify(lambda observer: observer.failed(failure, self._clock.now() - started))
+            notify(self._observers, lambda observer: observer.failed(failure, self._clock.now() - started))
             raise failure from None
         if was_queued or changes or written.full or written.plan:
             self._report(ruleset, written, self._clock.now() - started)
@@ -172,6 +170,6 @@ class SyncLoop:
             writes = sum(1 for _ in written.plan.lines())
             log.warning("another program changed our rules: repaired with %d write(s)", writes)
         log.debug("synced %d changed frontend(s) in %.1f ms", len(report.changes), seconds * 1000)
-        self._notify(lambda observer: observer.synced(report))
+        notify(self._observers, lambda observer: observer.synced(report))
         if self._is_queued:  # Something changed during the write.
-            self._notify(lambda observer: observer.queued())
+            notify(self._observers, lambda observer: observer.queued())

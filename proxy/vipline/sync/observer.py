@@ -1,6 +1,8 @@
 """How the rest of the program hears what the sync loop does."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -8,6 +10,8 @@ from vipline.addresses import Family
 from vipline.backend import Observations, Plan
 from vipline.model import Change, Endpoint, FrontendKey, HealthCheck, Problem, Ruleset
 from vipline.resolve.health import Probes
+
+log = logging.getLogger(__name__)
 
 
 class SyncReport(Struct, frozen=True):
@@ -37,6 +41,10 @@ class SyncReport(Struct, frozen=True):
 class Observer:
     """Called on the event loop, so every hook must be quick."""
 
+    # Traffic does not depend on a bystander, so a bug in one is logged and does not end the proxy.
+    is_bystander = False
+    _has_raised = False
+
     async def run(self) -> None:
         """Background work, from before the first list until it is cancelled. Not started by `--once`."""
 
@@ -60,3 +68,28 @@ class Observer:
 
     async def finish(self) -> None:
         """Complete what the last sync called for. Awaited by `--once` alone, before it exits."""
+
+
+def notify(observers: Iterable[Observer], call: Callable[[Observer], None]) -> None:
+    for observer in observers:
+        with _sparing_the_proxy(observer):
+            call(observer)
+
+
+async def run_observer(observer: Observer) -> None:
+    with _sparing_the_proxy(observer):
+        await observer.run()
+
+
+@contextlib.contextmanager
+def _sparing_the_proxy(observer: Observer) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if not observer.is_bystander:
+            raise
+        # The same bug is likely to come with every sync.
+        level, observer._has_raised = logging.DEBUG if observer._has_raised else logging.ERROR, True
+        log.log(
+            level, "a bug in %s, which traffic does not need: please report it", type(observer).__name__, exc_info=True
+        )

@@ -1,6 +1,7 @@
 """Listing tables through a C library. It runs as a child process, because the libraries crash on some.
 
-The arguments are `nft FAMILY TABLE [CHAIN...]` or `legacy 'FAMILY TABLE'...`.
+The arguments are `nft FAMILY TABLE [CHAIN...]` or `legacy UNREAD 'FAMILY TABLE'...`, where the pattern UNREAD
+matches the chains to leave out.
 """
 
 import json
@@ -12,7 +13,7 @@ from contextlib import suppress
 from ipaddress import ip_network
 from typing import Any
 
-from vipline.doctor.rules.model import command_line, is_left_unread
+from vipline.doctor.rules.model import command_line
 
 # nft's grammar has no way to quote any other name.
 PLAIN_NAME = re.compile(r"[A-Za-z_.][A-Za-z0-9/_.-]*")
@@ -39,7 +40,7 @@ def list_nftables(family: str, name: str, *chains: str) -> None:
             print(library.cmd(f"list {words}")[1])
 
 
-def list_legacy(*tables: str) -> None:
+def list_legacy(unread: str, *tables: str) -> None:
     """It prints a JSON object, with what iptables-save would print for each table. One import serves them all."""
     import iptc
 
@@ -48,7 +49,7 @@ def list_legacy(*tables: str) -> None:
         family, _, name = subject.partition(" ")
         lines = []
         for chain in (iptc.Table if family == "ip" else iptc.Table6)(name, autocommit=False).chains:
-            if not is_left_unread(chain.name):
+            if not re.fullmatch(unread, chain.name):
                 lines.append(f":{chain.name} {chain.get_policy().name if chain.is_builtin() else '-'}")
                 lines += (command_line(["-A", chain.name, *_words(rule)]) for rule in chain.rules)
         listings[subject] = "\n".join(lines)

@@ -89,7 +89,7 @@ def fill_legacy_table(table: Table, text: str, ipsets: Ipsets) -> None:
     for name, policy in policies.items():
         table.hooks[name] = Hook(name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP")
     for name, rules in chains.items():
-        if not model.is_left_unread(name):
+        if not table.is_left_unread(name):
             table.chains[name] = [rule_from_text(table, name, it, ipsets) for it in rules]
 
 

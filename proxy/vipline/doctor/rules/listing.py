@@ -12,31 +12,34 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vipline.doctor.rules import from_netlink, model
+from vipline.doctor.rules import from_netlink
 from vipline.doctor.rules.child import PLAIN_NAME
 from vipline.doctor.rules.from_iptables import TABLE_NAMES, fill_legacy_table, rule_from_text, split_save
 from vipline.doctor.rules.from_json import rules_from_json
 from vipline.doctor.rules.ipsets import Ipsets
 from vipline.doctor.rules.model import Rule, Table
+from vipline.doctor.rules.ownership import Ownership
 from vipline.doctor.rules.programs import run, run_child
 from vipline.errors import Unavailable
 from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
 
 _PROGRAMS = {"ip": "iptables", "ip6": "ip6tables"}
-_PROXY_TABLE = re.compile("vipline(-ipvs|-userspace)?|kube-proxy")
 _CHILDREN_AT_ONCE = 4
 _FEW_CHAINS = 100
 
 
-def list_tables() -> tuple[list[Table], list[str]]:
-    """It also returns a sentence for each table that was not read in full. Threads inherit our network namespace."""
-    native, legacy, ipsets = _nftables_tables(), list(_legacy_tables()), Ipsets()
-    with ThreadPoolExecutor(_CHILDREN_AT_ONCE) as pool:
-        results = pool.map(lambda table: _fill_nftables(table, ipsets), native)
-        troubles = [*_fill_legacy(legacy, ipsets), *filter(None, results)]
+def list_tables(ownership: Ownership) -> tuple[list[Table], list[str]]:
+    """Also returns a sentence for each table that was not read in full. Threads inherit our network namespace."""
+    native = [it for it in _nftables_tables() if it.name not in ownership.tables]
+    legacy, ipsets = list(_legacy_tables()), Ipsets()
     tables = native + legacy
     for table in tables:
-        for name in table.chains.keys() & model.ACCEPTING_PROXY_CHAINS:
+        table.unread_chains = ownership.unread_chains
+    with ThreadPoolExecutor(_CHILDREN_AT_ONCE) as pool:
+        results = pool.map(lambda table: _fill_nftables(table, ipsets), native)
+        troubles = [*_fill_legacy(legacy, ownership, ipsets), *filter(None, results)]
+    for table in tables:
+        for name in table.chains.keys() & ownership.accepting_chains:
             table.chains[name] = [rule for rule in table.chains[name] if rule.verdict == "accept"]
     return tables, troubles
 
@@ -51,7 +54,7 @@ def nft_command(verb: str, table: Table, chain: str, rest: str) -> str:
 def _nftables_tables() -> list[Table]:
     try:
         with Netlink(NETLINK_NETFILTER) as netlink:
-            return [it for it in from_netlink.hooked_tables(netlink) if not _PROXY_TABLE.fullmatch(it.name)]
+            return list(from_netlink.hooked_tables(netlink))
     except OSError as error:
         if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):  # The kernel has no nftables.
             return []
@@ -66,11 +69,11 @@ def _legacy_tables() -> Iterator[Table]:
             yield from (Table(family, name, f"{program}-legacy") for name in sorted(names))
 
 
-def _fill_legacy(tables: list[Table], ipsets: Ipsets) -> Iterator[str]:
+def _fill_legacy(tables: list[Table], ownership: Ownership, ipsets: Ipsets) -> Iterator[str]:
     subjects = {f"{it.family} {it.name}": it for it in tables}
     listings: dict[str, str] = {}
     with suppress(Unavailable, ValueError):
-        listings = json.loads(run_child("legacy", *subjects)) if subjects else {}
+        listings = json.loads(run_child("legacy", ownership.unread_chains.pattern, *subjects)) if subjects else {}
     for subject, table in subjects.items():
         try:
             fill_legacy_table(table, listings.get(subject) or run(f"{table.program}-save", "-t", table.name), ipsets)
@@ -80,7 +83,7 @@ def _fill_legacy(tables: list[Table], ipsets: Ipsets) -> Iterator[str]:
 
 def _few_chains(table: Table) -> list[str]:
     """The chains to list one by one, if a proxy's are most of the table. Listing all of a large one takes minutes."""
-    wanted = [it for it in table.chains if not model.is_left_unread(it)]
+    wanted = [it for it in table.chains if not table.is_left_unread(it)]
     return wanted if len(wanted) <= _FEW_CHAINS < len(table.chains) - len(wanted) else []
 
 
@@ -89,7 +92,7 @@ def _fill_nftables(table: Table, ipsets: Ipsets) -> str | None:
         listing, _, text = run_child("nft", table.family, table.name, *_few_chains(table)).partition("\n")
         _fill_from_json(table, json.loads(listing), text, ipsets)
     except (Unavailable, ValueError) as error:
-        for chain in (it for it in table.chains if not model.is_left_unread(it)):
+        for chain in (it for it in table.chains if not table.is_left_unread(it)):
             table.chains[chain] = list(_outline(table, chain).values())
         return f"libnftables cannot list {table} ({error}), so only its verdicts and plain tests were read"
     return None
@@ -108,7 +111,7 @@ def _fill_from_json(table: Table, objects: list[dict[str, Any]], text: str, ipse
     sets = {body["name"]: body.get("elem", []) for it in objects if (body := it.get("set") or it.get("map"))}
     chains: dict[str, list[Any]] = defaultdict(list)
     for it in objects:
-        if "rule" in it and not model.is_left_unread(it["rule"]["chain"]):
+        if "rule" in it and not table.is_left_unread(it["rule"]["chain"]):
             chains[it["rule"]["chain"]].append(it["rule"])
     saved = _as_iptables_lists_it(table)
     for chain, listed in chains.items():
@@ -128,7 +131,7 @@ def _fill_from_json(table: Table, objects: list[dict[str, Any]], text: str, ipse
             else:  # A statement has no form in JSON, such as a jump to an anonymous chain.
                 rules.append(_outline(table, chain).get(handle, blank))
     named = {it["chain"]["name"] for it in objects if "chain" in it}
-    for chain in (it for it in table.chains.keys() - named if not model.is_left_unread(it)):
+    for chain in (it for it in table.chains.keys() - named if not table.is_left_unread(it)):
         # The rules of an anonymous chain cannot be deleted one by one.
         table.chains[chain] = [dataclasses.replace(it, is_specific=False) for it in _outline(table, chain).values()]
 

@@ -25,22 +25,6 @@ TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ecn"
 NFPROTO = {4: 2, 6: 10}
 ALL_BITS = 0xFFFFFFFF
 
-_PROXY_CHAIN = re.compile(
-    "VIPLINE-.*|KUBE-(SERVICES|EXTERNAL-SERVICES|NODEPORTS|NODE-PORT|LOAD-BALANCER|POSTROUTING|MARK-MASQ|FORWARD"
-    "|PROXY-FIREWALL|SOURCE-RANGES-FIREWALL|IPVS-.*|(SVC|SVL|EXT|FW|SEP|XLB)-.*)"
-)
-# What these accept gets past a policy of drop.
-ACCEPTING_PROXY_CHAINS = "VIPLINE-INPUT", "VIPLINE-FORWARD", "KUBE-FORWARD"
-
-
-def is_proxy_chain(name: str) -> bool:
-    """Ours are checked by `diff`, and kube-proxy's are a finding whatever they hold."""
-    return _PROXY_CHAIN.fullmatch(name) is not None
-
-
-def is_left_unread(name: str) -> bool:
-    return is_proxy_chain(name) and name not in ACCEPTING_PROXY_CHAINS
-
 
 def command_line(words: Iterable[str]) -> str:
     """No shell needs quotes around the `!` of an iptables rule."""
@@ -91,6 +75,12 @@ class Table:
     program: str = ""
     hooks: dict[str, Hook] = field(default_factory=dict)
     chains: dict[str, list[Rule]] = field(default_factory=dict)
+
+    # Matches the names of the chains that are a proxy's, whose rules are not read.
+    unread_chains: re.Pattern[str] | None = None
+
+    def is_left_unread(self, chain: str) -> bool:
+        return bool(self.unread_chains and self.unread_chains.fullmatch(chain))
 
     def __str__(self) -> str:
         return f"{self.program} table {self.name}" if self.program else f"nftables table {self.family} {self.name}"

@@ -1,0 +1,39 @@
+"""Whose bugs end the proxy."""
+
+import asyncio
+
+import pytest
+
+from vipline.control.history import History
+from vipline.sync.observer import Observer, notify, run_observer
+
+
+class Broken(Observer):
+    async def run(self):
+        raise KeyError
+
+    def queued(self):
+        raise KeyError
+
+
+def test_a_bug_in_the_history_is_logged_once_and_the_others_still_hear(caplog):
+    history, heard = History(), []
+    other = type("Other", (Observer,), {"synced": heard.append})()
+    for _ in range(4):
+        notify([history, other], lambda observer: observer.synced("no report"))
+    assert len(heard) == 4
+    assert [it.levelname for it in caplog.records] == ["ERROR"]
+
+
+def test_a_bystanders_task_may_die(caplog):
+    broken = Broken()
+    broken.is_bystander = True
+    asyncio.run(run_observer(broken))
+    assert "a bug in Broken" in caplog.text
+
+
+def test_a_bug_in_a_part_that_traffic_needs_ends_the_proxy():
+    with pytest.raises(KeyError):
+        notify([Broken()], lambda observer: observer.queued())
+    with pytest.raises(KeyError):
+        asyncio.run(run_observer(Broken()))
