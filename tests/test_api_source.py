@@ -7,7 +7,7 @@ import time
 import pytest
 import uvloop
 
-from support.manifests import service
+from support.manifests import service, service_cidr
 from support.scripted_api import TOO_NEW, error_event, raw, silence, status
 from support.served_api import PROTOCOLS, A, B, C, await_watches, cut, follow, load, served_api, source, warnings_in
 from support.tracking import tracked
@@ -285,6 +285,17 @@ def test_a_cluster_without_service_cidrs_is_served(api):
         eventually(following.complete.is_set)
         time.sleep(0.5)
         assert following.source.status.is_reachable
+    assert len(api.seen("servicecidrs", "list")) == 1
+
+
+def test_a_later_403_is_a_server_that_is_starting_and_not_an_absent_resource(api):
+    api.put(service_cidr("10.96.0.0/16"))
+    with follow(api) as following:
+        eventually(lambda: len(api.watches["servicecidrs"]), 1)
+        api.faults["servicecidrs", "watch"].append(status(403))
+        api.end_watches()
+        api.put(service_cidr("10.97.0.0/16"))
+        eventually(lambda: list(map(str, following.tracker.route_ranges)), ["10.97.0.0/16"])
     assert len(api.seen("servicecidrs", "list")) == 1
 
 

@@ -219,3 +219,15 @@ def test_a_port_that_fails_is_ejected_though_another_port_of_its_address_answers
 def test_a_split_takes_an_endpoint_without_a_pod_for_one_of_the_rest():
     tracker = tracked(web(split="canary=10"), endpoint_slice("web", [R, pod_endpoint("canary-1", S)]))
     assert percentages(frontend(tracker, IP).pod) == {R: 90, S: 10}
+
+
+def test_a_tiny_share_is_not_rounded_to_nothing():
+    pods = [pod_endpoint(f"canary-{it}", f"10.244.3.{it}") for it in range(1, 10)]
+    tracker = tracked(web(split="canary=0.001"), endpoint_slice("web", [R, *pods]))
+    assert sorted(frontend(tracker, IP).pod.weights) == [*[1] * 9, 65535]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_copies_of_an_endpoint_the_drained_one_wins(order):
+    copies = [weighted("0", R), weighted("100", R, S)][::order]
+    assert brief(frontend(tracked(web(), *copies), IP).pod) == S
