@@ -17,9 +17,10 @@ from support.manifests import service_cidr, serving
 from support.tracking import settings, tracked
 from support.waiting import eventually
 from vipline.errors import Unavailable
+from vipline.kernel.nftables import expressions as bytecode
+from vipline.kernel.nftables.messages import Nftables, Table
 from vipline_backends.ipvs.layout import IpvsLayout
-from vipline_backends.kit.nft import bytecode, requests, statements
-from vipline_backends.kit.nft.netlink import Nftables, Table
+from vipline_backends.kit.nft import requests, statements
 from vipline_backends.kit.nft.objects import Chain, Set
 from vipline_backends.kit.nft.tables import Tables
 from vipline_backends.nftables import NftablesBackend

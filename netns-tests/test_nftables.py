@@ -13,9 +13,9 @@ from lab.proxy import IPVS, NFTABLES, USERSPACE
 from support.manifests import service, service_cidr, serving
 from support.tracking import settings, tracked
 from support.waiting import eventually
+from vipline.kernel.nftables.messages import Nftables, Table
 from vipline.model import Change
 from vipline_backends.kit.nft import elements, requests
-from vipline_backends.kit.nft.netlink import Nftables, Table
 from vipline_backends.nftables import NftablesBackend, affinity
 
 pytestmark = pytest.mark.modes(NFTABLES)

@@ -5,9 +5,9 @@ import errno
 import pytest
 
 from vipline.backend import WriteFailed
+from vipline.kernel.nftables.messages import NFT_MSG_DELRULE, NFT_MSG_NEWRULE, Refused, Table
 from vipline.model import FrontendKey
 from vipline_backends.kit.nft import elements
-from vipline_backends.kit.nft.netlink import NFT_MSG_DELRULE, NFT_MSG_NEWRULE, Refused, Table
 from vipline_backends.kit.nft.objects import Chain
 from vipline_backends.kit.nft.plan import Group, TablePlan
 from vipline_backends.kit.nft.statements import ACCEPT, DROP

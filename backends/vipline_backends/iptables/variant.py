@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 
 from vipline.addresses import FAMILIES, Family
+from vipline.kernel.nftables.messages import Nftables, Table
 from vipline_backends.iptables.legacy.programs import find
 from vipline_backends.iptables.legacy.raw import table_names
 from vipline_backends.iptables.legacy.tables import LegacyTables
 from vipline_backends.iptables.nft.tables import NftTables
 from vipline_backends.iptables.tables import Tables
-from vipline_backends.kit.nft.netlink import Nftables, Table
 
 VARIANTS: Mapping[str, type[Tables]] = {"nft": NftTables, "legacy": LegacyTables}
 # The kubelet makes these chains in the mangle table of the variant that the host uses.

@@ -1,36 +1,20 @@
-"""Routes and routing rules that bring packets to this host. Ours carry their own protocol number.
+"""Routes and routing rules that bring packets to this host. Ours carry their own protocol number."""
 
-pyroute2 writes them. It is not used to read them, because every mode looks for them as it starts, and importing it
-takes 170 ms and 10 MB.
-"""
-
-import contextlib
 import os
-import socket
-import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from vipline.addresses import FAMILIES, Family, unpack
+from vipline.addresses import Family
 from vipline.backend import Document, Line, WriteFailed
-from vipline.kernel.netlink import NETLINK_ROUTE, NLM_F_DUMP, Netlink, attribute, attributes
-from vipline.model import NODE_PORT_ADDRESS
+from vipline.kernel.routing import DOMAINS, RT_TABLE_LOCAL, RT_TABLE_UNSPEC, RTN_LOCAL, list_routes, list_rules
 
 if TYPE_CHECKING:
     from pyroute2 import IPRoute
 
 PROTOCOL = 118
-LOCAL_TABLE = 255  # RT_TABLE_LOCAL
-_RTM_GETROUTE, _RTM_GETRULE = 26, 34
-_RTMSG = struct.Struct("=8BI")  # family, three lengths, table, protocol, scope, type or action, flags
-_RT_TABLE_UNSPEC = 0
-_RTA_DST, _RTA_TABLE = 1, 15
-_FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK, _FRA_PROTOCOL = 6, 10, 15, 16, 21
-_RTN_LOCAL, _RT_SCOPE_HOST, _RT_SCOPE_NOWHERE, _LOOPBACK_IFINDEX = 2, 254, 255, 1
-_SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
-_DOMAINS = {4: socket.AF_INET, 6: socket.AF_INET6}
-_NUMBER = struct.Struct("=I")
+LOCAL_TABLE = RT_TABLE_LOCAL
+_RT_SCOPE_HOST, _RT_SCOPE_NOWHERE, _LOOPBACK_IFINDEX = 254, 255, 1
 # Ahead of the rules of the common network plug-ins.
 _RULE_PRIORITY = 8
 
@@ -40,15 +24,15 @@ class Route(NamedTuple):
     table: int
     address: str
     length: int
-    kind: int = _RTN_LOCAL
+    kind: int = RTN_LOCAL
 
     def spelled(self, verb: str) -> str:
-        kind = "local " if self.kind == _RTN_LOCAL else ""
+        kind = "local " if self.kind == RTN_LOCAL else ""
         prefix = f"{self.address}/{self.length}"
         return f"ip -{self.family} route {verb} {kind}{prefix} dev lo table {self.table} proto {PROTOCOL}"
 
     def write(self, iproute: "IPRoute", verb: str) -> None:
-        where = {"family": _DOMAINS[self.family], "dst": self.address, "dst_len": self.length, "table": self.table}
+        where = {"family": DOMAINS[self.family], "dst": self.address, "dst_len": self.length, "table": self.table}
         how = {"oif": _LOOPBACK_IFINDEX, "scope": _RT_SCOPE_HOST} if verb == "add" else {"scope": _RT_SCOPE_NOWHERE}
         iproute.route(verb, proto=PROTOCOL, type=self.kind, **where, **how)
 
@@ -67,7 +51,7 @@ class MarkRule(NamedTuple):
         )
 
     def write(self, iproute: "IPRoute", verb: str) -> None:
-        match = {"family": _DOMAINS[self.family], "fwmark": self.mark, "fwmask": self.mask}
+        match = {"family": DOMAINS[self.family], "fwmark": self.mark, "fwmask": self.mask}
         iproute.rule(verb, table=self.table, priority=self.priority, protocol=PROTOCOL, **match)
 
 
@@ -84,53 +68,30 @@ class DummyDevice(NamedTuple):
 Steering = Route | MarkRule | DummyDevice
 
 
-def _routes(netlink: Netlink, table: int, protocol: int) -> Iterator[tuple[int, Route]]:
-    """Each route with its protocol. The kernel filters them by `table` and `protocol`, where those are not 0."""
-    netlink.socket.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
-    for family in FAMILIES:
-        request = _RTMSG.pack(_DOMAINS[family], 0, 0, 0, 0, protocol, 0, 0, 0)
-        request += attribute(_RTA_TABLE, _NUMBER.pack(table))
-        with contextlib.suppress(FileNotFoundError):  # The table has never had a route.
-            for reply in netlink.request(_RTM_GETROUTE, NLM_F_DUMP, request):
-                head, fields = _RTMSG.unpack_from(reply), attributes(reply, _RTMSG.size)
-                if head[0] == _DOMAINS[family] and protocol in (0, head[5]):
-                    address = unpack(fields[_RTA_DST]) if _RTA_DST in fields else NODE_PORT_ADDRESS[family]
-                    yield head[5], Route(family, _number(fields, _RTA_TABLE), address, head[1], head[7])
+def _our_routes(table: int) -> list[Route]:
+    return [Route(it.family, it.table, it.address, it.length, it.type) for it in list_routes(table, PROTOCOL)]
 
 
-def _rules(netlink: Netlink) -> Iterator[tuple[int, MarkRule]]:
-    """Each routing rule with its protocol."""
-    for reply in netlink.request(_RTM_GETRULE, NLM_F_DUMP, bytes(_RTMSG.size)):
-        domain, fields = reply[0], attributes(reply, _RTMSG.size)
-        if domain in _DOMAINS.values():
-            numbers = (_number(fields, kind) for kind in (_FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK, _FRA_PRIORITY))
-            yield fields.get(_FRA_PROTOCOL, b"\0")[0], MarkRule(4 if domain == socket.AF_INET else 6, *numbers)
-
-
-def _number(fields: Mapping[int, bytes], kind: int) -> int:
-    return int(_NUMBER.unpack(fields.get(kind, bytes(4)))[0])
+def _our_rules() -> list[MarkRule]:
+    return [
+        MarkRule(it.family, it.table, it.mark, it.mask, it.priority) for it in list_rules() if it.protocol == PROTOCOL
+    ]
 
 
 def read_steering(table: int) -> set[Steering]:
     """Our routes in this table, and our rules that lead to it."""
-    with Netlink(NETLINK_ROUTE) as netlink:
-        found: list[tuple[int, Route | MarkRule]] = [*_routes(netlink, table, PROTOCOL), *_rules(netlink)]
-    return {it for protocol, it in found if protocol == PROTOCOL and it.table == table}
+    return {*(it for it in _our_routes(table) if it.table == table), *(it for it in _our_rules() if it.table == table)}
 
 
 def read_steering_by_mark() -> set[Route | MarkRule]:
     """Our rules, and the routes that deliver what they select, whichever table an earlier run was told to use."""
-    with Netlink(NETLINK_ROUTE) as netlink:
-        routes = [it for _, it in _routes(netlink, _RT_TABLE_UNSPEC, PROTOCOL) if it.kind == _RTN_LOCAL]
-        rules = [it for protocol, it in _rules(netlink) if protocol == PROTOCOL]
-    return {*rules, *(it for it in routes if not it.length)}
+    return {*_our_rules(), *(it for it in _our_routes(RT_TABLE_UNSPEC) if it.kind == RTN_LOCAL and not it.length)}
 
 
 def foreign_use(table: int) -> str | None:
     """How another program uses this table, if one does. Our route would take all that its rule sends there."""
-    with Netlink(NETLINK_ROUTE) as netlink:
-        uses = [f"a route to {it.address}/{it.length}" for by, it in _routes(netlink, table, 0) if by != PROTOCOL]
-        rules = [it for by, it in _rules(netlink) if by != PROTOCOL and it.table == table]
+    uses = [f"a route to {it.address}/{it.length}" for it in list_routes(table) if it.protocol != PROTOCOL]
+    rules = (it for it in list_rules() if it.protocol != PROTOCOL and it.table == table)
     uses += (f"an IPv{it.family} rule at priority {it.priority}" for it in rules)
     return uses[0] if uses else None
 

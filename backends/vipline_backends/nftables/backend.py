@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from vipline.addresses import Family
 from vipline.backend import Backend, ConnectionCounters, Document, Footprint, Observations, Removal
 from vipline.config.settings import Settings
+from vipline.kernel.nftables.expressions import Expression
+from vipline.kernel.nftables.messages import delete_tables, existing_tables
 from vipline.model import Change, Ruleset, Scheduler
-from vipline_backends.kit.nft.bytecode import Expression
-from vipline_backends.kit.nft.netlink import delete_tables, existing_tables
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
 from vipline_backends.nftables import affinity
 from vipline_backends.nftables.calico import warn_if_calico_may_switch

@@ -2,7 +2,7 @@
 
 import logging
 
-from vipline_backends.kit.nft.netlink import existing_tables
+from vipline.kernel.nftables.messages import existing_tables
 
 log = logging.getLogger(__name__)
 

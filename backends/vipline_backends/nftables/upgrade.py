@@ -4,8 +4,8 @@ import logging
 import time
 
 from vipline.kernel.netlink import attribute
+from vipline.kernel.nftables.messages import Nftables, Table
 from vipline_backends.kit.nft import elements, requests
-from vipline_backends.kit.nft.netlink import Nftables, Table
 from vipline_backends.kit.nft.objects import Set
 from vipline_backends.kit.nft.plan import TablePlan
 from vipline_backends.nftables import affinity

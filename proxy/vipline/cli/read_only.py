@@ -74,14 +74,14 @@ def explain(settings: Settings, target: str, source: str | None, output: str) ->
 
 def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
     """The Node's addresses count too, so that the question can be asked from another machine."""
-    from vipline.kernel import host, netns
+    from vipline.kernel import host, netns, routing
     from vipline.report.explain import Host
 
     listed = tracker.node.status.addresses or () if tracker.node and tracker.node.status else ()
     addresses = {parse_address(entry.address or "") for entry in listed}
     with netns.inside(settings.netns):
         addresses.update(host.read_addresses())
-        return Host(frozenset(filter(None, addresses)), host.interface_towards(source) if source else None)
+        return Host(frozenset(filter(None, addresses)), routing.interface_towards(source) if source else None)
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 
 from vipline.addresses import Network
-from vipline.kernel import host, netns
+from vipline.kernel import host, netns, routing
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
 from vipline.model import HostFacts
 from vipline.runtime.worker import Worker
@@ -55,7 +55,7 @@ class HostWatcher:
                 self._notifications.subscribe((_RTNLGRP_LINK, _RTNLGRP_IPV4_ROUTE, _RTNLGRP_IPV6_ROUTE))
             if self._routes_are_stale or ranges != self._ranges:
                 self._routes_are_stale = False
-                self._routes = await self._worker.call(host.read_routes, ranges)
+                self._routes = await self._worker.call(routing.read_routes, ranges)
             families, addresses = await self._worker.call(lambda: (host.read_families(), host.read_addresses()))
             self._ranges = ranges
             self._tracker.set_host(HostFacts(families, addresses, self._routes))
@@ -81,10 +81,10 @@ class HostWatcher:
     def _receive(self) -> None:
         try:
             for kind, _, payload in self._notifications.pending():
-                if kind not in (host.RTM_NEWROUTE, host.RTM_DELROUTE):
+                if kind not in (routing.RTM_NEWROUTE, routing.RTM_DELROUTE):
                     # IPv4 routes go without a notification of their own when their link or address goes.
                     self._mark_stale(routes_too=bool(self._routes))
-                elif host.route_inside(self._tracker.route_ranges, payload):
+                elif routing.route_inside(self._tracker.route_ranges, payload):
                     self._mark_stale(routes_too=True)
         except OSError:
             self._mark_stale(routes_too=True)  # Some notifications were lost.

@@ -13,7 +13,6 @@ from vipline.control import client
 from vipline.daemon.wiring import tracker_for
 from vipline.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
 from vipline.doctor.findings import Diagnosis, Finding, Note, Results
-from vipline.doctor.routing import Router
 from vipline.doctor.scene import Scene
 from vipline.errors import SourceError, Unavailable, ViplineError
 from vipline.inspection.comparison import compare_with_kernel
@@ -21,6 +20,7 @@ from vipline.inspection.subject import Subject, load_offline, subject_of
 from vipline.kernel import netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
+from vipline.kernel.routing import Router
 from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)

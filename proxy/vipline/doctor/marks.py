@@ -1,14 +1,14 @@
 """Other users of our bits of the packet mark."""
 
-import socket
 from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
 from vipline.doctor.findings import Finding, Results
-from vipline.doctor.rules.model import ALL_BITS, Table
+from vipline.doctor.rules.model import Table
 from vipline.doctor.scene import Scene
+from vipline.kernel.routing import list_rules
 
 # The portmap plug-in can be given our bit, and then means by it what we do.
 _COOPERATING_CHAIN = "CNI-HOSTPORT-SETMARK"
@@ -23,21 +23,16 @@ class _Use(NamedTuple):
 
 def _uses(tables: Sequence[Table], our_protocols: Collection[int]) -> Iterator[_Use]:
     """A rule that only tests the mark is left out: network plug-ins do that to work with a proxy."""
-    from pyroute2 import IPRoute
-
     for table in tables:
         for chain, rules in table.reachable().items():
             for rule in rules if chain != _COOPERATING_CHAIN else ():
                 for name, value in rule.assignments:
                     if name == "mark" and (bits := value({"mark": 0})):
                         yield _Use(bits, f"Chain {chain} of {table} sets it: {rule.text}")
-    with IPRoute(groups=0) as iproute:
-        for domain in socket.AF_INET, socket.AF_INET6:
-            for it in iproute.get_rules(family=domain):
-                mark, mask, priority = it.get("fwmark", 0), it.get("fwmask", ALL_BITS), it.get("priority", 0)
-                if mark and it.get("protocol") not in our_protocols:
-                    selector = f"priority {priority} fwmark {mark:#x}/{mask:#x}"
-                    yield _Use(mark & mask, f"A routing rule tests it: {selector}")
+    for it in list_rules():
+        if it.mark and it.protocol not in our_protocols:
+            selector = f"priority {it.priority} fwmark {it.mark:#x}/{it.mask:#x}"
+            yield _Use(it.mark & it.mask, f"A routing rule tests it: {selector}")
 
 
 def check_marks(scene: Scene, tables: Sequence[Table]) -> Results:

@@ -11,9 +11,9 @@ from vipline.addresses import Family, Network, family_of, parse_address, parse_n
 from vipline.backend import TrafficPath
 from vipline.config.settings import Settings
 from vipline.control.state import ProxyState
-from vipline.doctor.routing import Router
 from vipline.doctor.rules.ownership import Ownership, installed_ownership
-from vipline.kernel import host
+from vipline.kernel import host, routing
+from vipline.kernel.routing import Router
 from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol
 from vipline.tracker import Tracker
 
@@ -95,7 +95,9 @@ class Scene:
     @cached_property
     def pods(self) -> list[Client]:
         """One for each route to the Pods of this node, as far as those can be told."""
-        routes = (route for it in self.pod_ranges for route in host.read_routes([it.supernet()]) if route.overlaps(it))
+        routes = (
+            route for it in self.pod_ranges for route in routing.read_routes([it.supernet()]) if route.overlaps(it)
+        )
         addresses = [
             str(it[min(2, it.num_addresses - 1)]) for it in sorted(set(routes), key=lambda it: (it.version, it))
         ]

@@ -6,22 +6,18 @@ These requests are packed here, and not by pyroute2, because every mode makes th
 import socket
 import struct
 from collections.abc import Collection, Iterator
-from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from vipline.addresses import FAMILIES, Family, Network, pack, unpack
+from vipline.addresses import FAMILIES, Family, Network, unpack
 from vipline.errors import Unavailable
-from vipline.kernel.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, NLM_F_DUMP, Netlink, attribute, attributes
+from vipline.kernel.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, NLM_F_DUMP, Netlink, attributes
+from vipline.kernel.routing import read_routes
 from vipline.model import HostFacts
 
-RTM_NEWROUTE, RTM_DELROUTE = 24, 25
-_RTM_GETADDR, _RTM_GETROUTE = 22, 26
-_RTA_DST, _RTA_OIF = 1, 4
+_RTM_GETADDR = 22
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
-_RTM_F_CLONED = 0x200
 _IFADDRMSG = struct.Struct("=BBBBI")  # family, prefix length, flags, scope, interface index
-_RTMSG = struct.Struct("=BB6xI")  # family, length of the destination, flags
 _EMPTY_NETFILTER_REQUEST = 0xFF
 
 # kube-proxy's IPVS mode puts every Service's address on this dummy device.
@@ -60,40 +56,6 @@ def read_addresses() -> frozenset[str]:
     return frozenset(
         address for address, index in interface_addresses() if index != dummy and not address.startswith("fe80:")
     )
-
-
-def read_routes(ranges: Collection[Network]) -> frozenset[Network]:
-    if not ranges:
-        return frozenset()
-    with Netlink(NETLINK_ROUTE) as netlink:
-        replies = netlink.request(_RTM_GETROUTE, NLM_F_DUMP, bytes(_RTMSG.size))
-        return frozenset(filter(None, (route_inside(ranges, reply) for reply in replies)))
-
-
-def route_inside(ranges: Collection[Network], route_message: bytes) -> Network | None:
-    """The route's destination, if it is inside one of the ranges and more specific than that range."""
-    domain, length, flags = _RTMSG.unpack_from(route_message)
-    if domain not in (socket.AF_INET, socket.AF_INET6) or not length or flags & _RTM_F_CLONED:
-        return None
-    destination = attributes(route_message, _RTMSG.size).get(_RTA_DST, b"")
-    for network in ranges:
-        host_bits = network.max_prefixlen - network.prefixlen
-        is_comparable = 8 * len(destination) == network.max_prefixlen and length > network.prefixlen
-        if is_comparable and int.from_bytes(destination) >> host_bits == int(network.network_address) >> host_bits:
-            return ip_network((destination, length), strict=False)
-    return None
-
-
-def interface_towards(address: str) -> str | None:
-    """The interface that packets to `address` leave by, and so the one that its own should arrive on."""
-    packed = pack(address)
-    request = _RTMSG.pack(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, 8 * len(packed), 0)
-    try:
-        with Netlink(NETLINK_ROUTE) as netlink:
-            (reply,) = netlink.request(_RTM_GETROUTE, 0, request + attribute(_RTA_DST, packed))
-        return socket.if_indextoname(struct.unpack("=I", attributes(reply, _RTMSG.size)[_RTA_OIF])[0])
-    except (OSError, KeyError):
-        return None
 
 
 def read_families() -> tuple[Family, ...]:

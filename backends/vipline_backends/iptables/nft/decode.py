@@ -12,18 +12,29 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from vipline.addresses import Family, unpack
-from vipline.kernel.netlink import attributes, each_attribute, text_of
+from vipline.kernel.netlink import attributes, text_of
+from vipline.kernel.nftables.expressions import (
+    NFT_CMP_EQ,
+    NFT_CMP_NEQ,
+    NFT_META_L4PROTO,
+    NFT_META_MARK,
+    NFT_PAYLOAD_NETWORK_HEADER,
+    NFT_RANGE_EQ,
+    NFTA_DATA_VALUE,
+    VERDICT_REGISTER,
+    Expression,
+    unpack_verdict,
+)
+from vipline.kernel.nftables.messages import (
+    NFTA_RULE_EXPRESSIONS,
+    NFTA_RULE_USERDATA,
+    Fields,
+    split_expressions,
+)
 from vipline.model import PROTOCOL_NAMES
 from vipline_backends.iptables.nft import constants as nf
 from vipline_backends.iptables.nft.extensions import EXTENSIONS, spell_mark_test, spell_ports
 from vipline_backends.iptables.syntax import address_bits, masked
-from vipline_backends.kit.nft.netlink import (
-    NFTA_EXPR_DATA,
-    NFTA_EXPR_NAME,
-    NFTA_RULE_EXPRESSIONS,
-    NFTA_RULE_USERDATA,
-    Fields,
-)
 
 # It takes the last bytes of a clause, and returns the clause's text.
 Speller = Callable[[bytes], str]
@@ -38,8 +49,7 @@ _CMP_VALUE_AT, _MATCH_NAME_AT = 36, 20
 _PLACES = {option: place for place, option in enumerate(("-s", "-d", "-i", "-o", "-p"))}
 # A native test of a port does not name its protocol, which is known only once the whole rule is.
 _PORT_MATCH = "-m ? "
-_VERDICT_NAMES = {code: name for name, code in nf.VERDICTS.items()}
-_JUMP_OPTIONS = {code: option for option, code in nf.JUMPS.items()}
+_JUMP_OPTIONS = {verb: option for option, verb in nf.JUMPS.items()}
 _INTERFACE_OPTIONS = {key: option for option, key in nf.INTERFACE_KEYS.items()}
 _UNKNOWN = LookupError, ValueError, OverflowError, struct.error
 
@@ -90,38 +100,29 @@ def _clause(packed: bytes, last_length: int, family: Family) -> tuple[int | None
     return _PLACES.get(text[2:4] if text[0] == "!" else text[:2]), text
 
 
-def _parse(packed: bytes) -> tuple[list[str], list[Fields]]:
-    """The names of the expressions, and the attributes of each."""
-    listed = [attributes(it) for _, it in each_attribute(packed)]
-    return [text_of(it[NFTA_EXPR_NAME]) for it in listed], [attributes(it.get(NFTA_EXPR_DATA, b"")) for it in listed]
+def _parse(packed: bytes) -> tuple[list[str], list[Expression]]:
+    """The names of the expressions, and the expressions."""
+    listed = [Expression.parse(*it) for it in split_expressions(packed)]
+    return [it.name for it in listed], listed
 
 
-def _number(fields: Fields, kind: int) -> int:
-    return int.from_bytes(fields[kind], signed=True)
+def _value(expression: Expression, field: str) -> bytes:
+    return attributes(expression.fields[field])[NFTA_DATA_VALUE]
 
 
-def _value(fields: Fields, kind: int) -> bytes:
-    return attributes(fields[kind])[nf.NFTA_DATA_VALUE]
-
-
-def _loaded(name: str, load: Fields) -> tuple[int, ...]:
+def _loaded(load: Expression) -> tuple[int, ...]:
     """What an expression loads: a meta key, or a header, an offset and a length."""
-    kinds = {"meta": [nf.NFTA_META_KEY], "payload": [nf.NFTA_PAYLOAD_BASE, nf.NFTA_PAYLOAD_OFFSET, nf.NFTA_PAYLOAD_LEN]}
-    return tuple(_number(load, kind) for kind in kinds[name])
+    return tuple(map(load.number, {"meta": ["key"], "payload": ["base", "offset", "len"]}[load.name]))
 
 
 def _verdict_or_range(packed: bytes) -> str:
     match _parse(packed):
-        case ["immediate"], [fields]:
-            verdict = attributes(attributes(fields[nf.NFTA_IMMEDIATE_DATA])[nf.NFTA_DATA_VERDICT])
-            code = _number(verdict, nf.NFTA_VERDICT_CODE)
-            if code in _VERDICT_NAMES:
-                return f"-j {_VERDICT_NAMES[code]}"
-            return f"{_JUMP_OPTIONS[code]} {text_of(verdict[nf.NFTA_VERDICT_CHAIN])}"
-        case [name, "range"], [load, test]:
-            if _loaded(name, load) == nf.DESTINATION_PORT and _number(test, nf.NFTA_RANGE_OP) == nf.NFT_RANGE_EQ:
-                ends = (_value(test, kind) for kind in (nf.NFTA_RANGE_FROM_DATA, nf.NFTA_RANGE_TO_DATA))
-                return _PORT_MATCH + spell_ports(*map(int.from_bytes, ends))
+        case ["immediate"], [immediate] if immediate.number("dreg") == VERDICT_REGISTER:
+            verb, chain = unpack_verdict(immediate.fields["data"])
+            return f"-j {verb.upper()}" if verb.upper() in nf.VERDICTS else f"{_JUMP_OPTIONS[verb]} {chain}"
+        case [_, "range"], [load, test]:
+            if _loaded(load) == nf.DESTINATION_PORT and test.number("op") == NFT_RANGE_EQ:
+                return _PORT_MATCH + spell_ports(*(int.from_bytes(_value(test, it)) for it in ("from_data", "to_data")))
     raise LookupError
 
 
@@ -129,13 +130,13 @@ def _verdict_or_range(packed: bytes) -> str:
 def _speller(packed: bytes, family: Family) -> Speller:
     """It takes a clause without its last bytes."""
     match _parse(packed):
-        case ["match" | "target" as kind], [fields]:
-            name, revision = text_of(fields[nf.NFTA_MATCH_NAME]), _number(fields, nf.NFTA_MATCH_REV)
+        case ["match" | "target" as kind], [extension]:
+            name, revision = text_of(extension.fields["name"]), extension.number("rev")
             return partial(_extension, "-m" if kind == "match" else "-j", name, revision, family)
-        case [name, "cmp"], [load, test]:
-            return _comparison(_loaded(name, load), None, test, family)
-        case [name, "bitwise", "cmp"], [load, bitwise, test] if not any(_value(bitwise, nf.NFTA_BITWISE_XOR)):
-            return _comparison(_loaded(name, load), _value(bitwise, nf.NFTA_BITWISE_MASK), test, family)
+        case [_, "cmp"], [load, test]:
+            return _comparison(_loaded(load), None, test, family)
+        case [_, "bitwise", "cmp"], [load, bitwise, test] if not any(_value(bitwise, "xor")):
+            return _comparison(_loaded(load), _value(bitwise, "mask"), test, family)
     raise LookupError
 
 
@@ -148,21 +149,21 @@ def _extension(option: str, name: str, revision: int, family: Family, info: byte
     return f"{option} {name} [other options]"
 
 
-def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Fields, family: Family) -> Speller:
-    negation = {nf.NFT_CMP_EQ: "", nf.NFT_CMP_NEQ: "! "}[_number(test, nf.NFTA_CMP_OP)]
+def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, family: Family) -> Speller:
+    negation = {NFT_CMP_EQ: "", NFT_CMP_NEQ: "! "}[test.number("op")]
     for option, offset in nf.ADDRESS_OFFSETS[family].items():
-        if loaded[:2] == (nf.NFT_PAYLOAD_NETWORK_HEADER, offset):
+        if loaded[:2] == (NFT_PAYLOAD_NETWORK_HEADER, offset):
             # iptables loads only the first bytes of an address if its prefix ends with one of them.
             size = address_bits(family) // 8
             bits = int.from_bytes((mask or b"\xff" * loaded[2]).ljust(size, b"\0"))
             start, end = f"{negation}{option} ", masked(family, 0, bits).partition("/")[2]
             return lambda value: start + unpack(value.ljust(size, b"\0")) + "/" + end
-    if mask is not None and loaded == (nf.NFT_META_MARK,):
+    if mask is not None and loaded == (NFT_META_MARK,):
         number = partial(int.from_bytes, byteorder=sys.byteorder)
         return lambda value: f"-m mark {spell_mark_test(number(value), number(mask), bool(negation))}"
     if mask is not None:
         raise LookupError
-    if loaded == (nf.NFT_META_L4PROTO,) or (family, loaded) == (4, nf.IPV4_PROTOCOL):
+    if loaded == (NFT_META_L4PROTO,) or (family, loaded) == (4, nf.IPV4_PROTOCOL):
         return lambda value: f"{negation}-p {PROTOCOL_NAMES[int.from_bytes(value)]}"
     if loaded == nf.DESTINATION_PORT and not negation:
         return lambda value: _PORT_MATCH + spell_ports(int.from_bytes(value), int.from_bytes(value))

@@ -10,22 +10,32 @@ import struct
 from functools import cache, lru_cache
 
 from vipline.addresses import Family, pack
-from vipline.kernel.netlink import attribute, nested, string
-from vipline.model import PROTOCOL_NUMBERS
-from vipline_backends.iptables.nft import constants as nf
-from vipline_backends.iptables.nft.extensions import EXTENSIONS
-from vipline_backends.iptables.syntax import address_bits
-from vipline_backends.kit.nft.netlink import (
-    NFTA_EXPR_DATA,
-    NFTA_EXPR_NAME,
-    NFTA_LIST_ELEM,
+from vipline.kernel.netlink import attribute, nested
+from vipline.kernel.nftables.expressions import (
+    NFT_CMP_EQ,
+    NFT_CMP_NEQ,
+    NFT_META_L4PROTO,
+    NFT_PAYLOAD_NETWORK_HEADER,
+    VERDICT_REGISTER,
+    Expression,
+    pack_expressions,
+    pack_value,
+    pack_verdict,
+    register,
+)
+from vipline.kernel.nftables.messages import (
     NFTA_RULE_COMPAT,
     NFTA_RULE_EXPRESSIONS,
     NFTA_RULE_USERDATA,
 )
+from vipline.model import PROTOCOL_NUMBERS
+from vipline_backends.iptables.nft import constants as nf
+from vipline_backends.iptables.nft.extensions import EXTENSIONS
+from vipline_backends.iptables.syntax import address_bits
 
 # A clause is one test, match or target with its options. Our comments have no spaces, so none is cut in two.
 _split_clauses = re.compile(r" (?<!! )(?=(?:! )?-[sdiopmjg] )").split
+_FIRST = register(0)
 _PROTOCOL = re.compile(r"-p (\w+)")
 _NUMBERS = {str(name): code for name, code in PROTOCOL_NUMBERS.items()}
 
@@ -47,7 +57,7 @@ def _text_record(rule: str) -> bytes:
     )
 
 
-def number(kind: int, value: int) -> bytes:
+def _number(kind: int, value: int) -> bytes:
     return attribute(kind, struct.pack("!i", value))
 
 
@@ -55,7 +65,7 @@ def number(kind: int, value: int) -> bytes:
 def _compat(protocol: str) -> bytes:
     """An xt module checks the rule's protocol when it is loaded, and cannot see it in the expressions."""
     return nested(
-        NFTA_RULE_COMPAT, number(nf.NFTA_RULE_COMPAT_PROTO, _NUMBERS[protocol]), number(nf.NFTA_RULE_COMPAT_FLAGS, 0)
+        NFTA_RULE_COMPAT, _number(nf.NFTA_RULE_COMPAT_PROTO, _NUMBERS[protocol]), _number(nf.NFTA_RULE_COMPAT_FLAGS, 0)
     )
 
 
@@ -63,14 +73,14 @@ def _compat(protocol: str) -> bytes:
 def _clause(clause: str, family: Family, has_native_port: bool) -> bytes:
     option, value, *options = clause.removeprefix("! ").split(" ")
     if has_native_port and option == "-m" and value in ("tcp", "udp"):  # iptables cannot list it for SCTP.
-        return _payload(*nf.DESTINATION_PORT) + _compare(nf.NFT_CMP_EQ, int(options[1]).to_bytes(2))
+        return _payload(*nf.DESTINATION_PORT) + _compare(NFT_CMP_EQ, int(options[1]).to_bytes(2))
     if option == "-m":
         return _extension("match", value, options, family)
     if option in nf.JUMPS:
         return _COUNTER + (_extension("target", value, options, family) if options else _verdict(option, value))
-    operator = nf.NFT_CMP_NEQ if clause[0] == "!" else nf.NFT_CMP_EQ
+    operator = NFT_CMP_NEQ if clause[0] == "!" else NFT_CMP_EQ
     if option == "-p":
-        return _meta(nf.NFT_META_L4PROTO) + _compare(operator, bytes([_NUMBERS[value]]))
+        return _meta(NFT_META_L4PROTO) + _compare(operator, bytes([_NUMBERS[value]]))
     if option in nf.INTERFACE_KEYS:
         name = value[:-1] if value.endswith("+") else value + "\0"
         return _meta(nf.INTERFACE_KEYS[option]) + _compare(operator, name.encode())
@@ -78,15 +88,11 @@ def _clause(clause: str, family: Family, has_native_port: bool) -> bytes:
     return _load_address(option, mask, family) + _compare(operator, pack(address))
 
 
-def _expression(name: str, *fields: bytes) -> bytes:
-    return nested(NFTA_LIST_ELEM, string(NFTA_EXPR_NAME, name), nested(NFTA_EXPR_DATA, *fields))
+def _expression(name: str, /, **fields: int | bytes) -> bytes:
+    return pack_expressions([Expression.of(name, **fields)])
 
 
 _COUNTER = _expression("counter")
-
-
-def _value(kind: int, data: bytes) -> bytes:
-    return nested(kind, attribute(nf.NFTA_DATA_VALUE, data))
 
 
 def _extension(kind: str, name: str, options: list[str], family: Family) -> bytes:
@@ -97,32 +103,20 @@ def _extension(kind: str, name: str, options: list[str], family: Family) -> byte
 @cache
 def _extension_header(kind: str, name: str, size: int) -> bytes:
     """All that comes before the structure. It is kept, since there is one DNAT target for every endpoint."""
-    revision = number(nf.NFTA_MATCH_REV, EXTENSIONS[name].revision)
-    whole = _expression(kind, string(nf.NFTA_MATCH_NAME, name), revision, attribute(nf.NFTA_MATCH_INFO, bytes(size)))
-    return whole[:-size]
+    return _expression(kind, name=name.encode() + b"\0", rev=EXTENSIONS[name].revision, info=bytes(size))[:-size]
 
 
 def _verdict(option: str, target: str) -> bytes:
-    if target in nf.VERDICTS:
-        verdict = number(nf.NFTA_VERDICT_CODE, nf.VERDICTS[target])
-    else:
-        verdict = number(nf.NFTA_VERDICT_CODE, nf.JUMPS[option]) + string(nf.NFTA_VERDICT_CHAIN, target)
-    data = nested(nf.NFTA_IMMEDIATE_DATA, nested(nf.NFTA_DATA_VERDICT, verdict))
-    return _expression("immediate", number(nf.NFTA_IMMEDIATE_DREG, nf.NFT_REG_VERDICT), data)
+    data = pack_verdict(target.lower()) if target in nf.VERDICTS else pack_verdict(nf.JUMPS[option], target)
+    return _expression("immediate", dreg=VERDICT_REGISTER, data=data)
 
 
 def _meta(key: int) -> bytes:
-    return _expression("meta", number(nf.NFTA_META_DREG, nf.NFT_REG_1), number(nf.NFTA_META_KEY, key))
+    return _expression("meta", dreg=_FIRST, key=key)
 
 
 def _payload(header: int, offset: int, length: int) -> bytes:
-    return _expression(
-        "payload",
-        number(nf.NFTA_PAYLOAD_DREG, nf.NFT_REG_1),
-        number(nf.NFTA_PAYLOAD_BASE, header),
-        number(nf.NFTA_PAYLOAD_OFFSET, offset),
-        number(nf.NFTA_PAYLOAD_LEN, length),
-    )
+    return _expression("payload", dreg=_FIRST, base=header, offset=offset, len=length)
 
 
 def _compare(operator: int, data: bytes) -> bytes:
@@ -132,8 +126,7 @@ def _compare(operator: int, data: bytes) -> bytes:
 @cache
 def _compare_header(operator: int, size: int) -> bytes:
     """All that comes before the value. It is kept, since every frontend has an address to compare."""
-    source = number(nf.NFTA_CMP_SREG, nf.NFT_REG_1)
-    whole = _expression("cmp", source, number(nf.NFTA_CMP_OP, operator), _value(nf.NFTA_CMP_DATA, bytes(size)))
+    whole = _expression("cmp", sreg=_FIRST, op=operator, data=pack_value(bytes(size)))
     return whole[: -(size + 3 & ~3)]
 
 
@@ -141,15 +134,10 @@ def _compare_header(operator: int, size: int) -> bytes:
 def _load_address(option: str, mask: str, family: Family) -> bytes:
     """`mask` is the length of a prefix, or an address."""
     size = address_bits(family) // 8
-    load = _payload(nf.NFT_PAYLOAD_NETWORK_HEADER, nf.ADDRESS_OFFSETS[family][option], size)
+    load = _payload(NFT_PAYLOAD_NETWORK_HEADER, nf.ADDRESS_OFFSETS[family][option], size)
     if mask == str(8 * size):
         return load
     bits = ((1 << 8 * size) - (1 << 8 * size - int(mask))).to_bytes(size) if mask.isdigit() else pack(mask)
     return load + _expression(
-        "bitwise",
-        number(nf.NFTA_BITWISE_SREG, nf.NFT_REG_1),
-        number(nf.NFTA_BITWISE_DREG, nf.NFT_REG_1),
-        number(nf.NFTA_BITWISE_LEN, size),
-        _value(nf.NFTA_BITWISE_MASK, bits),
-        _value(nf.NFTA_BITWISE_XOR, bytes(size)),
+        "bitwise", sreg=_FIRST, dreg=_FIRST, len=size, mask=pack_value(bits), xor=pack_value(bytes(size))
     )

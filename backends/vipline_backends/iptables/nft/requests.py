@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from vipline.addresses import Family
-from vipline.kernel.netlink import NLM_F_CREATE, NLMSGHDR, attribute, attributes, nested, string, text_of
-from vipline_backends.iptables.nft.encode import encode_rule, number
+from vipline.kernel.netlink import NLM_F_CREATE, NLMSGHDR, attribute, attributes, string, text_of
+from vipline.kernel.nftables import messages as nl
+from vipline.kernel.nftables.messages import Request, Table
+from vipline_backends.iptables.nft.encode import encode_rule
 from vipline_backends.iptables.plan import FamilyPlan
 from vipline_backends.iptables.syntax import BUILT_IN, NAT, ChainId
-from vipline_backends.kit.nft import netlink as nl
-from vipline_backends.kit.nft.netlink import Request, Table
 
-_NFTA_HOOK_HOOKNUM, _NFTA_HOOK_PRIORITY = 1, 2
 _NF_IP_PRI_NAT_DST, _NF_IP_PRI_FILTER, _NF_IP_PRI_NAT_SRC = -100, 0, 100
 
 # The requests of one step must be in one transaction.
@@ -59,11 +58,7 @@ def _about_rules(family: Family, chain: ChainId) -> bytes:
 def new_built_in_chain(family: Family, chain: ChainId) -> Request:
     """It names no policy, so that it cannot undo one that somebody has set just now."""
     nat_priority = _NF_IP_PRI_NAT_DST if chain.name in ("PREROUTING", "OUTPUT") else _NF_IP_PRI_NAT_SRC
-    hook = nested(
-        nl.NFTA_CHAIN_HOOK,
-        number(_NFTA_HOOK_HOOKNUM, BUILT_IN.index(chain.name)),
-        number(_NFTA_HOOK_PRIORITY, nat_priority if chain.table == NAT else _NF_IP_PRI_FILTER),
-    )
+    hook = nl.hook_attribute(chain.name.lower(), nat_priority if chain.table == NAT else _NF_IP_PRI_FILTER)
     payload = _about_chain(family, chain) + hook + string(nl.NFTA_CHAIN_TYPE, chain.table)
     return Request(nl.NFT_MSG_NEWCHAIN, NLM_F_CREATE, payload)
 

@@ -11,9 +11,11 @@ from typing import TypeVar
 from vipline.addresses import Family
 from vipline.backend import WriteFailed
 from vipline.errors import Unavailable
-from vipline.kernel.netlink import NLM_F_DUMP, attributes, enlarge_buffers, string, text_of
+from vipline.kernel.netlink import attributes, enlarge_buffers, string, text_of
+from vipline.kernel.nftables import messages as nl
+from vipline.kernel.nftables.expressions import VERDICT_CODES, Expression
+from vipline.kernel.nftables.messages import Fields, Nftables, Request, Table
 from vipline_backends.iptables.nft import requests
-from vipline_backends.iptables.nft.constants import NF_DROP
 from vipline_backends.iptables.nft.decode import text_of_rule
 from vipline_backends.iptables.plan import FamilyPlan
 from vipline_backends.iptables.syntax import (
@@ -29,15 +31,11 @@ from vipline_backends.iptables.syntax import (
     target_of,
 )
 from vipline_backends.iptables.tables import Held, RulesRefused, Selector, Tables
-from vipline_backends.kit.nft import netlink as nl
-from vipline_backends.kit.nft.bytecode import Expression
 from vipline_backends.kit.nft.monitor import Monitor
-from vipline_backends.kit.nft.netlink import Fields, Nftables, Request, Table
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
-_NFTA_CHAIN_HANDLE = 2
 _LISTING_ATTEMPTS = 3
 # A larger write is cut into transactions of this size, since it is held in memory twice and stalls other writers.
 _BATCH_BYTES = 2 << 20
@@ -75,8 +73,7 @@ class NftTables(Tables):
     def chains(self, family: Family) -> dict[ChainId, Fields]:
         if not self._nftables.is_supported():
             return {}
-        replies = self._nftables.request(nl.NFT_MSG_GETCHAIN, NLM_F_DUMP, bytes([nl.NFPROTO[family], 0, 0, 0]))
-        listed = (attributes(reply, nl.NFGENMSG_SIZE) for reply in replies)
+        listed = self._nftables.dump_family(nl.NFT_MSG_GETCHAIN, nl.NFPROTO[family])
         return {
             ChainId(table, text_of(it[nl.NFTA_CHAIN_NAME])): it
             for it in listed
@@ -95,10 +92,8 @@ class NftTables(Tables):
 
     def _rules(self, family: Family, chain: ChainId) -> dict[bytes, str]:
         """The rules, by their handles. Only a commit to this very chain can disturb the listing."""
-        query = Table(family, chain.table).header() + string(nl.NFTA_RULE_CHAIN, chain.name)
-        listed = (
-            attributes(it, nl.NFGENMSG_SIZE) for it in self._nftables.request(nl.NFT_MSG_GETRULE, NLM_F_DUMP, query)
-        )
+        selector = string(nl.NFTA_TABLE_NAME, chain.table) + string(nl.NFTA_RULE_CHAIN, chain.name)
+        listed = self._nftables.dump_family(nl.NFT_MSG_GETRULE, nl.NFPROTO[family], selector)
         return {it[nl.NFTA_RULE_HANDLE]: text_of_rule(it, family) for it in listed}
 
     def _hooks(self, family: Family, chain: ChainId, is_selected: Selector) -> dict[bytes, str]:
@@ -198,7 +193,7 @@ class NftTables(Tables):
                     self._commit_deletions([deletion(family, it) for it in left[start : start + _REMOVAL_BATCH]])
             done |= {it: listed[it] for it in left}
         for table in {it.table for it in done} if with_hooks else ():
-            first = min(fields[_NFTA_CHAIN_HANDLE] for it, fields in done.items() if it.table == table)
+            first = min(fields[nl.NFTA_CHAIN_HANDLE] for it, fields in done.items() if it.table == table)
             nl.delete_if_empty(Table(family, table), _hooks_made_after(first, table, listed))
 
     def _commit_deletions(self, deletions: list[Request]) -> None:
@@ -213,8 +208,8 @@ class NftTables(Tables):
 def _hooks_made_after(handle: bytes, table: str, listed: dict[ChainId, Fields]) -> Iterable[str]:
     """A built-in chain is made for its first rule. One that is older than a proxy's chains is somebody else's."""
     for chain, fields in listed.items():
-        is_newer_hook = chain.table == table and chain.name in BUILT_IN and fields[_NFTA_CHAIN_HANDLE] > handle
-        if is_newer_hook and fields.get(nl.NFTA_CHAIN_POLICY) != NF_DROP.to_bytes(4):
+        is_newer_hook = chain.table == table and chain.name in BUILT_IN and fields[nl.NFTA_CHAIN_HANDLE] > handle
+        if is_newer_hook and fields.get(nl.NFTA_CHAIN_POLICY) != VERDICT_CODES["drop"].to_bytes(4):
             yield chain.name
 
 

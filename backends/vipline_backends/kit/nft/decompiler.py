@@ -7,10 +7,17 @@ from msgspec.structs import replace
 
 from vipline.addresses import Family, unpack
 from vipline.kernel.netlink import text_of
+from vipline.kernel.nftables.expressions import (
+    NFT_CMP_NEQ,
+    VERDICT_REGISTER,
+    Expression,
+    unpack_value,
+    unpack_verdict,
+    word_of,
+)
+from vipline.kernel.nftables.messages import HeldRule
 from vipline.model import Endpoint
 from vipline_backends.kit.nft import datatypes, statements, values
-from vipline_backends.kit.nft.bytecode import VERDICT_REGISTER, Expression, unpack_value, unpack_verdict, word_of
-from vipline_backends.kit.nft.netlink import HeldRule
 from vipline_backends.kit.nft.statements import Rule, Statement
 from vipline_backends.kit.nft.values import Bitwise, Constant, Field, Key, Mapped, Value
 
@@ -86,7 +93,7 @@ class _Registers:
             case "cmp" if isinstance(value := self._take(it), Field | Bitwise):
                 data = unpack_value(it.fields["data"])
                 data = data.ljust(len(value.operand), b"\0") if isinstance(value, Bitwise) else data
-                return statements.Match(value, data, it.number("op") == statements.NFT_CMP_NEQ)
+                return statements.Match(value, data, it.number("op") == NFT_CMP_NEQ)
             case "lookup" if "dreg" in it.fields:
                 return statements.VerdictMap(self._take_key(it), text_of(it.fields["set"]))
             case "lookup":

@@ -7,11 +7,11 @@ from functools import lru_cache
 
 from vipline.addresses import Family, pack, unpack
 from vipline.kernel.netlink import attribute, attributes, text_of
+from vipline.kernel.nftables.expressions import NFTA_DATA_VALUE, pack_verdict, unpack_value, unpack_verdict
+from vipline.kernel.nftables.messages import NFTA_LIST_ELEM
 from vipline.model import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Endpoint, FrontendKey
 from vipline_backends.kit.nft import datatypes
-from vipline_backends.kit.nft.bytecode import NFTA_DATA_VALUE, pack_verdict, unpack_value, unpack_verdict
 from vipline_backends.kit.nft.datatypes import Type, host_u32
-from vipline_backends.kit.nft.netlink import NFTA_LIST_ELEM
 
 # These are elements by the name of their set.
 Elements = dict[str, list[bytes]]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from ipaddress import ip_network
 
 from vipline.addresses import Network, unpack
+from vipline.kernel.nftables.expressions import unpack_verdict
 from vipline.model import Block, Endpoint, Frontend, FrontendKey, Kind, Outcome
 from vipline_backends.kit.nft import elements, names
-from vipline_backends.kit.nft.bytecode import unpack_verdict
 from vipline_backends.kit.nft.reader import HeldTable
 from vipline_backends.kit.rules import held_pool
 

@@ -8,13 +8,13 @@ from typing import ClassVar, NamedTuple
 from vipline.addresses import Family
 from vipline.backend import Action
 from vipline.config.settings import Settings
+from vipline.kernel.nftables.messages import Table
 from vipline.model import Block, Endpoint, FamilyRules, Forward, Frontend, Kind, Origin, Outcome
 from vipline_backends.kit.labels import label
 from vipline_backends.kit.nft import datatypes, elements, fixed, matches, names, notes
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.names import INNER, OUTSIDE
-from vipline_backends.kit.nft.netlink import Table
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, sources_chain_name
 from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, InSet, Rule, jump

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from vipline.addresses import FAMILIES, Family
 from vipline.backend import Action, ConnectionCounters
 from vipline.kernel.netlink import attributes
+from vipline.kernel.nftables.expressions import Expression
+from vipline.kernel.nftables.messages import NFTA_EXPR_DATA, Nftables, Table
 from vipline.model import Endpoint, FrontendKey
 from vipline_backends.kit.nft import datatypes, elements, matches, values
-from vipline_backends.kit.nft.bytecode import Expression
-from vipline_backends.kit.nft.netlink import NFTA_EXPR_DATA, Nftables, Table
 from vipline_backends.kit.nft.objects import Set
 from vipline_backends.kit.nft.statements import Dynset, Match, Rule
 from vipline_backends.kit.nft.values import DADDR, DPORT, Bitwise, concatenate

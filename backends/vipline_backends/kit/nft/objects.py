@@ -5,16 +5,18 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from vipline.kernel.netlink import attribute, attributes, nested, string, text_of
-from vipline_backends.kit.nft import datatypes
-from vipline_backends.kit.nft.datatypes import Type, host_u32
-from vipline_backends.kit.nft.netlink import (
+from vipline.kernel.nftables.messages import (
     NFTA_CHAIN_HOOK,
     NFTA_CHAIN_NAME,
     NFTA_CHAIN_POLICY,
     NFTA_CHAIN_TYPE,
     Fields,
     Table,
+    hook_attribute,
+    hook_of,
 )
+from vipline_backends.kit.nft import datatypes
+from vipline_backends.kit.nft.datatypes import Type, host_u32
 from vipline_backends.kit.nft.statements import Rule
 
 NFTA_SET_NAME, NFTA_SET_FLAGS = 2, 3
@@ -23,8 +25,6 @@ _NFTA_SET_DESC, _NFTA_SET_ID, _NFTA_SET_USERDATA, _NFTA_SET_DESC_SIZE = 9, 10, 1
 NFT_SET_ANONYMOUS, _NFT_SET_MAP, _NFT_SET_TIMEOUT, _NFT_SET_EVAL = 0x1, 0x8, 0x10, 0x20
 _NFTNL_UDATA_SET_KEYBYTEORDER, _NFTNL_UDATA_SET_DATABYTEORDER = 0, 1
 _BYTEORDER_INVALID, _BYTEORDER_HOST_ENDIAN, _BYTEORDER_BIG_ENDIAN = 0, 1, 2
-_NFTA_HOOK_HOOKNUM, _NFTA_HOOK_PRIORITY = 1, 2
-_HOOKS = "prerouting", "input", "forward", "output", "postrouting"  # in the order of enum nf_inet_hooks
 _POLICIES = "drop", "accept"  # NF_DROP, NF_ACCEPT
 
 
@@ -50,19 +50,16 @@ class Chain(Struct, frozen=True):
         name, hook = string(NFTA_CHAIN_NAME, self.name), self.hook
         if hook is None:
             return name
-        priority = attribute(_NFTA_HOOK_PRIORITY, hook.priority.to_bytes(4, signed=True))
-        where = nested(NFTA_CHAIN_HOOK, _u32(_NFTA_HOOK_HOOKNUM, _HOOKS.index(hook.name)), priority)
+        where = hook_attribute(hook.name, hook.priority)
         return name + where + _u32(NFTA_CHAIN_POLICY, _POLICIES.index(hook.policy)) + string(NFTA_CHAIN_TYPE, hook.type)
 
     @classmethod
     def parse(cls, fields: Fields, rules: tuple[Rule, ...]) -> "Chain":
         hook = None
         if NFTA_CHAIN_HOOK in fields:
-            where = attributes(fields[NFTA_CHAIN_HOOK])
             hook = Hook(
                 text_of(fields[NFTA_CHAIN_TYPE]),
-                _HOOKS[int.from_bytes(where[_NFTA_HOOK_HOOKNUM])],
-                int.from_bytes(where[_NFTA_HOOK_PRIORITY], signed=True),
+                *hook_of(fields),
                 _POLICIES[int.from_bytes(fields[NFTA_CHAIN_POLICY])],
             )
         return cls(text_of(fields[NFTA_CHAIN_NAME]), rules, hook)
@@ -79,10 +76,6 @@ class Set(Struct, frozen=True):
     odd_flags: int = 0
 
     @property
-    def is_verdict_map(self) -> bool:
-        return self.value_type == (datatypes.VERDICT,)
-
-    @property
     def _flags(self) -> int:
         return (_NFT_SET_MAP if self.value_type else 0) | (_NFT_SET_EVAL | _NFT_SET_TIMEOUT if self.size else 0)
 
@@ -94,15 +87,15 @@ class Set(Struct, frozen=True):
     def attributes(self) -> bytes:
         parts = [string(NFTA_SET_NAME, self.name), _u32(NFTA_SET_FLAGS, self._flags), _u32(_NFTA_SET_ID, 0)]
         parts += _u32(_NFTA_SET_KEY_TYPE, datatypes.type_number(self.key_type)), _size(_NFTA_SET_KEY_LEN, self.key_type)
-        # These notes are for nft, which would otherwise list marks and priorities with their bytes swapped.
-        notes = _byte_order(_NFTNL_UDATA_SET_KEYBYTEORDER, self.key_type)
+        # The userdata is for nft, which would otherwise list marks and priorities with their bytes swapped.
+        userdata = _byte_order(_NFTNL_UDATA_SET_KEYBYTEORDER, self.key_type)
         if self.value_type:
             parts.append(_u32(_NFTA_SET_DATA_TYPE, datatypes.type_number(self.value_type)))
             parts.append(_size(_NFTA_SET_DATA_LEN, self.value_type))
-            notes += _byte_order(_NFTNL_UDATA_SET_DATABYTEORDER, self.value_type)
+            userdata += _byte_order(_NFTNL_UDATA_SET_DATABYTEORDER, self.value_type)
         if self.size:
             parts.append(nested(_NFTA_SET_DESC, _u32(_NFTA_SET_DESC_SIZE, self.size)))
-        return b"".join(parts) + attribute(_NFTA_SET_USERDATA, notes)
+        return b"".join(parts) + attribute(_NFTA_SET_USERDATA, userdata)
 
     @classmethod
     def parse(cls, fields: Fields) -> "Set":

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from vipline.backend import Line
+from vipline.kernel.nftables.messages import Table
 from vipline.model import FrontendKey
 from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.netlink import Table
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.statements import rule_text
 from vipline_backends.kit.rules import changed_rules

@@ -5,24 +5,25 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vipline.model import FrontendKey
-from vipline_backends.kit.labels import service_of
-from vipline_backends.kit.nft import elements, names
-from vipline_backends.kit.nft.decompiler import decompile
-from vipline_backends.kit.nft.monitor import Monitor
-from vipline_backends.kit.nft.netlink import (
+from vipline.kernel.nftables.messages import (
     NFPROTO,
     NFT_MSG_DELCHAIN,
     NFT_MSG_NEWCHAIN,
+    NFT_TABLE_F_DORMANT,
     NFTA_CHAIN_FLAGS,
     NFTA_TABLE_FLAGS,
     Nftables,
     Table,
 )
+from vipline.model import FrontendKey
+from vipline_backends.kit.labels import service_of
+from vipline_backends.kit.nft import elements, names
+from vipline_backends.kit.nft.decompiler import decompile
+from vipline_backends.kit.nft.monitor import Monitor
 from vipline_backends.kit.nft.objects import NFT_SET_ANONYMOUS, Chain, Set
 from vipline_backends.kit.nft.statements import Rule
 
-_NFT_TABLE_F_DORMANT, _NFT_CHAIN_BINDING = 0x1, 0x4
+_NFT_CHAIN_BINDING = 0x4
 _ATTEMPTS = 3
 
 
@@ -86,4 +87,4 @@ def _read_structure(nftables: Nftables, table: Table) -> HeldTable | None:
         if not int.from_bytes(it.get(NFTA_CHAIN_FLAGS, b"")) & _NFT_CHAIN_BINDING
     }
     sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if not it.odd_flags & NFT_SET_ANONYMOUS}
-    return HeldTable(chains, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & _NFT_TABLE_F_DORMANT))
+    return HeldTable(chains, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from vipline.kernel.netlink import NLM_F_CREATE, attribute, nested, string
-from vipline_backends.kit.nft import elements, names, netlink
-from vipline_backends.kit.nft.bytecode import pack_expressions
+from vipline.kernel.nftables import messages
+from vipline.kernel.nftables.expressions import pack_expressions
+from vipline.kernel.nftables.messages import Request, Table
+from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.netlink import Request, Table
 from vipline_backends.kit.nft.objects import NFTA_SET_NAME, Chain, Set
 from vipline_backends.kit.nft.statements import Rule, compile_rule, rule_text
 
@@ -18,36 +19,36 @@ _ELEMENTS_PER_REQUEST = 250
 def new_table(table: Table) -> Request:
     """For a table that exists, it clears the flags."""
     comment = names.TABLE_COMMENT.encode() + b"\0"
-    note = attribute(netlink.NFTA_TABLE_USERDATA, bytes([_NFTNL_UDATA_TABLE_COMMENT, len(comment)]) + comment)
-    payload = table.header() + attribute(netlink.NFTA_TABLE_FLAGS, bytes(4)) + note
-    return Request(netlink.NFT_MSG_NEWTABLE, NLM_F_CREATE, payload, f"table {table}")
+    userdata = attribute(messages.NFTA_TABLE_USERDATA, bytes([_NFTNL_UDATA_TABLE_COMMENT, len(comment)]) + comment)
+    payload = table.header() + attribute(messages.NFTA_TABLE_FLAGS, bytes(4)) + userdata
+    return Request(messages.NFT_MSG_NEWTABLE, NLM_F_CREATE, payload, f"table {table}")
 
 
 def delete_table(table: Table) -> Request:
-    return Request(netlink.NFT_MSG_DELTABLE, 0, table.header(), f"the deletion of table {table}")
+    return Request(messages.NFT_MSG_DELTABLE, 0, table.header(), f"the deletion of table {table}")
 
 
 def new_chain(table: Table, chain: Chain) -> Request:
     return Request(
-        netlink.NFT_MSG_NEWCHAIN, NLM_F_CREATE, table.header() + chain.attributes(), chain.declaration(table)
+        messages.NFT_MSG_NEWCHAIN, NLM_F_CREATE, table.header() + chain.attributes(), chain.declaration(table)
     )
 
 
 def flush_chain(table: Table, name: str) -> Request:
-    payload = table.header() + string(netlink.NFTA_RULE_CHAIN, name)
-    return Request(netlink.NFT_MSG_DELRULE, 0, payload, f"the flush of chain {table} {name}")
+    payload = table.header() + string(messages.NFTA_RULE_CHAIN, name)
+    return Request(messages.NFT_MSG_DELRULE, 0, payload, f"the flush of chain {table} {name}")
 
 
 def delete_chain(table: Table, name: str) -> Request:
-    payload = table.header() + string(netlink.NFTA_CHAIN_NAME, name)
-    return Request(netlink.NFT_MSG_DELCHAIN, 0, payload, f"the deletion of chain {table} {name}")
+    payload = table.header() + string(messages.NFTA_CHAIN_NAME, name)
+    return Request(messages.NFT_MSG_DELCHAIN, 0, payload, f"the deletion of chain {table} {name}")
 
 
 def new_rule(table: Table, chain: str, rule: Rule) -> Request:
-    expressions = nested(netlink.NFTA_RULE_EXPRESSIONS, pack_expressions(compile_rule(rule)))
-    payload = table.header() + string(netlink.NFTA_RULE_CHAIN, chain) + expressions
+    expressions = nested(messages.NFTA_RULE_EXPRESSIONS, pack_expressions(compile_rule(rule)))
+    payload = table.header() + string(messages.NFTA_RULE_CHAIN, chain) + expressions
     subject = f"rule {table} {chain} {rule_text(rule)}"
-    return Request(netlink.NFT_MSG_NEWRULE, NLM_F_CREATE | netlink.NLM_F_APPEND, payload, subject)
+    return Request(messages.NFT_MSG_NEWRULE, NLM_F_CREATE | messages.NLM_F_APPEND, payload, subject)
 
 
 def new_rules(table: Table, chain: Chain) -> list[Request]:
@@ -55,19 +56,19 @@ def new_rules(table: Table, chain: Chain) -> list[Request]:
 
 
 def new_set(table: Table, it: Set) -> Request:
-    return Request(netlink.NFT_MSG_NEWSET, NLM_F_CREATE, table.header() + it.attributes(), it.declaration(table))
+    return Request(messages.NFT_MSG_NEWSET, NLM_F_CREATE, table.header() + it.attributes(), it.declaration(table))
 
 
 def delete_set(table: Table, name: str) -> Request:
     payload = table.header() + string(NFTA_SET_NAME, name)
-    return Request(netlink.NFT_MSG_DELSET, 0, payload, f"the deletion of set {table} {name}")
+    return Request(messages.NFT_MSG_DELSET, 0, payload, f"the deletion of set {table} {name}")
 
 
 def change_elements(table: Table, removed: Iterable[Elements], added: Iterable[Elements]) -> list[Request]:
     deletions = {name: elements.identities(listed) for name, listed in _merged(removed).items()}
     return [
-        *_element_requests(netlink.NFT_MSG_DELSETELEM, 0, table, deletions),
-        *_element_requests(netlink.NFT_MSG_NEWSETELEM, NLM_F_CREATE, table, _merged(added)),
+        *_element_requests(messages.NFT_MSG_DELSETELEM, 0, table, deletions),
+        *_element_requests(messages.NFT_MSG_NEWSETELEM, NLM_F_CREATE, table, _merged(added)),
     ]
 
 
@@ -81,7 +82,7 @@ def _merged(parts: Iterable[Elements]) -> Elements:
 
 def _element_requests(kind: int, flags: int, table: Table, changed: Elements) -> Iterator[Request]:
     for name, listed in changed.items():
-        head = table.header() + string(netlink.NFTA_SET_ELEM_LIST_SET, name)
+        head = table.header() + string(messages.NFTA_SET_ELEM_LIST_SET, name)
         for start in range(0, len(listed), _ELEMENTS_PER_REQUEST):
-            some = nested(netlink.NFTA_SET_ELEM_LIST_ELEMENTS, *listed[start : start + _ELEMENTS_PER_REQUEST])
+            some = nested(messages.NFTA_SET_ELEM_LIST_ELEMENTS, *listed[start : start + _ELEMENTS_PER_REQUEST])
             yield Request(kind, flags, head + some, f"elements of {table} {name}")

@@ -5,13 +5,20 @@ from typing import Literal
 from msgspec import Struct
 
 from vipline.addresses import Family, host_port, pack
+from vipline.kernel.nftables.expressions import (
+    NFT_CMP_EQ,
+    NFT_CMP_NEQ,
+    VERDICT_REGISTER,
+    Expression,
+    pack_value,
+    pack_verdict,
+    register,
+)
+from vipline.kernel.nftables.messages import NFPROTO, NFT_FAMILIES
 from vipline.model import Endpoint
 from vipline_backends.kit.nft import datatypes
-from vipline_backends.kit.nft.bytecode import VERDICT_REGISTER, Expression, pack_value, pack_verdict, register
-from vipline_backends.kit.nft.netlink import NFPROTO, NFT_FAMILIES
 from vipline_backends.kit.nft.values import WORDS_PER_OPERAND, Bitwise, Constant, Field, Key, Mapped, Value
 
-NFT_CMP_EQ, NFT_CMP_NEQ = 0, 1
 NFT_LOOKUP_F_INV = 1
 NFT_REJECT_ICMP_UNREACH, NFT_REJECT_TCP_RST = 0, 1
 DYNSET_OPERATIONS: tuple[Literal["add"], Literal["update"], Literal["delete"]] = "add", "update", "delete"

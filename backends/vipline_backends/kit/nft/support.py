@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 
 from vipline.addresses import Family
 from vipline.errors import Unavailable
+from vipline.kernel.nftables.messages import Nftables, Table
 from vipline.model import NODE_PORT_ADDRESS, Endpoint
 from vipline_backends.kit.nft import matches, requests, values
-from vipline_backends.kit.nft.netlink import Nftables, Table
 from vipline_backends.kit.nft.objects import Chain, Hook
 from vipline_backends.kit.nft.statements import Assign, Counter, Dnat, Masquerade, Reject, Statement
 

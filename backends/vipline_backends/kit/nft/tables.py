@@ -8,13 +8,13 @@ from typing import Generic, NamedTuple, TypeVar
 from vipline.addresses import FAMILIES, Family
 from vipline.backend import Document, Line, Plan, Snapshot
 from vipline.kernel.host import read_families
+from vipline.kernel.nftables.messages import Nftables, Table, delete_tables, existing_tables
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
 from vipline_backends.kit.nft import names, notes
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
 from vipline_backends.kit.nft.layout import Layout
 from vipline_backends.kit.nft.monitor import Monitor
-from vipline_backends.kit.nft.netlink import Nftables, Table, delete_tables, existing_tables
 from vipline_backends.kit.nft.plan import TablePlan
 from vipline_backends.kit.nft.planner import Planner
 from vipline_backends.kit.nft.reader import HeldTable, read_table

@@ -9,15 +9,12 @@ from typing import Literal
 from msgspec import Struct
 
 from vipline.addresses import Family
+from vipline.kernel.nftables import expressions as nf
+from vipline.kernel.nftables.expressions import Expression, pack_value, register
+from vipline.kernel.nftables.messages import NFT_FAMILIES
 from vipline_backends.kit.nft import datatypes
-from vipline_backends.kit.nft.bytecode import Expression, pack_value, register
 from vipline_backends.kit.nft.datatypes import Datatype
-from vipline_backends.kit.nft.netlink import NFT_FAMILIES
 
-_NFT_PAYLOAD_NETWORK_HEADER, _NFT_PAYLOAD_TRANSPORT_HEADER = 1, 2
-_NFT_META_PRIORITY, _NFT_META_MARK, _NFT_META_IIFNAME, _NFT_META_OIFNAME, _NFT_META_L4PROTO = 2, 3, 6, 7, 16
-_NFT_CT_STATE, _NFT_CT_DIRECTION, _NFT_CT_STATUS, _NFT_CT_PROTOCOL, _NFT_CT_PROTO_DST = 0, 1, 2, 10, 12
-_NFT_CT_DST_IP, _NFT_CT_DST_IP6 = 20, 22
 _IP_CT_DIR_ORIGINAL = b"\0"
 _NFT_FIB_RESULT_ADDRTYPE, _NFTA_FIB_F_SADDR, _NFTA_FIB_F_DADDR = 3, 1, 2
 NUMGEN_MODES: tuple[Literal["inc"], Literal["random"]] = "inc", "random"  # NFT_NG_INCREMENTAL, NFT_NG_RANDOM
@@ -160,7 +157,7 @@ def _payload(text: str, type: Datatype, base: int, offset: int) -> Field:
 
 
 def _address(family: Family, name: str, offset: int) -> Field:
-    return _payload(f"{NFT_FAMILIES[family]} {name}", datatypes.ADDRESS[family], _NFT_PAYLOAD_NETWORK_HEADER, offset)
+    return _payload(f"{NFT_FAMILIES[family]} {name}", datatypes.ADDRESS[family], nf.NFT_PAYLOAD_NETWORK_HEADER, offset)
 
 
 def _meta(text: str, type: Datatype, key: int) -> Field:
@@ -179,22 +176,22 @@ def _fib(name: str, flags: int) -> Field:
 
 SADDR: Mapping[Family, Field] = {4: _address(4, "saddr", 12), 6: _address(6, "saddr", 8)}
 DADDR: Mapping[Family, Field] = {4: _address(4, "daddr", 16), 6: _address(6, "daddr", 24)}
-SPORT = _payload("th sport", datatypes.PORT, _NFT_PAYLOAD_TRANSPORT_HEADER, 0)
-DPORT = _payload("th dport", datatypes.PORT, _NFT_PAYLOAD_TRANSPORT_HEADER, 2)
-TCP_FLAGS = _payload("tcp flags", datatypes.TCP_FLAG, _NFT_PAYLOAD_TRANSPORT_HEADER, 13)
-L4PROTO = _meta("meta l4proto", datatypes.PROTOCOL, _NFT_META_L4PROTO)
-PRIORITY = _meta("meta priority", datatypes.CLASSID, _NFT_META_PRIORITY)
-MARK = _meta("meta mark", datatypes.MARK, _NFT_META_MARK)
-IIFNAME = _meta("iifname", datatypes.INTERFACE, _NFT_META_IIFNAME)
-OIFNAME = _meta("oifname", datatypes.INTERFACE, _NFT_META_OIFNAME)
-CT_STATE = _ct("state", datatypes.CT_STATE, _NFT_CT_STATE)
-CT_STATUS = _ct("status", datatypes.CT_STATUS, _NFT_CT_STATUS)
-CT_DIRECTION = _ct("direction", datatypes.CT_DIRECTION, _NFT_CT_DIRECTION)
-CT_PROTOCOL = _ct("protocol", datatypes.PROTOCOL, _NFT_CT_PROTOCOL)
-CT_ORIGINAL_DPORT = _ct("original proto-dst", datatypes.PORT, _NFT_CT_PROTO_DST)
+SPORT = _payload("th sport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 0)
+DPORT = _payload("th dport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 2)
+TCP_FLAGS = _payload("tcp flags", datatypes.TCP_FLAG, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 13)
+L4PROTO = _meta("meta l4proto", datatypes.PROTOCOL, nf.NFT_META_L4PROTO)
+PRIORITY = _meta("meta priority", datatypes.CLASSID, nf.NFT_META_PRIORITY)
+MARK = _meta("meta mark", datatypes.MARK, nf.NFT_META_MARK)
+IIFNAME = _meta("iifname", datatypes.INTERFACE, nf.NFT_META_IIFNAME)
+OIFNAME = _meta("oifname", datatypes.INTERFACE, nf.NFT_META_OIFNAME)
+CT_STATE = _ct("state", datatypes.CT_STATE, nf.NFT_CT_STATE)
+CT_STATUS = _ct("status", datatypes.CT_STATUS, nf.NFT_CT_STATUS)
+CT_DIRECTION = _ct("direction", datatypes.CT_DIRECTION, nf.NFT_CT_DIRECTION)
+CT_PROTOCOL = _ct("protocol", datatypes.PROTOCOL, nf.NFT_CT_PROTOCOL)
+CT_ORIGINAL_DPORT = _ct("original proto-dst", datatypes.PORT, nf.NFT_CT_PROTO_DST)
 CT_ORIGINAL_DADDR: Mapping[Family, Field] = {
-    4: _ct("original ip daddr", datatypes.ADDRESS[4], _NFT_CT_DST_IP),
-    6: _ct("original ip6 daddr", datatypes.ADDRESS[6], _NFT_CT_DST_IP6),
+    4: _ct("original ip daddr", datatypes.ADDRESS[4], nf.NFT_CT_DST_IP),
+    6: _ct("original ip6 daddr", datatypes.ADDRESS[6], nf.NFT_CT_DST_IP6),
 }
 SADDR_TYPE, DADDR_TYPE = _fib("saddr", _NFTA_FIB_F_SADDR), _fib("daddr", _NFTA_FIB_F_DADDR)
 

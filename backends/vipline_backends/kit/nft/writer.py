@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from vipline.backend import WriteFailed
+from vipline.kernel.nftables.messages import Nftables, Refused, Request, Table
 from vipline_backends.kit.nft import requests
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.netlink import Nftables, Refused, Request, Table
 from vipline_backends.kit.nft.objects import Chain, Member, Set
 from vipline_backends.kit.nft.plan import Group, TablePlan
 

@@ -21,7 +21,7 @@ from vipline.doctor.rules.model import Rule, Table
 from vipline.doctor.rules.ownership import Ownership
 from vipline.doctor.rules.programs import run, run_child
 from vipline.errors import Unavailable
-from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
+from vipline.kernel.nftables.messages import Nftables
 
 _PROGRAMS = {"ip": "iptables", "ip6": "ip6tables"}
 _CHILDREN_AT_ONCE = 4
@@ -53,8 +53,8 @@ def nft_command(verb: str, table: Table, chain: str, rest: str) -> str:
 
 def _nftables_tables() -> list[Table]:
     try:
-        with Netlink(NETLINK_NETFILTER) as netlink:
-            return list(from_netlink.hooked_tables(netlink))
+        with Nftables() as nftables:
+            return list(from_netlink.hooked_tables(nftables))
     except OSError as error:
         if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):  # The kernel has no nftables.
             return []
@@ -99,8 +99,8 @@ def _fill_nftables(table: Table, ipsets: Ipsets) -> str | None:
 
 
 def _outline(table: Table, chain: str) -> dict[int, Rule]:
-    with Netlink(NETLINK_NETFILTER) as netlink:
-        rules = dict(from_netlink.outline(netlink, table, chain))
+    with Nftables() as nftables:
+        rules = dict(from_netlink.outline(nftables, table, chain))
     for handle, rule in rules.items():
         rule.deletion = nft_command("delete", table, chain, f"handle {handle}")
     return rules

@@ -1,7 +1,4 @@
-"""The nf_tables netlink protocol: listing what a table holds, and committing transactions.
-
-Other programs' objects are never decoded here, so whatever wrote them cannot harm us.
-"""
+"""Listing what tables hold, and committing transactions."""
 
 import contextlib
 import errno
@@ -15,9 +12,11 @@ from vipline.kernel.netlink import (
     NETLINK_NETFILTER,
     NLM_F_DUMP,
     Netlink,
+    attribute,
     attributes,
     each_attribute,
     message,
+    nested,
     string,
     text_of,
 )
@@ -34,14 +33,19 @@ NFT_MSG_NEWGEN, NFT_MSG_GETGEN = 0xA0F, 0xA10
 NLM_F_NONREC, NLM_F_APPEND = 0x100, 0x800
 
 NFTA_TABLE_NAME, NFTA_TABLE_FLAGS, NFTA_TABLE_USERDATA = 1, 2, 6
-NFTA_CHAIN_NAME, NFTA_CHAIN_HOOK, NFTA_CHAIN_POLICY, NFTA_CHAIN_USE = 3, 4, 5, 6
+NFT_TABLE_F_DORMANT = 0x1
+NFTA_CHAIN_HANDLE, NFTA_CHAIN_NAME, NFTA_CHAIN_HOOK, NFTA_CHAIN_POLICY, NFTA_CHAIN_USE = 2, 3, 4, 5, 6
 NFTA_CHAIN_TYPE, NFTA_CHAIN_FLAGS = 7, 10
+NFTA_HOOK_HOOKNUM, NFTA_HOOK_PRIORITY, NFTA_HOOK_DEV, NFTA_HOOK_DEVS = 1, 2, 3, 4
+# In the order of enum nf_inet_hooks.
+HOOKS = "prerouting", "input", "forward", "output", "postrouting", "ingress"
 NFTA_RULE_CHAIN, NFTA_RULE_HANDLE, NFTA_RULE_EXPRESSIONS, NFTA_RULE_COMPAT, NFTA_RULE_USERDATA = 2, 3, 4, 5, 7
 NFTA_SET_ELEM_LIST_SET, NFTA_SET_ELEM_LIST_ELEMENTS = 2, 3
 NFTA_LIST_ELEM, NFTA_EXPR_NAME, NFTA_EXPR_DATA = 1, 1, 2
 _NFTA_GEN_ID = 1
 
 NFPROTO: dict[Family, int] = {4: 2, 6: 10}
+NFPROTO_BY_NAME = {"inet": 1, "ip": 2, "netdev": 5, "ip6": 10}
 NFT_FAMILIES: dict[Family, str] = {4: "ip", 6: "ip6"}
 NFGENMSG_SIZE = 4
 _BATCH_HEADER = struct.pack("!xxH", _NFNL_SUBSYS_NFTABLES)
@@ -120,6 +124,11 @@ class Nftables(Netlink):
             return None
         return attributes(reply, NFGENMSG_SIZE)
 
+    def dump_family(self, kind: int, nfproto: int, selector: bytes = b"") -> Iterator[Fields]:
+        """The objects of every table of a family, or those that the selector's attributes name."""
+        replies = self.request(kind, NLM_F_DUMP, bytes([nfproto, 0, 0, 0]) + selector)
+        return (attributes(reply, NFGENMSG_SIZE) for reply in replies)
+
     def _dump(self, kind: int, table: Table, selector: bytes = b"") -> Iterator[Fields]:
         with contextlib.suppress(FileNotFoundError):
             for reply in self.request(kind, NLM_F_DUMP, table.header() + selector):
@@ -142,7 +151,12 @@ class Nftables(Netlink):
     def rules(self, table: Table, chain: str = "") -> list[HeldRule]:
         """The rules of one chain, or of the whole table, in order."""
         return [
-            HeldRule(text_of(it[NFTA_RULE_CHAIN]), int.from_bytes(it[NFTA_RULE_HANDLE]), _expressions(it), it)
+            HeldRule(
+                text_of(it[NFTA_RULE_CHAIN]),
+                int.from_bytes(it[NFTA_RULE_HANDLE]),
+                split_expressions(it.get(NFTA_RULE_EXPRESSIONS, b"")),
+                it,
+            )
             for it in self._dump(NFT_MSG_GETRULE, table, string(NFTA_RULE_CHAIN, chain) if chain else b"")
         ]
 
@@ -188,8 +202,19 @@ class Nftables(Netlink):
             raise Refused(number, requests[index] if index >= 0 else None)
 
 
-def _expressions(rule: Fields) -> list[tuple[str, bytes]]:
-    listed = (attributes(packed) for _, packed in each_attribute(rule.get(NFTA_RULE_EXPRESSIONS, b"")))
+def hook_attribute(hook: str, priority: int) -> bytes:
+    number = attribute(NFTA_HOOK_HOOKNUM, HOOKS.index(hook).to_bytes(4))
+    return nested(NFTA_CHAIN_HOOK, number, attribute(NFTA_HOOK_PRIORITY, priority.to_bytes(4, signed=True)))
+
+
+def hook_of(chain: Fields) -> tuple[str, int]:
+    """The hook and priority of a base chain. The hooks of the netdev family have other names."""
+    hook = attributes(chain[NFTA_CHAIN_HOOK])
+    return HOOKS[int.from_bytes(hook[NFTA_HOOK_HOOKNUM])], int.from_bytes(hook[NFTA_HOOK_PRIORITY], signed=True)
+
+
+def split_expressions(packed_list: bytes) -> list[tuple[str, bytes]]:
+    listed = (attributes(packed) for _, packed in each_attribute(packed_list))
     return [(text_of(it[NFTA_EXPR_NAME]), it.get(NFTA_EXPR_DATA, b"")) for it in listed]
 
 

@@ -4,11 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from vipline.kernel.netlink import attribute, attributes, string, text_of
-from vipline_backends.kit.nft.netlink import NFTA_EXPR_DATA, NFTA_EXPR_NAME, NFTA_LIST_ELEM
+from vipline.kernel.nftables.messages import NFTA_EXPR_DATA, NFTA_EXPR_NAME, NFTA_LIST_ELEM
 
 NFTA_DATA_VALUE, NFTA_DATA_VERDICT = 1, 2
 NFTA_VERDICT_CODE, NFTA_VERDICT_CHAIN = 1, 2
 VERDICT_CODES = {"drop": 0, "accept": 1, "continue": -1, "jump": -3, "goto": -4, "return": -5}
+NFT_CMP_EQ, NFT_CMP_NEQ, NFT_RANGE_EQ = 0, 1, 0
+NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER = 1, 2
+NFT_META_PRIORITY, NFT_META_MARK, NFT_META_IIFNAME, NFT_META_OIFNAME = 2, 3, 6, 7
+NFT_META_NFPROTO, NFT_META_L4PROTO = 15, 16
+NFT_CT_STATE, NFT_CT_DIRECTION, NFT_CT_STATUS, NFT_CT_PROTOCOL, NFT_CT_PROTO_DST = 0, 1, 2, 10, 12
+NFT_CT_DST_IP, NFT_CT_DST_IP6 = 20, 22
 _NFT_REG_VERDICT, _NFT_REG_1, _NFT_REG32_00 = 0, 1, 8
 
 # These are the names of each expression's attributes, from number 1 on, as in the kernel's nf_tables.h. So the
@@ -24,11 +30,14 @@ _ATTRIBUTES: Mapping[str, tuple[str, ...]] = {
     "immediate": ("dreg", "data"),
     "lookup": ("set", "sreg", "dreg", "set_id", "flags"),
     "masq": ("flags",),
+    "match": ("name", "rev", "info"),
     "meta": ("dreg", "key", "sreg"),
     "nat": ("type", "family", "reg_addr_min", "reg_addr_max", "reg_proto_min", "reg_proto_max", "flags"),
     "numgen": ("dreg", "modulus", "type", "offset"),
     "payload": ("dreg", "base", "offset", "len"),
+    "range": ("sreg", "op", "from_data", "to_data"),
     "reject": ("type", "icmp_code"),
+    "target": ("name", "rev", "info"),
 }
 _NF_NAT_RANGE_MAP_IPS, _NF_NAT_RANGE_PROTO_SPECIFIED = 1, 2
 
@@ -38,7 +47,7 @@ class Expression(NamedTuple):
     fields: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, name: str, **fields: int | bytes) -> "Expression":
+    def of(cls, name: str, /, **fields: int | bytes) -> "Expression":
         """A number is packed in 32 bits, in network order, as nearly all attributes are."""
         return cls(name, {field: it if isinstance(it, bytes) else it.to_bytes(4) for field, it in fields.items()})
 
