@@ -160,9 +160,10 @@ class Frontend(Struct, frozen=True, gc=False):
     outside: Outcome
     # Other sources are dropped, whatever their origin and outcome. None allows all; empty allows none.
     allowed_sources: tuple[Network, ...] | None = None
-    # A UDP flow, or a TCP connection that waits for its first answer, may stay with any of these, even with one
-    # that gets no new flows. It is empty for SCTP.
+    # A UDP flow, or a TCP or SCTP handshake, may stay with any of these, even with one that gets no new flows.
     serving: tuple[Endpoint, ...] = ()
+    # For SCTP only: endpoints that no longer serve, but have not gone. An established association may stay with them.
+    lingering: tuple[Endpoint, ...] = ()
 
     def outcome(self, origin: Origin) -> Outcome:
         return self.pod if origin is Origin.POD else self.node if origin is Origin.NODE else self.outside

@@ -129,7 +129,8 @@ class Planner:
     ) -> list[Endpoint]:
         """The real servers that have left the pool, and stay at weight 0 for the sake of their connections.
 
-        A UDP flow has no end to wait for, so it may stay only while its endpoint still serves.
+        A UDP flow has no end to wait for, so it may stay only while its endpoint still serves. An SCTP peer
+        reconnects from the same port, and would get its old real server, so that goes with its endpoint.
         """
         now, known = time.monotonic(), self.draining.pop(server, {})
         # The drain timeout spares endpoints that are annotated with weight 0. A virtual server that outside clients
@@ -139,7 +140,7 @@ class Planner:
         deadlines = {
             endpoint: deadline
             for endpoint in sorted(held.weights.keys() - pool.keys() - held.idle)
-            if (frontend.key.protocol != "udp" or endpoint in frontend.serving)
+            if (frontend.key.protocol == "tcp" or endpoint in frontend.serving or endpoint in frontend.lingering)
             and (deadline := known.get(endpoint, now + self._settings.ipvs_drain_timeout)) > now
         }
         if deadlines:

@@ -1,8 +1,8 @@
 """Making flows follow their Service: what to look for in conntrack, and when.
 
 The kernel picks a flow's endpoint once, at its first packet. A UDP client that keeps sending keeps that choice alive
-for ever, and a TCP client repeats its SYN to the same place until it gives up. Deleting the flow's conntrack entry
-sends its next packet through the rules again.
+for ever, a TCP client repeats its SYN to the same place until it gives up, and an SCTP peer reconnects from the same
+port. Deleting the flow's conntrack entry sends its next packet through the rules again.
 """
 
 import asyncio
@@ -74,8 +74,9 @@ class FlowCleaner(Observer):
         # Each sweep walks the whole table, and a rollout asks for many a second. docs/faults.md states these limits.
         self._udp = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._tcp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
+        self._sctp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
         self._urgent = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
-        self._jobs: dict[Protocol, _Job] = {"udp": self._udp, "tcp": self._tcp}
+        self._jobs: dict[Protocol, _Job] = {"udp": self._udp, "tcp": self._tcp, "sctp": self._sctp}
         self._dead_endpoints: set[Endpoint] = set()
 
     def synced(self, report: SyncReport) -> None:
@@ -90,7 +91,9 @@ class FlowCleaner(Observer):
             key, old, new = change.key, change.old, change.new
             if key.protocol == "udp":
                 self._note_udp_targets(key, report.flow_targets.get(key))
-            elif may_strand_flows(old.serving if old else None, new.serving if new else None):
+            elif may_strand_flows(old.serving if old else None, new.serving if new else None) or (
+                old and new and old.lingering != new.lingering
+            ):
                 self._suspect(key)
         # Node ports can come and go with a host address, without any change to a frontend.
         if report.ruleset.families != before.families or report.ruleset.host != before.host:
@@ -119,9 +122,9 @@ class FlowCleaner(Observer):
             targets[key] = new
 
     def _suspect(self, key: FrontendKey) -> None:
-        if job := self._jobs.get(key.protocol):
-            job.suspects[key.family].keys.add(key)
-            job.requested.set()
+        job = self._jobs[key.protocol]
+        job.suspects[key.family].keys.add(key)
+        job.requested.set()
 
     def _suspect_everything(self) -> None:
         for job in self._jobs.values():
@@ -133,11 +136,13 @@ class FlowCleaner(Observer):
         async with self._running(), task_group() as tasks:
             tasks.create_task(self._udp.repeat(self._sweep_udp))
             tasks.create_task(self._tcp.repeat(self._sweep_tcp, _UNANSWERED_SECONDS))
+            tasks.create_task(self._sctp.repeat(self._sweep_sctp))
             tasks.create_task(self._urgent.repeat(self._sweep_dead_endpoints))
 
     async def finish(self) -> None:
         async with self._running():
             await self._sweep_udp()
+            await self._sweep_sctp()
             await self._sweep_tcp()
 
     @contextlib.asynccontextmanager
@@ -188,6 +193,13 @@ class FlowCleaner(Observer):
                 log.info("deleted %d stale IPv%d UDP flow(s)", deleted, family)
             if self._on_cleaned:
                 self._on_cleaned(family, deleted, time.monotonic() - started)
+
+    async def _sweep_sctp(self) -> None:
+        for family in FAMILIES:
+            with self._taking(self._sctp, family) as (suspects, host):
+                sweep = self._sweeper.delete_stale_sctp
+                if suspects and (deleted := await self._call(self._sctp, sweep, family, suspects, host)):
+                    log.info("deleted %d stale IPv%d SCTP association(s)", deleted, family)
 
     async def _sweep_tcp(self) -> None:
         async with task_group() as tasks:

@@ -15,11 +15,12 @@ FlowTargets = Mapping[FrontendKey, Collection[Endpoint]]
 class ServingEndpoints(FlowTargets):
     """A ruleset seen as flow targets. Being a view, it costs a cluster's many TCP frontends no memory."""
 
-    def __init__(self, ruleset: Ruleset) -> None:
-        self._frontends = ruleset.frontends
+    def __init__(self, ruleset: Ruleset, *, with_lingering: bool = False) -> None:
+        self._frontends, self._with_lingering = ruleset.frontends, with_lingering
 
     def __getitem__(self, key: FrontendKey) -> Collection[Endpoint]:
-        return self._frontends[key].serving
+        frontend = self._frontends[key]
+        return frontend.serving + frontend.lingering if self._with_lingering else frontend.serving
 
     def __iter__(self) -> Iterator[FrontendKey]:
         return iter(self._frontends)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 
 from vipline.addresses import Family, pack, unpack
-from vipline.conntrack.entries import Route, route_of
+from vipline.conntrack.entries import Route, flow_of, route_of
 from vipline.conntrack.markers import marked_frontend
 from vipline.conntrack.staleness import HostAddresses, Judge, ServingEndpoints, Suspects
 from vipline.conntrack.table import FlowTable
@@ -19,6 +19,7 @@ MOST_FLOWS_HELD = 10_000
 # Other threads get the interpreter at each system call, so the work between two is kept short.
 _DELETIONS_PER_CALL = 32
 _VERDICTS_KEPT = 4096
+_SCTP_UNESTABLISHED = "NONE", "CLOSED", "COOKIE_WAIT", "COOKIE_ECHOED"
 
 
 class Sweeper:
@@ -64,12 +65,38 @@ class Sweeper:
                 elif is_stale(route):
                     yield entry
 
-        deleted, remaining = 0, candidates()
-        while held := list(islice(remaining, MOST_FLOWS_HELD)):
-            self.interrupt.wait(_SETTLE_SECONDS)
+        def judge() -> Callable[[bytes], bool]:
             is_stale = self._judge("udp", suspects, host)
+            return lambda entry: is_stale(route_of(entry))
+
+        return self._delete_if_still_stale(candidates(), judge)
+
+    def delete_stale_sctp(self, family: Family, suspects: Suspects, host: HostAddresses) -> int:
+        """Returns how many associations there were."""
+
+        def judge() -> Callable[[bytes], bool]:
+            ruleset = self.ruleset
+            strict = Judge("sctp", suspects, ServingEndpoints(ruleset), host, ruleset)
+            lenient = strict._replace(targets=ServingEndpoints(ruleset, with_lingering=True))
+
+            def is_stale(entry: bytes) -> bool:
+                self._stop_if_interrupted()
+                flow = flow_of(entry)
+                return (strict if flow.state in _SCTP_UNESTABLISHED else lenient).is_stale(flow.route)
+
+            return is_stale
+
+        entries = self._table.entries(family, "sctp", () if suspects.everything else suspects.keys)
+        return self._delete_if_still_stale(filter(judge(), entries), judge)
+
+    def _delete_if_still_stale(self, entries: Iterator[bytes], judge: Callable[[], Callable[[bytes], bool]]) -> int:
+        """`judge` gives a test by the frontends as they are when it is called."""
+        deleted = 0
+        while held := list(islice(entries, MOST_FLOWS_HELD)):
+            self.interrupt.wait(_SETTLE_SECONDS)
+            is_stale = judge()
             for batch in self._batches(held):
-                deleted += self._table.delete(entry for entry in batch if is_stale(route_of(entry)))
+                deleted += self._table.delete(filter(is_stale, batch))
         return deleted
 
     def find_stale_syns(self, family: Family, suspects: Suspects, host: HostAddresses) -> list[bytes]:

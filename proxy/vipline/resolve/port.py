@@ -77,9 +77,10 @@ class PortPolicy:
     def frontends(self) -> Iterator[Frontend]:
         exposure, protocol = self._exposure, self._protocol
         number, name = self._port.port or 0, self._port.name or ""
-        serving = () if protocol == "sctp" else self._serving()
+        serving = self._serving()
+        lingering = self._lingering() if protocol == "sctp" else ()
         key = FrontendKey(exposure.cluster_ip, protocol, number)
-        yield Frontend(key, Kind.CLUSTER_IP, self._service, name, *self._internal_outcomes(), None, serving)
+        yield Frontend(key, Kind.CLUSTER_IP, self._service, name, *self._internal_outcomes(), None, serving, lingering)
 
         # A load balancer comes first, so that its ranges hold if its address is an externalIP as well.
         external = [(Kind.LOAD_BALANCER, address, number) for address in exposure.load_balancer_ips]
@@ -91,7 +92,7 @@ class PortPolicy:
             for kind, address, port in external:
                 sources = exposure.load_balancer_sources if kind is Kind.LOAD_BALANCER else None
                 key = FrontendKey(address, protocol, port)
-                yield Frontend(key, kind, self._service, name, *outcomes, sources, serving)
+                yield Frontend(key, kind, self._service, name, *outcomes, sources, serving, lingering)
 
     def _serving(self) -> tuple[Endpoint, ...]:
         """Those in a pool are among them. Usually they are all, and then one tuple does for both."""
@@ -101,6 +102,9 @@ class PortPolicy:
             serving = [endpoint for endpoint in serving if endpoint not in gone]
         pool = self._pools[self._internal].endpoints
         return pool if len(serving) == len(pool) else tuple(serving)
+
+    def _lingering(self) -> tuple[Endpoint, ...]:
+        return tuple(c.endpoint for c in self._candidates if not (c.serving or c.ready or c.terminal))
 
     def grounds(self, kind: Kind) -> Grounds:
         if kind is Kind.CLUSTER_IP:
