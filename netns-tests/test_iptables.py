@@ -2,6 +2,7 @@
 
 import fcntl
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ def test_the_kubelets_hint_decides_the_variant_and_our_own_rules_do_not(lab, mod
     lab.sh(f"ip6tables-{mode.variant} -t mangle -N KUBE-IPTABLES-HINT")
     proxy = lab.proxy(Mode("iptables")).start()
     assert f"using iptables-{mode.variant}: the kubelet's hint chain is there" in proxy.log()
+    assert "libxtables" not in Path(f"/proc/{proxy.process.pid}/maps").read_text()
     assert "VIPLINE" in lab.sh(f"iptables-{mode.variant}-save")
     assert "VIPLINE" not in lab.sh(f"iptables-{other}-save")
 

@@ -1,13 +1,12 @@
 """Which of the two variants of iptables this host uses."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 
 from vipline.addresses import FAMILIES, Family
 from vipline.kernel.nftables.messages import Nftables, Table
 from vipline_backends.iptables.legacy.programs import find
-from vipline_backends.iptables.legacy.raw import table_names
+from vipline_backends.iptables.legacy.raw import chain_names
 from vipline_backends.iptables.legacy.tables import LegacyTables
 from vipline_backends.iptables.nft.tables import NftTables
 from vipline_backends.iptables.tables import Tables
@@ -23,13 +22,7 @@ def _nft_has_hint(family: Family) -> bool:
 
 
 def _legacy_has_hint(family: Family) -> bool:
-    if "mangle" not in table_names(family):
-        return False  # Asking for a table would create it.
-    import iptc
-
-    with contextlib.closing((iptc.Table if family == 4 else iptc.Table6)("mangle", autocommit=False)) as table:
-        table.refresh()  # The library keeps one copy of a table for the whole process.
-        return any(map(table.is_chain, _HINTS))
+    return any(name in _HINTS for name in chain_names(family, "mangle"))
 
 
 def choose_variant(setting: str) -> tuple[str, str]:
