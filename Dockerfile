@@ -3,7 +3,7 @@ ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS runtime
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates ipset iptables netbase nftables python3 \
+    && apt-get install --yes --no-install-recommends ca-certificates ipset iptables kmod netbase nftables python3 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/log/* /usr/share/doc/*/changelog* /usr/share/man
 
 FROM runtime AS build

@@ -17,9 +17,10 @@ DEPLOY = CHECKOUT / "deploy"
 API = "apiServer.host=192.0.2.1"
 
 
-def render(*values):
+def render(*values, namespace="net"):
     """The chart's objects by their kind. Of several, the last is kept."""
-    text = run(helm(), "template", "proxy", DEPLOY / "chart", "--namespace=net", *(f"--set={it}" for it in values))
+    flags = f"--namespace={namespace}", *(f"--set={it}" for it in values)
+    text = run(helm(), "template", "proxy", DEPLOY / "chart", *flags)
     return {it["kind"]: it for it in yaml.safe_load_all(text) if it}
 
 
@@ -87,6 +88,7 @@ def test_pods_may_be_read_only_if_they_are_watched():
         (f"{API},kubeProxyConfigMap=kube-proxy", "not both"),
         (f"{API},clusterCidr=10.244.0.0/16", "clusterCidr"),
         ("apiServer.host=https://192.0.2.1", "host"),
+        (f"{API},metrics.asKubeProxy=true", "kube-system"),
         (f"{API},metrics.port=70000", "port"),
     ],
 )
@@ -102,6 +104,26 @@ def test_the_operators_objects_have_the_alerts_and_find_the_port():
     template, monitor = objects["DaemonSet"]["spec"]["template"], objects["PodMonitor"]["spec"]
     assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
     assert monitor["podMetricsEndpoints"][0]["port"] == template["spec"]["containers"][0]["ports"][0]["name"]
+
+
+def test_one_value_keeps_the_job_kube_proxy_and_changes_no_selector():
+    spec = render(API, "metrics.asKubeProxy=true", namespace="kube-system")["DaemonSet"]["spec"]
+    assert spec["selector"] == render(API)["DaemonSet"]["spec"]["selector"]
+    assert spec["template"]["metadata"]["labels"]["k8s-app"] == "kube-proxy"
+    assert "--metrics-bind-address=0.0.0.0:10249" in spec["template"]["spec"]["containers"][0]["args"]
+    objects = render(API, "metrics.asKubeProxy=true,metrics.podMonitor=true")
+    (endpoint,) = objects["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    assert {"targetLabel": "job", "replacement": "kube-proxy"} in endpoint["relabelings"]
+    assert "k8s-app" not in objects["DaemonSet"]["spec"]["template"]["metadata"]["labels"]
+
+
+@pytest.mark.parametrize(
+    ("values", "has_modules"), [(API, False), (f"{API},mode=ipvs", True), ("kubeProxyConfigMap=kube-proxy", True)]
+)
+def test_a_proxy_that_may_use_ipvs_gets_the_hosts_modules(values, has_modules):
+    pod = pod_of(values)
+    assert ({"name": "modules", "hostPath": {"path": "/lib/modules"}} in pod["volumes"]) == has_modules
+    assert ("/lib/modules" in [it["mountPath"] for it in pod["containers"][0]["volumeMounts"]]) == has_modules
 
 
 def test_each_alert_fires_when_it_should_and_is_documented():

@@ -48,6 +48,8 @@ metrics:
   port: 10249
   # Whether to count connections for each Service.
   perService: false
+  # Whether to be scraped as the job kube-proxy, for kube-prometheus-stack's alert and dashboard. It implies expose.
+  asKubeProxy: false
   # These two need the Prometheus operator. The PodMonitor implies expose.
   podMonitor: false
   prometheusRule: false

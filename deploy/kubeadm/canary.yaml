@@ -67,6 +67,8 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
           volumeMounts:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            # Before Linux 5.16, ip_vs has to be loaded with modprobe.
+            - {name: modules, mountPath: /lib/modules, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
           args:
             - run
@@ -92,5 +94,7 @@ spec:
       volumes:
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: modules
+          hostPath: {path: /lib/modules}
         - name: kube-proxy
           configMap: {name: "kube-proxy"}

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import subprocess
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -59,6 +60,8 @@ _WHOLE_MASKS = {4: b"\xff" * 4, 6: _U32(128)}
 # With these at zero, a real server is reached by NAT and has no limit on its connections.
 _ALWAYS_ZERO = _IPVS_DEST_ATTR_FWD_METHOD, _IPVS_DEST_ATTR_U_THRESH, _IPVS_DEST_ATTR_L_THRESH
 _NAT_WITHOUT_LIMITS = b"".join(attribute(kind, _ZERO) for kind in _ALWAYS_ZERO)
+_IPVS_GENL_NAME = "IPVS"
+_MODPROBE_SECONDS = 30.0
 _STEPS_PER_CALL = 500
 _IP_VS_SO_GET_INFO = 0x481
 
@@ -125,17 +128,40 @@ def listed_servers() -> dict[ServerId, Options]:
         return ipvs.virtual_servers()
 
 
+def _load_module() -> str:
+    """Before 5.16, the kernel does not load ip_vs when it is asked for. Returns what went wrong, if anything did."""
+    environment = os.environ | {"PATH": os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"}
+    try:
+        result = subprocess.run(
+            ["modprobe", "ip_vs"], env=environment, capture_output=True, errors="replace", timeout=_MODPROBE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return " ".join(result.stderr.split())
+
+
 class Ipvs:
     def __init__(self) -> None:
         self._netlink = Netlink(NETLINK_GENERIC)
+        self._family_id = self._look_up_family()
+        if not self._family_id:
+            complaint = _load_module()
+            self._family_id = self._look_up_family()
+            if not self._family_id:
+                self.close()
+                raise Unavailable(
+                    f"this kernel has no IPVS, and ip_vs cannot be loaded from here ({complaint}): list it in the "
+                    "host's /etc/modules-load.d, run privileged with /lib/modules mounted, or use --proxy-mode nftables"
+                )
+
+    def _look_up_family(self) -> int:
+        """Returns 0 while the kernel has no IPVS."""
+        request = _command(_CTRL_CMD_GETFAMILY) + string(_CTRL_ATTR_FAMILY_NAME, _IPVS_GENL_NAME)
         try:
-            (reply,) = self._netlink.request(
-                _GENL_ID_CTRL, 0, _command(_CTRL_CMD_GETFAMILY) + string(_CTRL_ATTR_FAMILY_NAME, "IPVS")
-            )
+            (reply,) = self._netlink.request(_GENL_ID_CTRL, 0, request)
         except FileNotFoundError:
-            self.close()
-            raise Unavailable("this kernel has no IPVS: load the ip_vs module, or use --proxy-mode nftables") from None
-        self._family_id = _number(attributes(reply, 4)[_CTRL_ATTR_FAMILY_ID])
+            return 0
+        return _number(attributes(reply, 4)[_CTRL_ATTR_FAMILY_ID])
 
     def close(self) -> None:
         self._netlink.close()

@@ -3,6 +3,14 @@
 {{ .Values.mode | default (empty .Values.kubeProxyConfigMap | ternary "nftables" "") }}
 {{- end }}
 
+{{/* Each of these two is empty for "no". */}}
+{{- define "vipline.mayUseIpvs" -}}
+{{ if has (include "vipline.mode" .) (list "ipvs" "") }}yes{{ end }}
+{{- end }}
+{{- define "vipline.exposesMetrics" -}}
+{{ if or .Values.metrics.expose .Values.metrics.podMonitor .Values.metrics.asKubeProxy }}yes{{ end }}
+{{- end }}
+
 {{/* What the init container and the proxy have in common. It ends inside args, so that more can follow. */}}
 {{- define "vipline.container" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
@@ -19,6 +27,10 @@ env:
   {{- end }}
 volumeMounts:
   - {name: xtables-lock, mountPath: /run/xtables.lock}
+  {{- if include "vipline.mayUseIpvs" . }}
+  # Before Linux 5.16, ip_vs has to be loaded with modprobe.
+  - {name: modules, mountPath: /lib/modules, readOnly: true}
+  {{- end }}
   {{- if .Values.kubeProxyConfigMap }}
   - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
   {{- end }}
@@ -37,7 +49,7 @@ args:
   {{- if ne (int .Values.healthzPort) 10256 }}
   - --healthz-port={{ int .Values.healthzPort }}
   {{- end }}
-  {{- if or .Values.metrics.expose .Values.metrics.podMonitor }}
+  {{- if include "vipline.exposesMetrics" . }}
   - --metrics-bind-address=0.0.0.0:{{ int .Values.metrics.port }}
   {{- else if ne (int .Values.metrics.port) 10249 }}
   - --metrics-port={{ int .Values.metrics.port }}

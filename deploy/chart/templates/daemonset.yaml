@@ -4,6 +4,10 @@
 {{- if and .Values.apiServer.host .Values.kubeProxyConfigMap }}
 {{- fail "set apiServer.host or kubeProxyConfigMap, not both: the ConfigMap names the API server" }}
 {{- end }}
+{{- $hasKubeProxysLabel := and .Values.metrics.asKubeProxy (not .Values.metrics.podMonitor) }}
+{{- if and $hasKubeProxysLabel (ne .Release.Namespace "kube-system") }}
+{{- fail "kube-prometheus-stack looks for kube-proxy in kube-system: install there, or also set metrics.podMonitor" }}
+{{- end }}
 {{- $canDropPrivilege := has (include "vipline.mode" .) (list "nftables" "iptables" "userspace") }}
 {{- $isPrivileged := or .Values.privileged (not $canDropPrivilege) -}}
 apiVersion: apps/v1
@@ -21,6 +25,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: {{ .Release.Name }}
+        {{- if $hasKubeProxysLabel }}
+        k8s-app: kube-proxy
+        {{- end }}
         {{- if .Values.canary }}
         vipline/canary: "true"
         {{- end }}
@@ -77,7 +84,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             {{- end }}
             readOnlyRootFilesystem: true
-          {{- if or .Values.metrics.expose .Values.metrics.podMonitor }}
+          {{- if include "vipline.exposesMetrics" . }}
           ports:
             - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
           {{- end }}
@@ -98,6 +105,10 @@ spec:
       volumes:
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        {{- if include "vipline.mayUseIpvs" . }}
+        - name: modules
+          hostPath: {path: /lib/modules}
+        {{- end }}
         {{- with .Values.kubeProxyConfigMap }}
         - name: kube-proxy
           configMap: {name: {{ quote . }}}

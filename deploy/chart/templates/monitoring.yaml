@@ -13,7 +13,7 @@ spec:
     - port: metrics
       # With these, alerts and the dashboard show a node's name, and not its address.
       relabelings:
-        - {targetLabel: job, replacement: vipline}
+        - {targetLabel: job, replacement: {{ .Values.metrics.asKubeProxy | ternary "kube-proxy" "vipline" }}}
         - {targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
 {{- end }}
 {{- if .Values.metrics.prometheusRule }}
