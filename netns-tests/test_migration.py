@@ -48,6 +48,16 @@ def test_preflight_finds_no_service_that_changes_if_the_mode_stays(lab):
     assert "nothing: kube-proxy has no rules here" in result.stdout
 
 
+def test_preflight_and_the_log_warn_of_a_kernel_below_the_minimum(lab):
+    proxy = lab.proxy(NFTABLES)
+    assert "older than" not in proxy.command("preflight").stdout
+    on_an_old_kernel = "setarch", "--uname-2.6", *VIPLINE
+    for words in ["preflight"], ["run", "--once"]:
+        command = *on_an_old_kernel, *words, "-f", proxy.manifests, *proxy.flags
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert "is older than 5.13" in result.stdout + result.stderr
+
+
 def test_preflight_says_why_a_node_cannot_run_the_mode(lab):
     proxy = lab.proxy(IPTABLES_LEGACY)
     for verb in "save", "restore":

@@ -191,6 +191,8 @@ class FamilyRules(Struct, frozen=True):
     # New connections to an address in these that is no frontend's and no ClusterIP are dropped, unless it is
     # among `Ruleset.spared_addresses` or inside one of `HostFacts.routes`.
     service_cidrs: tuple[Network, ...] = ()
+    # These host addresses are inside `node_port_ranges`, but in a VRF, where `fib` and `addrtype` do not see them.
+    vrf_node_port_addresses: tuple[str, ...] = ()
 
     def has_node_ports_on(self, host_address: str) -> bool:
         address = ip_address(host_address)
@@ -207,6 +209,8 @@ class HostFacts(Struct, frozen=True):
     addresses: frozenset[str] = frozenset()
     # These are the destinations of the routes, in any table, that are inside a ServiceCIDR and more specific.
     routes: frozenset[Network] = frozenset()
+    # Those of the addresses that are in a VRF, each with the name of its VRF device.
+    vrfs: Mapping[str, str] = {}
 
 
 class Ruleset(Struct, frozen=True):

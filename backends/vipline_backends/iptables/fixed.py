@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 from functools import cache
+from ipaddress import ip_network
 from typing import NamedTuple
 
 from vipline.addresses import Family
@@ -54,7 +55,11 @@ def fixed_chains(
     marked = f"--mark {mark:#x}/{mark:#x}"
     ranges = [""] if rules.node_port_ranges is None else [f"-d {cidr(it)}" for it in rules.node_port_ranges]
     dispatch = {
-        _SERVICES: [f"-j {ADDRESSES}", f"-m addrtype --dst-type LOCAL -j {_LOCAL}"],
+        _SERVICES: [
+            f"-j {ADDRESSES}",
+            f"-m addrtype --dst-type LOCAL -j {_LOCAL}",
+            *(f"-d {cidr(ip_network(it))} -j {_LOCAL}" for it in rules.vrf_node_port_addresses),
+        ],
         _LOCAL: [
             "" if rules.loopback_node_ports else _SKIP_LOOPBACK[family],
             *(words(inside, f"-g {NODE_PORTS}") for inside in ranges),

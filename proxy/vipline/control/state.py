@@ -41,13 +41,14 @@ class Host(Struct):
     families: tuple[Family, ...]
     addresses: frozenset[str]
     routes: list[str]
+    vrfs: dict[str, str] = {}
 
     @classmethod
     def of(cls, facts: HostFacts) -> "Host":
-        return cls(facts.families, facts.addresses, list(map(str, facts.routes)))
+        return cls(facts.families, facts.addresses, list(map(str, facts.routes)), dict(facts.vrfs))
 
     def facts(self) -> HostFacts:
-        return HostFacts(self.families, self.addresses, frozenset(map(ip_network, self.routes)))
+        return HostFacts(self.families, self.addresses, frozenset(map(ip_network, self.routes)), self.vrfs)
 
 
 class ProxyState(Struct):

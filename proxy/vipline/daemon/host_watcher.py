@@ -6,10 +6,11 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
+import msgspec
+
 from vipline.addresses import Network
 from vipline.kernel import host, netns, routing
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
-from vipline.model import HostFacts
 from vipline.runtime.worker import Worker
 from vipline.tracker import Tracker
 
@@ -25,7 +26,7 @@ _RETRY_SECONDS = 1.0
 async def watching_host(namespace: str, tracker: Tracker) -> AsyncIterator["HostWatcher"]:
     """The tracker has the host's facts by the time that this yields."""
     with netns.inside(namespace):
-        notifications = Netlink(NETLINK_ROUTE, (_RTNLGRP_IPV4_IFADDR, _RTNLGRP_IPV6_IFADDR))
+        notifications = Netlink(NETLINK_ROUTE, (_RTNLGRP_LINK, _RTNLGRP_IPV4_IFADDR, _RTNLGRP_IPV6_IFADDR))
     with notifications:
         async with Worker("host") as worker:
             await worker.call(netns.enter, namespace)
@@ -52,13 +53,13 @@ class HostWatcher:
         async with self._reading:
             ranges = self._tracker.route_ranges
             if ranges and not self._ranges:
-                self._notifications.subscribe((_RTNLGRP_LINK, _RTNLGRP_IPV4_ROUTE, _RTNLGRP_IPV6_ROUTE))
+                self._notifications.subscribe((_RTNLGRP_IPV4_ROUTE, _RTNLGRP_IPV6_ROUTE))
             if self._routes_are_stale or ranges != self._ranges:
                 self._routes_are_stale = False
                 self._routes = await self._worker.call(routing.read_routes, ranges)
-            families, addresses = await self._worker.call(lambda: (host.read_families(), host.read_addresses()))
+            facts = await self._worker.call(host.read_host)
             self._ranges = ranges
-            self._tracker.set_host(HostFacts(families, addresses, self._routes))
+            self._tracker.set_host(msgspec.structs.replace(facts, routes=self._routes))
 
     async def run(self) -> None:
         loop, descriptor = asyncio.get_running_loop(), self._notifications.socket.fileno()

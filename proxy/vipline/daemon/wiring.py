@@ -19,7 +19,7 @@ from vipline.daemon.host_watcher import watching_host
 from vipline.daemon.takeover import Takeover
 from vipline.errors import ConfigError
 from vipline.kernel import instance, netns
-from vipline.kernel.host import require_net_admin
+from vipline.kernel.host import old_kernel_warning, require_net_admin
 from vipline.kernel.sysctl import restore_sysctls
 from vipline.probing.prober import Prober
 from vipline.resolve.node import localhost_warning
@@ -114,6 +114,9 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = (), cho
 async def _started(settings: Settings, backend: AnyBackend, handover: Handover) -> AsyncIterator[Worker]:
     lock = contextlib.nullcontext() if settings.dry_run else instance.lock(settings.netns)
     async with lock, Worker("kernel") as worker:
+        # An old kernel may be why the check fails, so the warning comes first.
+        if warning := old_kernel_warning():
+            log.warning("%s", warning)
         try:
             await worker.call(enter_and_check, settings, backend)
             _log_start(settings, backend)

@@ -10,7 +10,7 @@ from vipline.daemon.wiring import enter_and_check, tracker_for
 from vipline.errors import SourceError, Unavailable
 from vipline.inspection.subject import Subject, load
 from vipline.kernel import netns
-from vipline.kernel.host import require_net_admin
+from vipline.kernel.host import old_kernel_warning, require_net_admin
 from vipline.preview.migration import KUBE_PROXY_MODES, Difference, differences
 from vipline.report.preflight import PreflightReport
 
@@ -47,6 +47,7 @@ def inspect_node(settings: Settings) -> PreflightReport:
         removals=[it.description for it in removable],
         differences=found,
         limits=list(backend.limits),
+        warnings=[warning] if (warning := old_kernel_warning()) else [],
     )
 
 

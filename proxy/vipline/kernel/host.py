@@ -1,8 +1,11 @@
-"""Reading the addresses, routes and IP families of the calling thread's network namespace.
+"""Reading the addresses, VRFs, routes and IP families of the calling thread's network namespace.
 
 These requests are packed here, and not by pyroute2, because every mode makes them as it starts.
 """
 
+import contextlib
+import os
+import re
 import socket
 import struct
 from collections.abc import Collection, Iterator
@@ -15,10 +18,13 @@ from vipline.kernel.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, NLM_F_DUMP,
 from vipline.kernel.routing import read_routes
 from vipline.model import HostFacts
 
-_RTM_GETADDR = 22
+_RTM_GETLINK, _RTM_GETADDR = 18, 22
+_IFLA_MASTER, _IFLA_LINKINFO, _IFLA_INFO_KIND, _IFLA_INFO_SLAVE_KIND = 10, 18, 1, 4
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _IFADDRMSG = struct.Struct("=BBBBI")  # family, prefix length, flags, scope, interface index
+_IFINFOMSG = struct.Struct("=4xI8x")  # interface index
 _EMPTY_NETFILTER_REQUEST = 0xFF
+_OLDEST_KERNEL = 5, 13
 
 # kube-proxy's IPVS mode puts every Service's address on this dummy device.
 KUBE_IPVS_DEVICE = "kube-ipvs0"
@@ -31,7 +37,8 @@ class InterfaceAddress(NamedTuple):
 
 def read_host(route_ranges: Collection[Network] = ()) -> HostFacts:
     """Of the routes, only those inside `route_ranges` are kept: a host may hold the whole Internet's."""
-    return HostFacts(read_families(), read_addresses(), read_routes(route_ranges))
+    found = _host_addresses()
+    return HostFacts(read_families(), frozenset(it.address for it in found), read_routes(route_ranges), _vrfs(found))
 
 
 def interface_addresses() -> Iterator[InterfaceAddress]:
@@ -51,11 +58,34 @@ def interface_index(name: str) -> int | None:
 
 
 def read_addresses() -> frozenset[str]:
+    return frozenset(it.address for it in _host_addresses())
+
+
+def _host_addresses() -> list[InterfaceAddress]:
     """IPv6 link-local addresses are left out: every Pod's interface has one, and nothing is served on them."""
     dummy = interface_index(KUBE_IPVS_DEVICE)
-    return frozenset(
-        address for address, index in interface_addresses() if index != dummy and not address.startswith("fe80:")
-    )
+    return [it for it in interface_addresses() if it.interface_index != dummy and not it.address.startswith("fe80:")]
+
+
+def _vrfs(addresses: Collection[InterfaceAddress]) -> dict[str, str]:
+    with Netlink(NETLINK_ROUTE) as netlink:
+        by_index = {index: _vrf_of(netlink, index) for index in {it.interface_index for it in addresses}}
+    # Each VRF may have a 127.0.0.1 of its own, and any other address may be both inside one and outside.
+    outside = {address for address, index in addresses if not by_index[index]}
+    return {address: by_index[index] for address, index in addresses if address not in outside}
+
+
+def _vrf_of(netlink: Netlink, index: int) -> str:
+    """The name of the VRF that the interface is, or is in. It is empty if there is none."""
+    with contextlib.suppress(OSError):  # The interface has just gone.
+        (reply,) = netlink.request(_RTM_GETLINK, 0, _IFINFOMSG.pack(index))
+        fields = attributes(reply, _IFINFOMSG.size)
+        kinds = attributes(fields.get(_IFLA_LINKINFO, b""))
+        if kinds.get(_IFLA_INFO_KIND) == b"vrf\0":
+            return socket.if_indextoname(index)
+        if kinds.get(_IFLA_INFO_SLAVE_KIND) == b"vrf\0":
+            return socket.if_indextoname(struct.unpack("=I", fields[_IFLA_MASTER])[0])
+    return ""
 
 
 def read_families() -> tuple[Family, ...]:
@@ -65,6 +95,15 @@ def read_families() -> tuple[Family, ...]:
         return (4,) if disabled and not Path("/proc/thread-self/net/if_inet6").read_text() else FAMILIES
     except FileNotFoundError:
         return (4,)
+
+
+def old_kernel_warning() -> str | None:
+    """It is no error, since distributions bring features back to older kernels."""
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"[0-9]+", release)[:2])) >= _OLDEST_KERNEL:
+        return None
+    oldest = ".".join(map(str, _OLDEST_KERNEL))
+    return f"Linux {release} is older than {oldest}, the oldest that vipline supports: rules may fail or misbehave"
 
 
 def require_net_admin() -> None:

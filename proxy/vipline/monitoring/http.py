@@ -1,6 +1,7 @@
 """Small HTTP listeners on the event loop, which no client can hold up."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
@@ -36,14 +37,20 @@ class Listeners:
         self.servers: dict[BindAddress, asyncio.Server] = {}
         self._clients: dict[asyncio.Transport, None] = {}
 
-    async def open(self, address: BindAddress, handler: Handler, *, both_families: bool = False) -> None:
+    async def open(self, address: BindAddress, handler: Handler, *, both_families: bool = False, vrf: str = "") -> None:
         """`both_families` lets a wildcard address take IPv4 and IPv6, as it does in Go. It raises OSError."""
         with netns.inside(self._namespace):
             dual = both_families and address.host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
             host = "::" if dual else address.host
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, address.port), family=family, dualstack_ipv6=dual)
+            listener = socket.socket(family)
         try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not dual)
+            if vrf:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(vrf))
+            listener.bind((host, address.port))
             self.servers[address] = await asyncio.get_running_loop().create_server(
                 lambda: _Exchange(handler, self._clients), sock=listener, start_serving=False
             )

@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from ipaddress import ip_address
 
@@ -36,6 +36,7 @@ class HealthCheckPorts(Observer):
         self._checks: dict[int, HealthCheck] = {}
         self._ruleset = Ruleset({}, {})
         self._unbound: set[BindAddress] = set()
+        self._vrfs: Mapping[str, str] = {}
         self._ports_changed = asyncio.Event()
 
     def synced(self, report: SyncReport) -> None:
@@ -74,8 +75,10 @@ class HealthCheckPorts(Observer):
     async def _listen(self) -> None:
         wanted, reported = dict(self._wanted()), self._unbound
         self._unbound = set()
-        for address in self._listeners.servers.keys() - wanted.keys():
-            self._listeners.close_one(address)
+        vrfs_before, self._vrfs = self._vrfs, self._ruleset.host.vrfs if self._ruleset.host else {}
+        for address in list(self._listeners.servers):
+            if address not in wanted or vrfs_before.get(address.host) != self._vrfs.get(address.host):
+                self._listeners.close_one(address)
         # In order of port, so that a Service's families are served or left out together.
         for address in sorted(wanted.keys() - self._listeners.servers.keys(), key=lambda it: (it.port, it.host)):
             if reason := await self._open(address):
@@ -92,7 +95,7 @@ class HealthCheckPorts(Observer):
         if len(self._listeners.servers) >= descriptors.for_health_checks(beside_relay=self._beside_relay):
             return f"too many open files: raise the hard limit on file descriptors, which is {descriptors.limit()}"
         try:
-            await self._listeners.open(address, partial(self._answer, address))
+            await self._listeners.open(address, partial(self._answer, address), vrf=self._vrfs.get(address.host, ""))
         except OSError as error:
             return os.strerror(error.errno or 0)
         except Unavailable as error:

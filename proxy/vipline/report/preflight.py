@@ -16,6 +16,7 @@ class PreflightReport(Struct, frozen=True, rename="camel"):
     removals: list[str]
     differences: list[Difference]
     limits: list[str]
+    warnings: list[str] = []
 
     def text(self) -> Text:
         if self.obstacles:
@@ -23,6 +24,7 @@ class PreflightReport(Struct, frozen=True, rename="camel"):
             yield from (Styled(f"  {it}") for it in self.obstacles)
         else:
             yield Styled(f"Node {self.node} can run vipline in {self.mode} mode.", "green")
+        yield from (Styled(f"Warning: {it}", "yellow") for it in self.warnings)
         removals = self.removals or ["nothing: kube-proxy has no rules here"]
         changes = [line for it in self.differences for line in _lines(it)]
         for heading, lines in (

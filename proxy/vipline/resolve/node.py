@@ -74,6 +74,8 @@ def family_rules(
             node_port_ranges=ranges,
             loopback_node_ports=loopback and (ranges is None or any(map(_covers_loopback, ranges))),
             service_cidrs=merge_networks(service_cidrs, family) if abilities.drops_unused_service_addresses else (),
+            # A VRF is there to keep a network apart, so its addresses get node ports only if a range names them.
+            vrf_node_port_addresses=tuple(sorted(it for it in host.vrfs if _is_in_any(it, ranges or ()))),
         )
     return rules
 
@@ -110,6 +112,11 @@ def _uses_primary(settings: Settings, abilities: Abilities) -> bool:
     if not settings.node_port_addresses:
         return abilities.node_ports_default_to_primary
     return settings.node_port_addresses == "primary" or settings.node_ports_also_on_primary
+
+
+def _is_in_any(address: str, networks: Iterable[Network]) -> bool:
+    parsed = ip_address(address)
+    return not parsed.is_loopback and any(parsed in network for network in networks)
 
 
 def _covers_loopback(network: Network) -> bool:

@@ -72,7 +72,8 @@ def node_port_tests(family: Family, rules: FamilyRules) -> list[Rule]:
     local = is_in(DADDR[family], _LOOPBACK[family], negated=True), IS_TO_HOST
     if rules.node_port_ranges is None:
         return [local]
-    return [(is_in(DADDR[family], network), *local) for network in rules.node_port_ranges]
+    in_vrfs: list[Rule] = [(is_in(DADDR[family], ip_network(it)),) for it in rules.vrf_node_port_addresses]
+    return [*((is_in(DADDR[family], network), *local) for network in rules.node_port_ranges), *in_vrfs]
 
 
 def origin_test(family: Family, origins: tuple[Origin, ...], rules: FamilyRules) -> Rule:
