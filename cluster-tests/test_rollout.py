@@ -1,5 +1,6 @@
 """An operator follows docs/running.md and docs/installing.md. Each test starts where the one before it ended."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -8,12 +9,13 @@ import pytest
 import yaml
 
 from dashboards import queries_without_data, unknown_metrics
+from lab.background import repeating
 from runbook import commands_of, follow, shell
 from support.commands import CHECKOUT
 from testbed import CONTROL_ADDRESS, NODES, control_plane, images
 from testbed.processes import retry, run
 from vipline import __version__
-from workload import HOST_PORT, WEB, address_of, apply, ask, get, patiently, service
+from workload import HOST_PORT, WEB, address_of, apply, ask, get, patiently, pod, service
 
 pytestmark = pytest.mark.timeout(900)
 NODE1, NODE2 = NODES
@@ -97,7 +99,6 @@ def test_a_canary_is_widened_and_undone_and_the_clean_up_spares_the_other(worklo
         follow("Widen it", NODE=NODE2.name)
         assert owners() == [{"vipline"}] * 2
         follow("Undo a canary", NODE=NODE2.name)
-        follow("Remove our rules")
         workload.see_a_change_arrive()
     assert owners() == [{"vipline"}, {"kube-proxy"}]
 
@@ -136,8 +137,6 @@ def test_a_rollback_gives_every_node_back(workload):
     with workload.losing_nothing():
         follow("Roll back")
         workload.see_a_change_arrive()
-        assert owners() == [{"vipline", "kube-proxy"}] * 2
-        follow("Remove our rules")
     assert (owners(), proxies()) == ([{"kube-proxy"}] * 2, ["kube-proxy"] * 2)
 
 
@@ -151,20 +150,35 @@ def test_the_first_release_is_upgraded_in_nftables_mode(workload):
     assert (owners(), proxies()) == ([{"vipline"}] * 2, [f"{__version__} nftables"] * 2)
 
 
-def test_after_a_rollback_from_nftables_mode_our_stale_table_does_not_win_beside_a_host_port(workload):
+@contextlib.contextmanager
+def replacing_endpoints():
+    """One more Pod of the streams' Service is replaced again and again. Its old address then answers nobody."""
+    turns = itertools.count()
+
+    def replace():
+        turn = next(turns)
+        server = pod(f"extra-{turn}", "web", NODES[turn % len(NODES)].name)
+        # As any Pod should, it goes on serving for a while, here longer than a proxy takes to be replaced.
+        server["spec"]["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 20}}}
+        server["spec"]["terminationGracePeriodSeconds"] = 25
+        server["metadata"]["labels"]["extra"] = "true"
+        apply(server)
+        retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", f"pod/extra-{turn}")
+        run("kubectl", "delete", "--wait=false", "--ignore-not-found", "pod", f"extra-{turn - 1}")
+
+    replace()
+    with repeating(replace, 4):
+        yield
+    run("kubectl", "delete", "pods", "--selector=extra")
+
+
+def test_a_rollback_from_nftables_mode_loses_nothing_while_endpoints_are_replaced(workload):
     revisions = get("controllerrevisions", SYSTEM, "--selector=k8s-app=kube-proxy")["items"]
     revision = max(it["revision"] for it in revisions if images.KUBE_PROXY in json.dumps(it["data"]))
-    apply(service("empty", "10.96.0.83", "nobody"))
-    patiently(lambda: all("10.96.0.83" in rules_on(it) for it in NODES))
-    with workload.losing_nothing():
+    with workload.counting() as failures, replacing_endpoints():
         follow("Roll back", ("rollout undo", f"rollout undo --to-revision={revision}"))
-        workload.see_a_change_arrive()
-        # Our table still rejects the first of these, and drops the second as an unused address.
-        apply(service("empty", "10.96.0.83", "web"), service("new", "10.96.0.84", "web"))
-        for target in itertools.product(("10.96.0.83", "10.96.0.84"), [80], (NODE1.name, f"client-{NODE1.name}")):
-            patiently(lambda target=target: bool(ask(*target)))
-        assert owners() == [{"vipline", "kube-proxy"}] * 2
-        follow("Remove our rules")
+    # An open connection ends with its Pod, whatever the proxy.
+    assert {key: it for key, it in failures.items() if key[1] != "open connection"} == {}
     assert owners() == [{"kube-proxy"}] * 2
 
 

@@ -1,5 +1,5 @@
-# After going back to kube-proxy, this removes vipline's rules from every node but the canaries. A Pod waits until the
-# kube-proxy of its node has synced, and becomes ready only when the rules are gone. Delete it when all are ready.
+# Create this before you go back to kube-proxy. On every node but the canaries, a Pod waits until vipline has stopped and
+# kube-proxy has synced, removes vipline's rules, and then becomes ready. Delete it when all are ready.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -29,7 +29,8 @@ spec:
         - name: cleanup
           image: localhost/vipline:0.2.0
           # If kube-proxy's metrics are not at 127.0.0.1:10249, add --metrics-bind-address=ADDRESS:PORT.
-          args: [cleanup, --wait-for-kube-proxy=10m, -v=1]
+          # The wait must outlast the whole rollback, or a node's turn could come during this container's back-off.
+          args: [cleanup, --wait-for-kube-proxy=24h, -v=1]
           securityContext:
             # It may have to turn route_localnet off, and only a privileged container can write to /proc/sys.
             privileged: true

@@ -180,7 +180,7 @@ def test_a_read_is_whole_and_bounded_while_a_neighbour_commits(lab, tables, monk
             with repeating(commit, 0.001), lab.inside():
                 held = tables.read()
             lines = {line.text for line in tables.plan(tables.wanted, held).lines()}
-            assert lines <= {"chain ip vipline layout-2"}  # It is empty, so writing it again does no harm.
+            assert lines <= {"chain ip vipline layout-3"}  # It is empty, so writing it again does no harm.
             assert 1 <= listings.count(4) <= most_listings
             assert not tables.drifted()
             listings.clear()

@@ -1,4 +1,4 @@
-"""From the first release to this one under traffic, and back."""
+"""From each earlier release to this one under traffic, and back."""
 
 import pytest
 
@@ -28,10 +28,10 @@ TARGETS = (
 )
 
 
-@pytest.fixture
-def releases(lab, mode):
+@pytest.fixture(params=first_release.COMMITS)
+def releases(request, lab, mode):
     old, new = lab.proxy(mode), lab.proxy(mode)
-    old.program = first_release.install()
+    old.program = first_release.install(request.param)
     return old, new
 
 

@@ -1,4 +1,4 @@
-"""The release that wrote layout 1, installed from this repository's history."""
+"""Earlier releases, installed from this repository's history."""
 
 import fcntl
 import subprocess
@@ -6,32 +6,33 @@ import sys
 
 from support.commands import CHECKOUT
 
-COMMIT = "756bc56"
-_FOLDER = CHECKOUT / ".cache" / f"release-{COMMIT}"
+COMMITS = {"0.1.0": "756bc56", "0.2.0": "9f35ec0"}
 
 
-def install():
+def install(version="0.1.0"):
     """Returns its command. Call it outside the lab, since the first call downloads."""
-    python = _FOLDER / "bin/python"
-    _FOLDER.parent.mkdir(exist_ok=True)
-    if not (_FOLDER / "installed").exists():
-        with open(f"{_FOLDER}.lock", "w") as lock:
+    folder = CHECKOUT / ".cache" / f"release-{COMMITS[version]}"
+    python = folder / "bin/python"
+    folder.parent.mkdir(exist_ok=True)
+    if not (folder / "installed").exists():
+        with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (_FOLDER / "installed").exists():
-                _install(python)
+            if not (folder / "installed").exists():
+                _install(COMMITS[version], folder, python)
     return [str(python), "-m", "vipline"]
 
 
-def _install(python):
-    subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", _FOLDER], check=True)
+def _install(commit, folder, python):
+    subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
     git = "git", "-c", "safe.directory=*", "-C", CHECKOUT
-    subprocess.run([*git, "archive", "--prefix=vipline/", f"--output={_FOLDER}/source.tar", COMMIT], check=True)
-    (_FOLDER / "lock").write_bytes(subprocess.check_output([*git, "show", f"{COMMIT}:requirements.lock"]))
+    subprocess.run([*git, "archive", "--prefix=vipline/", f"--output={folder}/source.tar", commit], check=True)
+    (folder / "lock").write_bytes(subprocess.check_output([*git, "show", f"{commit}:requirements.lock"]))
     pip = sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps"
-    subprocess.run([*pip, "--requirement", _FOLDER / "lock"], check=True)
-    subprocess.run([*pip, _FOLDER / "source.tar"], check=True)
-    (_FOLDER / "installed").touch()
+    subprocess.run([*pip, "--requirement", folder / "lock"], check=True)
+    subprocess.run([*pip, folder / "source.tar"], check=True)
+    (folder / "installed").touch()
 
 
 if __name__ == "__main__":
-    install()
+    for it in COMMITS:
+        install(it)

@@ -277,6 +277,10 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         """Any thread may call this, so the answer must depend on the settings alone."""
         return TrafficPath(masquerade_mark=1 << self.settings.masquerade_bit)
 
+    def lapsed_leases(self) -> Sequence[str]:
+        """For `vipline doctor`: the tables that go before other programs' only under a lease, and now have none."""
+        return ()
+
     def count_flows(self) -> Mapping[FlowGroup, int]:
         """The flows that the process carries, if the path is "relayed". Conntrack has those of the other paths.
 

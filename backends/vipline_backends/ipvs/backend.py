@@ -63,7 +63,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._tables = Tables(lambda family: IpvsLayout(settings, family))
+        self._tables = Tables(lambda family: IpvsLayout(settings, family), takes_lease=not settings.once)
         self._planner = Planner(settings, lambda key: self._tables.layouts[key.family].pool_mark(key))
         self._scanner = DriftScanner(self._planner)
         self._steering: set[Steering] = set()
@@ -78,7 +78,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def check(self) -> None:
         self._ipvs.count()
-        self._tables.check()
+        self._tables.check("nat")
         self._require_own_routing_table()
 
     def _require_own_routing_table(self) -> None:
@@ -114,6 +114,9 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         for name in sorted(missing):
             log.warning("this kernel has no ip_vs_%s, so %s serves the annotations that need it", name, default)
         self._missing_schedulers = missing
+
+    def start(self) -> None:
+        self._tables.keep_lease()
 
     def stop(self) -> None:
         self._tables.close()
@@ -196,6 +199,9 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def observe_traffic(self) -> Observations:
         return Observations(unanswered=self._tables.unanswered())
+
+    def lapsed_leases(self) -> Sequence[str]:
+        return self._tables.lapsed_leases()
 
     def open_counters(self) -> ConnectionCounters:
         return self._tables.open_counters()

@@ -16,12 +16,12 @@ from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, FrontendKey, Kind, Origin
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import datatypes, elements, matches, names, notes, values
-from vipline_backends.kit.nft.fixed import Surroundings, base_chain
-from vipline_backends.kit.nft.layout import CLEAR_PRIORITY, Entries, Layout
+from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings, base_chain
+from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.reader import HeldTable
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
-from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, Assign, InSet, Match, Rule, goto, jump
+from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, Assign, Dnat, InSet, Match, Rule, goto, jump
 from vipline_backends.kit.nft.values import MARK, PRIORITY, Bitwise, Field, Mapped, concatenate
 
 # These are priorities of hooks. DNAT is at -100, and IPVS takes packets at 99 in input and at -98 in output.
@@ -70,7 +70,8 @@ class IpvsLayout(Layout):
         return {notes.UNANSWERED for pool in shape.pools() if pool.is_monitored}
 
     def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
-        return [(CLEAR_PRIORITY, ACCEPT)]
+        """A DNAT to the same address changes nothing, but keeps later nat chains, such as a host port's, away."""
+        return [(CLEAR_PRIORITY, Dnat(self.family, values.DADDR[self.family]))]
 
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
         if pool.is_monitored:

@@ -26,11 +26,14 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._tables = Tables(lambda family: DnatLayout(settings, family))
+        self._tables = Tables(lambda family: DnatLayout(settings, family), takes_lease=not settings.once)
         self._overflows: dict[Family, int] = {}
 
     def check(self) -> None:
         self._tables.check("nat", "numgen", "hash", "counter")
+
+    def start(self) -> None:
+        self._tables.keep_lease()
 
     def stop(self) -> None:
         self._tables.close()
@@ -62,6 +65,9 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
             total = sum(counter.number("packets") for counter in counters)
         before, self._overflows[family] = self._overflows.get(family, total), total
         return total - before if total >= before else total
+
+    def lapsed_leases(self) -> Sequence[str]:
+        return self._tables.lapsed_leases()
 
     def open_counters(self) -> ConnectionCounters:
         return self._tables.open_counters()

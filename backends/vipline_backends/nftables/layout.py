@@ -12,8 +12,8 @@ from vipline.config.settings import Settings
 from vipline.model import Forward, Frontend, Scheduler
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import datatypes, elements, matches, names, notes
-from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, Surroundings, base_chain
-from vipline_backends.kit.nft.layout import CLEAR_PRIORITY, Entries, Layout, pools
+from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, Surroundings, base_chain
+from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import INNER, OUTSIDE, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
@@ -44,7 +44,7 @@ _METHODS = {
 
 
 class DnatLayout(Layout):
-    table_name = "vipline"
+    table_name = names.DNAT_TABLE
 
     def __init__(self, settings: Settings, family: Family) -> None:
         super().__init__(settings, family)

@@ -20,6 +20,7 @@ from vipline.backend import (
 )
 from vipline.config.settings import Settings
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset, Scheduler
+from vipline_backends.kit.nft.names import DNAT_TABLE
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
 from vipline_backends.kit.routes import LOCAL_TABLE, Route, Steering, SteeringPlan, read_steering, remove_steering
 from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PORTS, RelayLayout
@@ -71,7 +72,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._tables = Tables(lambda family: RelayLayout(settings, family))
+        self._tables = Tables(lambda family: RelayLayout(settings, family), takes_lease=True)
         self._routes: set[Steering] = set()
         self._relay: Relay | None = None
 
@@ -84,6 +85,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     def start(self) -> None:
         from vipline_backends.userspace.relay import Relay
 
+        self._tables.keep_lease(DNAT_TABLE)
         self._relay = Relay(self.settings)
 
     def stop(self) -> None:
@@ -139,6 +141,9 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
             it for it in frontend.serving if it.port == key.port and (key.is_node_port or it.address == key.address)
         ]
         return relay + itself if frontend.serving else ()
+
+    def lapsed_leases(self) -> Sequence[str]:
+        return self._tables.lapsed_leases()
 
     def open_counters(self) -> ConnectionCounters:
         return self._tables.open_counters()

@@ -11,8 +11,8 @@ from vipline.addresses import Family
 from vipline.model import Endpoint, Forward, Frontend
 from vipline_backends.kit.nft import matches
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.fixed import Surroundings
-from vipline_backends.kit.nft.layout import CLEAR_PRIORITY, Entries, Layout
+from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings
+from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.names import INNER, OUTSIDE
 from vipline_backends.kit.nft.objects import Chain, Item
 from vipline_backends.kit.nft.shapes import PoolShape, Shape

@@ -95,6 +95,7 @@ class Examination:
         self._check("sync", partial(proxy.check_syncs, scene))
         if not any(it.check in ("sync", "fight") for it in self._findings()):
             self._check("drift", partial(proxy.check_drift, lines))
+        self._check("lease", partial(proxy.check_lease, scene))
         self._check("forwarding", partial(network.check_forwarding, scene))
         if knows_services:
             for name, check in _OF_SERVICES:

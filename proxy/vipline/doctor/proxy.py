@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from vipline.backend import Line
+from vipline.backend import Line, backend_names, load_backend
 from vipline.daemon.takeover import find_leftovers, removals
 from vipline.doctor.findings import Finding, Note, Results, some
 from vipline.doctor.scene import Scene
@@ -78,6 +78,20 @@ def check_drift(lines: Sequence[Line]) -> Results:
         evidence = [f"{it.sign} {it.text}" for it in lines[:3]]
         summary = f"The kernel's rules differ from the Services, by {plural(len(lines), 'line')} of `vipline diff`"
         yield Finding("drift", summary, evidence, RESTART, sorted({it.service for it in lines if it.service}))
+
+
+def check_lease(scene: Scene) -> Results:
+    """Without a proxy to ask, the mode that left the tables is not known."""
+    for mode in [scene.settings.mode] if scene.state else backend_names():
+        try:
+            lapsed = load_backend(mode, scene.settings).lapsed_leases()
+        except Exception as error:  # A plug-in may raise anything.
+            yield Note("lease", f"the lease of mode {mode} was not looked at: {error}")
+            continue
+        if lapsed:
+            text = f"lease of {some(lapsed)} has lapsed, so a host port can take a Service's traffic"
+            evidence = ["The proxy's log says why it cannot renew it."]
+            yield Finding("lease", f"The {text}", evidence, RESTART) if scene.state else Note("lease", f"the {text}")
 
 
 def check_leftovers(scene: Scene) -> Results:

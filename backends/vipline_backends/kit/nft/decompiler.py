@@ -119,9 +119,9 @@ class _Registers:
                 return statements.Dynset(operation, name, key, stored, seconds, "expr" in it.fields)
         raise ValueError
 
-    def _nat_target(self, it: Expression) -> Mapped | Endpoint:
+    def _nat_target(self, it: Expression) -> Mapped | Endpoint | Field:
         address = self._take(it, "reg_addr_min")
-        if isinstance(address, Mapped):
+        if isinstance(address, Mapped | Field):
             return address
         if isinstance(address, Constant) and isinstance(port := self._take(it, "reg_proto_min"), Constant):
             return Endpoint(unpack(address.data), int.from_bytes(port.data))

@@ -1,11 +1,12 @@
 """The chains and sets that every table has, whatever its frontends and however it reaches a pool."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vipline.addresses import Family, Network, family_of, pack
-from vipline.model import FamilyRules, Ruleset
-from vipline_backends.kit.nft import datatypes, elements, matches, names, values
+from vipline.model import Block, FamilyRules, Ruleset
+from vipline_backends.kit.nft import datatypes, elements, lease, matches, names, notes, values
 from vipline_backends.kit.nft.objects import Chain, Hook, Item, Member, Set
 from vipline_backends.kit.nft.statements import (
     ACCEPT,
@@ -23,11 +24,14 @@ from vipline_backends.kit.nft.statements import (
 )
 from vipline_backends.kit.nft.values import DADDR, PRIORITY, SADDR, Bitwise, Mapped, concatenate
 
-# The kernel runs nat chains in order until one translates. kube-proxy's are at -100 in all its modes, so it wins
-# when it is started over rules that we left.
-DNAT_PRIORITY = -99
+# The kernel runs nat chains in order until one translates. Those of iptables and of kube-proxy are at -100.
+EARLY_PRIORITY, LATE_PRIORITY = -101, -99
 # All nat chains of a hook run at -100, whatever their own priority. So a filter chain here sees the translated packet.
 AFTER_DNAT_PRIORITY = -98
+# Every way out of our nat chains but a drop clears the priority, or leaves a slot's number there to be cleared.
+CLEAR_PRIORITY = matches.set_number(PRIORITY, 0)
+_IS_BLOCKED = matches.bits_equal(PRIORITY, names.BLOCKED_MASK, names.BLOCKED_BASE)
+RETURN_IF_BLOCKED: Rule = _IS_BLOCKED, RETURN
 
 
 class Surroundings(NamedTuple):
@@ -49,8 +53,41 @@ def base_chain(name: str, type: str, hook: str, priority: int, *rules: Rule) -> 
     return Chain(name, rules, Hook(type, hook, priority))
 
 
-def dispatch_items(family: Family, rules: FamilyRules, output_rules: list[Rule]) -> Iterator[Item]:
-    """From the nat hooks to the chain of a frontend's shape.
+def block(how: Block, is_node_port: bool) -> Rule:
+    """Statements that leave a drop or a reject to the late chain."""
+    return matches.set_number(PRIORITY, _blocked_number(how, is_node_port)), RETURN
+
+
+def _blocked_number(how: Block, is_node_port: bool) -> int:
+    return names.BLOCKED_BASE + (2 if how is Block.REJECT else 0) + is_node_port
+
+
+def hook_items(family: Family, output_rules: list[Rule], *, counts: bool) -> Iterator[Item]:
+    """The nat hooks lead to `services` twice: before other programs' chains while the lease lasts, and after them.
+
+    The early chains only translate. What we would block may be another program's to serve: k3s relays through a host
+    port on the nodes where a Local Service has no endpoint.
+    """
+    yield lease.LEASE
+    serve, let_pass, late_block = jump("services"), (_IS_BLOCKED, CLEAR_PRIORITY), (_IS_BLOCKED, goto("blocked"))
+    yield base_chain("early-prerouting", "nat", "prerouting", EARLY_PRIORITY, (lease.IS_HELD, serve), let_pass)
+    # Host ports are on local addresses. For any other, a mesh's redirect of the node's own connections must win.
+    early_output = lease.IS_HELD, matches.IS_TO_HOST, serve
+    yield base_chain("early-output", "nat", "output", EARLY_PRIORITY, *output_rules, early_output, let_pass)
+    yield base_chain("nat-prerouting", "nat", "prerouting", LATE_PRIORITY, (serve,), late_block)
+    yield base_chain("nat-output", "nat", "output", LATE_PRIORITY, *output_rules, (serve,), late_block)
+    rules: list[Rule] = []
+    for how, is_node_port in itertools.product(Block, (False, True)):
+        is_this = Match(PRIORITY, datatypes.host_u32(_blocked_number(how, is_node_port)))
+        if counts:
+            rules.append((is_this, *notes.count(family, "drop" if how is Block.DROP else "reject", is_node_port)))
+        # A reject has to wait for the filter hooks, where the kernel has a route for its answer.
+        rules.append((is_this, DROP) if how is Block.DROP else (is_this, CLEAR_PRIORITY, ACCEPT))
+    yield Chain("blocked", tuple(rules))
+
+
+def dispatch_items(family: Family, rules: FamilyRules) -> Iterator[Item]:
+    """From `services` to the chain of a frontend's shape.
 
     The large maps hold only data. If they held verdicts, the kernel would check them whole for loops at each change.
     """
@@ -65,8 +102,6 @@ def dispatch_items(family: Family, rules: FamilyRules, output_rules: list[Rule])
     # A packet can read its shape's number just before a commit moves the frontend and another deletes that shape.
     to_shape = VerdictMap(PRIORITY, names.SHAPES)
     yield Chain("dispatch", ((to_shape,), (by_address, to_shape), (by_port, to_shape), (DROP,)))
-    yield base_chain("nat-prerouting", "nat", "prerouting", DNAT_PRIORITY, (jump("services"),))
-    yield base_chain("nat-output", "nat", "output", DNAT_PRIORITY, *output_rules, (jump("services"),))
 
 
 def masquerade_items(family: Family, mark: int) -> Iterator[Item]:

@@ -6,7 +6,6 @@ from collections.abc import Set as AbstractSet
 from typing import ClassVar, NamedTuple
 
 from vipline.addresses import Family
-from vipline.backend import Action
 from vipline.config.settings import Settings
 from vipline.kernel.nftables.messages import Table
 from vipline.model import Block, Endpoint, FamilyRules, Forward, Frontend, Kind, Origin, Outcome
@@ -17,12 +16,10 @@ from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.names import INNER, OUTSIDE
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, sources_chain_name
-from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, InSet, Rule, jump
-from vipline_backends.kit.nft.values import PRIORITY, SADDR, concatenate
+from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
+from vipline_backends.kit.nft.values import SADDR, concatenate
 from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
 
-# Every way out of a shape's chain but a drop clears the priority, or leaves a slot's number there to be cleared.
-CLEAR_PRIORITY = matches.set_number(PRIORITY, 0)
 _NO_MASQUERADE = False, False, False
 _FEW_SLOTS = 16
 
@@ -89,7 +86,8 @@ class Layout(ABC):
         return []
 
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        yield from fixed.dispatch_items(self.family, surroundings.rules, self.output_rules())
+        yield from fixed.hook_items(self.family, self.output_rules(), counts=self._counts)
+        yield from fixed.dispatch_items(self.family, surroundings.rules)
         yield from fixed.masquerade_items(self.family, self.masquerade_mark)
         yield from fixed.filter_items(self.family, surroundings)
         yield from notes.counter_sets(self.family) if self._counts else ()
@@ -112,7 +110,7 @@ class Layout(ABC):
         family, lines = self.family, list[Rule]()
         if shape.source_prefix_lengths is not None:
             yield from self._source_items(shape.source_prefix_lengths)
-            lines.append((jump(sources_chain_name(shape.source_prefix_lengths)),))
+            lines += (jump(sources_chain_name(shape.source_prefix_lengths)),), fixed.RETURN_IF_BLOCKED
         for origins in masquerade_tests(*shape.masquerade, detects_pods=rules.pod_detector is not None):
             lines.append((*matches.origin_test(family, origins, rules), matches.set_mark_bits(self.masquerade_mark)))
         is_outside = matches.origin_test(family, (Origin.OUTSIDE,), rules)
@@ -122,15 +120,10 @@ class Layout(ABC):
         yield Chain(chain_name(shape), tuple(lines))
 
     def _outcome_rules(self, shape: Shape, side: str, outcome: PoolShape | Block) -> list[Rule]:
-        if isinstance(outcome, PoolShape):
-            return [*self._counting("forward", shape.is_node_port), *self.pool_rules(shape, side, outcome)]
-        if outcome is Block.DROP:
-            return [*self._counting("drop", shape.is_node_port), (DROP,)]
-        # A reject has to wait for the filter hooks, where the kernel has a route for its answer.
-        return [*self._counting("reject", shape.is_node_port), (CLEAR_PRIORITY, ACCEPT)]
-
-    def _counting(self, action: Action, is_node_port: bool) -> list[Rule]:
-        return [notes.count(self.family, action, is_node_port)] if self._counts else []
+        if isinstance(outcome, Block):
+            return [fixed.block(outcome, shape.is_node_port)]
+        counting = [notes.count(self.family, "forward", shape.is_node_port)] if self._counts else []
+        return [*counting, *self.pool_rules(shape, side, outcome)]
 
     def _source_items(self, lengths: tuple[int, ...]) -> Iterator[Item]:
         """There is a hash set for each prefix length: a set of intervals is slow to load, and refuses overlaps."""
@@ -139,7 +132,7 @@ class Layout(ABC):
             yield Set(f"sources-{length}", (*matches.key_type(family), datatypes.ADDRESS[family]))
             key = concatenate(matches.frontend_key(family), matches.prefix_of(SADDR[family], length))
             allowed.append((InSet(key, f"sources-{length}"), RETURN))
-        yield Chain(sources_chain_name(lengths), (*allowed, *self._counting("drop", is_node_port=False), (DROP,)))
+        yield Chain(sources_chain_name(lengths), (*allowed, fixed.block(Block.DROP, is_node_port=False)))
 
     def entries(self, frontend: Frontend, shape: Shape, shape_number: bytes) -> Entries:
         """`shape_number` is packed as the value of an element."""

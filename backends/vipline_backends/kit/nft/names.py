@@ -3,8 +3,10 @@
 import re
 
 # An empty chain of this name marks the layout. A table's comment cannot do that, since it cannot be changed.
-LAYOUT_MARKER = "layout-2"
+LAYOUT_MARKER = "layout-3"
 TABLE_COMMENT = "managed by vipline"
+# The table of nftables mode, which also serves while the relay restarts.
+DNAT_TABLE = "vipline"
 
 # These lead from a frontend to the number of its shape, and from there to the shape's chain.
 FRONTEND_SHAPES, NODE_PORT_SHAPES, SHAPES = "frontend-shapes", "node-port-shapes", "shapes"
@@ -21,6 +23,8 @@ INNER, OUTSIDE = "", "outside-"
 # A slot's number is its side's base plus its place. The upper bits tell it from any priority of another program's.
 SLOT_BASES = {INNER: 0x76800000, OUTSIDE: 0x76900000}
 SLOT_TAG_MASK, SLOT_SIDE_MASK = 0xFFE00000, 0xFFF00000
+# A shape's chain returns with one of four numbers from here on, to have a connection dropped or rejected.
+BLOCKED_BASE, BLOCKED_MASK = 0x769FFFF0, 0xFFFFFFFC
 
 # Layout 1 led from a frontend straight to its chain, in these maps. Its others are not worth reading.
 LAYOUT_1_FRONTENDS = "frontends", "node-ports"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vipline.addresses import Family, host_port, pack
+from vipline.addresses import Family, pack
 from vipline.kernel.nftables.expressions import (
     NFT_CMP_EQ,
     NFT_CMP_NEQ,
@@ -112,13 +112,15 @@ class Assign(Struct, frozen=True):
 
 
 class Dnat(Struct, frozen=True):
-    """A map's values are an address and a port."""
+    """A map's values are an address and a port. A field gives the address alone."""
 
     family: Family
-    target: Mapped | Endpoint
+    target: Mapped | Endpoint | Field
 
     def expressions(self) -> list[Expression]:
-        address = datatypes.ADDRESS[self.family]
+        address, kind = datatypes.ADDRESS[self.family], {"type": _NFT_NAT_DNAT, "family": NFPROTO[self.family]}
+        if isinstance(self.target, Field):
+            return [*self.target.load(0), Expression.of("nat", **kind, reg_addr_min=_FIRST)]
         if isinstance(self.target, Mapped):
             loads, port_word = self.target.load(0), address.size // 4
         else:
@@ -126,11 +128,10 @@ class Dnat(Struct, frozen=True):
             loads = Constant(address, pack(self.target.address)).load(0)
             loads += Constant(datatypes.PORT, self.target.port.to_bytes(2)).load(port_word)
         registers = {"reg_addr_min": _FIRST, "reg_proto_min": register(port_word)}
-        return [*loads, Expression.of("nat", type=_NFT_NAT_DNAT, family=NFPROTO[self.family], **registers)]
+        return [*loads, Expression.of("nat", **kind, **registers)]
 
     def __str__(self) -> str:
-        target = self.target if isinstance(self.target, Mapped) else host_port(self.target.address, self.target.port)
-        return f"dnat {NFT_FAMILIES[self.family]} to {target}"
+        return f"dnat {NFT_FAMILIES[self.family]} to {self.target}"
 
 
 class Masquerade(Struct, frozen=True):

@@ -1,16 +1,17 @@
 """A backend's tables in both families, behind the operations of a backend."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Document, Line, Plan, Snapshot
+from vipline.backend import Document, Line, Plan, Snapshot, WriteFailed
 from vipline.kernel.host import read_families
 from vipline.kernel.nftables.messages import Nftables, Table, delete_tables, existing_tables
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
-from vipline_backends.kit.nft import names, notes
+from vipline_backends.kit.nft import lease, names, notes
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
 from vipline_backends.kit.nft.layout import Layout
@@ -20,6 +21,8 @@ from vipline_backends.kit.nft.planner import Planner
 from vipline_backends.kit.nft.reader import HeldTable, read_table
 from vipline_backends.kit.nft.support import EVERY_LAYOUT_NEEDS, require_support
 from vipline_backends.kit.nft.writer import Writer
+
+log = logging.getLogger(__name__)
 
 LayoutT = TypeVar("LayoutT", bound=Layout)
 
@@ -67,8 +70,9 @@ class Sockets(NamedTuple):
 
 
 class Tables(Generic[LayoutT]):
-    def __init__(self, make_layout: Callable[[Family], LayoutT]) -> None:
-        self._make_layout = make_layout
+    def __init__(self, make_layout: Callable[[Family], LayoutT], *, takes_lease: bool = False) -> None:
+        self._make_layout, self._takes_lease = make_layout, takes_lease
+        self._keeper: lease.Keeper | None = None
         self._start_afresh()
         self._name = self.layouts[4].table_name
 
@@ -79,14 +83,30 @@ class Tables(Generic[LayoutT]):
     @cached_property
     def sockets(self) -> Sockets:
         nftables, tables = Nftables(), [Table(family, self._name) for family in FAMILIES]
-        monitor = Monitor(nftables, lambda _, payload: any(table.is_subject_of(payload) for table in tables))
-        return Sockets(nftables, monitor, Writer(nftables))
+
+        def concerns_us(kind: int, payload: bytes) -> bool:
+            return any(it.is_subject_of(payload) and not lease.is_renewal(it, kind, payload) for it in tables)
+
+        return Sockets(nftables, Monitor(nftables, concerns_us), Writer(nftables))
 
     def check(self, *expressions: str) -> None:
         """`expressions` are those that this layout needs beyond what all do."""
         require_support(self.sockets.nftables, read_families(), (*EVERY_LAYOUT_NEEDS, *expressions))
 
+    def keep_lease(self, *other_tables: str) -> None:
+        """From now until `close`, for tables that are there and for those to come."""
+        if self._takes_lease:
+            self._keeper = lease.Keeper([self._name, *other_tables])
+        else:
+            log.warning("with no proxy to renew a lease, a host port or other DNAT rule goes before these Services")
+
+    def lapsed_leases(self) -> list[str]:
+        return [f"nftables table {table}" for table in lease.lapsed(self._name)]
+
     def close(self) -> None:
+        if keeper := self._keeper:
+            self._keeper = None
+            keeper.close()
         if "sockets" in vars(self):
             self.sockets.monitor.close()
             self.sockets.nftables.close()
@@ -120,10 +140,18 @@ class Tables(Generic[LayoutT]):
         writer = self.sockets.writer
         for table in filter(None, plan.tables):
             writer.load(table)
+            if self._takes_lease and (None, lease.LEASE) in table.items:
+                self._take_lease(table.table)
             around_activation(table)
             writer.activate(table)
             around_activation(table)
             writer.tidy(table)
+
+    def _take_lease(self, table: Table) -> None:
+        try:
+            lease.renew(self.sockets.nftables, table)
+        except OSError as error:
+            raise WriteFailed(f"nftables refused the lease of table {table}: {error.strerror}") from None
 
     def drifted(self) -> bool:
         return self.sockets.monitor.saw_changes()
