@@ -21,13 +21,13 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo(tmp_path, origin):
+def test_a_copy_installed_without_a_compiler_runs_the_demo(tmp_path, origin):
     pip = sys.executable, "-m", "pip"
     if origin == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     package = next(tmp_path.glob("*.whl")) if origin == "wheel" else f"git+file://{CHECKOUT}"
-    run(*pip, "--python", tmp_path / "venv/bin/python", "install", package)
+    run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--only-binary=:all:", package)
     output = run(tmp_path / "venv/bin/vipline", "demo", cwd=tmp_path)
     assert all(line in output for line in DEMO_LINES)
 

@@ -1,12 +1,14 @@
 """The commands that program the kernel."""
 
+import sys
+
 import click
 
 from vipline import __version__
 from vipline.cli.flags import Command, Switch, switch
 from vipline.config.settings import Settings
 from vipline.config.values import parse_duration
-from vipline.errors import ConfigError, ViplineError
+from vipline.errors import ConfigError, Unavailable, ViplineError
 from vipline.kernel import instance, netns
 from vipline.report.terminal import output_option, progress, write
 
@@ -30,6 +32,8 @@ def run(settings: Settings, cleanup: bool, write_config_to: str | None, version:
         write([f"vipline {__version__}\n"])
     elif write_config_to:
         _write_config(settings, write_config_to)
+    elif sys.platform != "linux":
+        raise Unavailable("the proxy needs Linux")
     elif cleanup:
         _clean(settings, keep_kube_proxy=False)
     elif settings.init_only and not settings.dry_run:
@@ -124,6 +128,8 @@ def demo(settings: Settings) -> None:
     Example:
       vipline demo
     """
+    if sys.platform != "linux":
+        raise Unavailable("the demo needs Linux")
     from vipline.demo import launch
 
     launch(settings.mode)

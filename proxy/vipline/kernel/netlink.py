@@ -8,8 +8,11 @@ import errno
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Self
+
+from vipline.errors import Unavailable
 
 NETLINK_ROUTE, NETLINK_NETFILTER, NETLINK_GENERIC = 0, 12, 16
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP = 0x1, 0x4, 0x300
@@ -88,6 +91,8 @@ class Netlink:
     def __init__(self, protocol: int, groups: Sequence[int] = ()) -> None:
         # It is set when the kernel marks a dump as interrupted by a change. Whoever cares clears it.
         self.was_interrupted = False
+        if sys.platform != "linux":
+            raise Unavailable("reading the kernel needs Linux")
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         try:
             self.socket.bind((0, 0))

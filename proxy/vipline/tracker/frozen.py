@@ -1,19 +1,34 @@
 """A mapping that never changes, and that is cheap to copy with a few changes."""
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
-from typing import Any, TypeVar, cast
-
-import immutables
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
+class CopiedMap(dict[K, V]):
+    """For a Python for which `immutables` has no wheel, and would need a compiler. Each change copies it whole."""
+
+    def mutate(self) -> "CopiedMap[K, V]":
+        return CopiedMap(self)
+
+    def finish(self) -> "CopiedMap[K, V]":
+        return self
+
+
+try:
+    from immutables import Map
+except ImportError:
+    if not TYPE_CHECKING:
+        Map = CopiedMap
+
+
 class FrozenMap(Mapping[K, V]):
     """The library's own views lack the set operations that a `Mapping` promises to backends, so it is wrapped."""
 
-    def __init__(self, content: "immutables.Map[K, V] | None" = None) -> None:
-        self._content: immutables.Map[K, V] = immutables.Map() if content is None else content
+    def __init__(self, content: "Map[K, V] | None" = None) -> None:
+        self._content: Map[K, V] = Map() if content is None else content
 
     def updated(self, changes: Iterable[tuple[K, V | None]]) -> "FrozenMap[K, V]":
         """Return a copy with these values, in which None deletes a key. It shares all that is unchanged."""

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import ssl
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -188,9 +189,9 @@ def _as_file(data: bytes) -> Iterator[str]:
     read_end, write_end = os.pipe()
     try:
         with open(write_end, "wb") as pipe:
-            if len(data) > fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ):
+            if sys.platform == "linux" and len(data) > fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, len(data))
             pipe.write(data)
-        yield f"/proc/self/fd/{read_end}"
+        yield f"/dev/fd/{read_end}"
     finally:
         os.close(read_end)
