@@ -1,15 +1,11 @@
 """`diff` on manifests as they are kept in git, by themselves or laid over a cluster."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from support.commands import CHECKOUT, CLUSTER_FLAGS, write_manifests
+from support.commands import CLUSTER_FLAGS, write_manifests
 from support.manifests import annotated, endpoint_slice, node, pod, pod_endpoint, service
 from support.scripted_api import ScriptedApi
 from vipline.cli.app import vipline
@@ -253,17 +249,3 @@ def test_what_a_branch_no_longer_has_is_deleted_from_a_live_cluster(saved):
             said(*source, "--overlay", saved("new", deployment))[0]
             == "!no longer answers on 10.96.0.7 (the Service is deleted)"
         )
-
-
-def test_the_example_for_ci_fails_a_branch_that_breaks_traffic(saved, tmp_path):
-    def sh(script):
-        path = f"{Path(sys.executable).parent}:{CHECKOUT / 'examples'}:{os.environ['PATH']}"
-        return subprocess.run(["sh", "-c", script], cwd=tmp_path, env={"PATH": path}, capture_output=True, check=False)
-
-    saved("manifests/cart/all", CART)
-    assert sh("git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm base").returncode == 0
-    saved("manifests/cart/all", NODE_PORT)
-    assert sh("check-services.sh HEAD manifests").returncode == 0
-    saved("manifests/cart/all", CART.replace('"cart"', "crat"))
-    result = sh("check-services.sh HEAD manifests")
-    assert (result.returncode, b"! default/cart:80 now refuses" in result.stdout) == (1, True)

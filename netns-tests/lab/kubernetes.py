@@ -1,16 +1,14 @@
 """A real kube-apiserver, etcd, kubectl and kube-proxy, from conda-forge, on the lab's node."""
 
 import contextlib
-import fcntl
 import http.client
 import json
-import shutil
 import ssl
-import subprocess
 
+from support import conda_forge
 from support.commands import CHECKOUT, CLUSTER_FLAGS
 from support.manifests import node
-from support.waiting import eventually, require
+from support.waiting import eventually
 
 VERSION = "1.34.3"
 PREFIX = CHECKOUT / ".cache" / f"kubernetes-{VERSION}"
@@ -18,14 +16,7 @@ _CLUSTER_SCOPED = ("Node", "ClusterRole", "ClusterRoleBinding", "Namespace")
 
 
 def install():
-    PREFIX.parent.mkdir(exist_ok=True)
-    with open(f"{PREFIX}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (PREFIX / "bin/kubectl").exists():
-            require(shutil.which("micromamba"), "micromamba is needed to install kube-apiserver")
-            command = ["micromamba", "create", "--quiet", "--yes", "--prefix", PREFIX, "--channel", "conda-forge"]
-            packages = f"kubernetes-server={VERSION}", f"kubernetes-client={VERSION}", "etcd"
-            subprocess.run([*command, *packages], check=True, stdout=subprocess.DEVNULL)
+    conda_forge.install(PREFIX, "kubectl", f"kubernetes-server={VERSION}", f"kubernetes-client={VERSION}", "etcd")
 
 
 def path_of(obj, named=True):

@@ -1,12 +1,13 @@
 """`render`, `explain` and `status`, which change nothing."""
 
+import sys
 from typing import TYPE_CHECKING
 
 import click
 
 from vipline.addresses import parse_address
 from vipline.cli.flags import Command
-from vipline.cli.subject import ALL_FLAGS, ASKS, SHOWN, choose_subject, show_with_origin
+from vipline.cli.subject import ALL_FLAGS, ASKS, SHOWN, repository_flags, show_with_origin, subject_or_preview
 from vipline.config.settings import Settings
 from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
@@ -52,7 +53,10 @@ def render(settings: Settings, part: str | None, output: str) -> None:
 @click.argument("target", metavar="ADDRESS:PORT[/PROTOCOL] | NAMESPACE/SERVICE")
 @click.option("--source", metavar="ADDRESS", help="The client. Without it, every origin is shown.")
 @output_option
-def explain(settings: Settings, target: str, source: str | None, output: str) -> None:
+@repository_flags
+def explain(
+    settings: Settings, target: str, source: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str
+) -> None:
     """Say what happens to a connection, and why.
 
     \b
@@ -60,16 +64,20 @@ def explain(settings: Settings, target: str, source: str | None, output: str) ->
       sudo vipline explain 10.96.0.10:53/udp --source 10.244.1.7
       vipline explain shop/web --kubeconfig ~/.kube/config
     """
-    from vipline.inspection.subject import load_offline
+    from vipline.inspection.subject import Subject, load_offline
     from vipline.report import explain as reasons
 
     asked, address = reasons.parse_target(target), parse_address(source) if source else None
     if source and not address:
         raise ConfigError(f"--source: {source!r} is not an IP address")
     with progress("Reading"):
-        subject = choose_subject(settings)
-        tracker = load_offline(subject, warn=False)[1]
-    show_with_origin(reasons.explain(tracker, asked, address, _host(settings, tracker, address)), subject, output)
+        subject = subject_or_preview(settings, exclude, allow_remote)
+        if isinstance(subject, Subject):
+            tracker = load_offline(subject, warn=False)[1]
+            report = reasons.explain(tracker, asked, address, _host(settings, tracker, address))
+        else:
+            report, subject = reasons.explain_preview(*subject, asked, address), Subject(settings)
+    show_with_origin(report, subject, output)
 
 
 def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
@@ -79,6 +87,8 @@ def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
 
     listed = tracker.node.status.addresses or () if tracker.node and tracker.node.status else ()
     addresses = {parse_address(entry.address or "") for entry in listed}
+    if sys.platform != "linux":
+        return Host(frozenset(filter(None, addresses)), None)
     with netns.inside(settings.netns):
         addresses.update(host.read_addresses())
         return Host(frozenset(filter(None, addresses)), routing.interface_towards(source) if source else None)
@@ -87,7 +97,8 @@ def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 @output_option
-def status(settings: Settings, service: str | None, output: str) -> None:
+@repository_flags
+def status(settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str) -> None:
     """List the Services, and check the kernel against them.
 
     For one Service, it also shows the recent changes that the running proxy has made.
@@ -99,18 +110,21 @@ def status(settings: Settings, service: str | None, output: str) -> None:
       sudo vipline status -f manifests/
     """
     from vipline.inspection.comparison import compare_with_kernel
-    from vipline.inspection.subject import load_offline
+    from vipline.inspection.subject import Subject, load_offline
     from vipline.report.plan import report_plan
-    from vipline.report.status import narrow_status, report_status
+    from vipline.report.status import narrow_status, preview_status, report_status
 
     with progress("Comparing"):
-        subject = choose_subject(settings)
-        mode = subject.settings.mode
-        try:
-            comparison = compare_with_kernel(subject, warn=False)
-            report = report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))
-        except Unavailable as error:
-            report = report_status(mode, load_offline(subject, warn=False)[1], str(error))
+        subject = subject_or_preview(settings, exclude, allow_remote)
+        if isinstance(subject, Subject):
+            mode = subject.settings.mode
+            try:
+                comparison = compare_with_kernel(subject, warn=False)
+                report = report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))
+            except Unavailable as error:
+                report = report_status(mode, load_offline(subject, warn=False)[1], str(error))
+        else:
+            report, subject = preview_status(settings.mode, *subject), Subject(settings)
     if service:
         report = narrow_status(report, service, subject.state.history if subject.state else None)
     show_with_origin(report, subject, output)

@@ -1,16 +1,20 @@
 """What the commands that only look have in common: whom they ask, and saying so."""
 
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
+import click
 import msgspec
 
-from vipline.cli.flags import were_settings_given
+from vipline.cli.flags import switch, were_settings_given
 from vipline.config.settings import Settings
 from vipline.report.terminal import Report, write_json, write_text
 
 if TYPE_CHECKING:
+    from vipline.inspection.stand_ins import Preview
     from vipline.inspection.subject import Subject
+    from vipline.repository.loading import Options
 
 SHOWN = ("files", "recursive", "kubeconfig", "context", "config", "mode", "node_name", "cluster_cidrs", "netns")
 ALL_FLAGS = "Every flag of `vipline run` is taken too."
@@ -21,6 +25,29 @@ def choose_subject(settings: Settings) -> "Subject":
     from vipline.inspection.subject import Subject, ask_running_proxy
 
     return Subject(settings) if were_settings_given() else ask_running_proxy(settings)
+
+
+def repository_flags(command: Callable[..., None]) -> Callable[..., None]:
+    exclude = click.option("--exclude", multiple=True, metavar="PATTERN", help="Pass over such files and folders.")
+    remote = switch("--allow-remote", "Let kustomize and helm fetch what the manifests refer to.")
+    return exclude(cast(Callable[..., None], remote(command)))
+
+
+def repository_options(settings: Settings, exclude: Sequence[str], allow_remote: bool) -> "Options":
+    from vipline.repository.loading import Options
+
+    return Options(settings.recursive, exclude, allow_remote)
+
+
+def subject_or_preview(settings: Settings, exclude: Sequence[str], allow_remote: bool) -> "Subject | Preview":
+    from vipline.inspection.subject import Subject
+
+    if not settings.files:
+        return choose_subject(settings)
+    from vipline.inspection.stand_ins import read_manifests
+
+    found = read_manifests(settings, repository_options(settings, exclude, allow_remote))
+    return Subject(settings, objects=found) if isinstance(found, list) else found
 
 
 def show_with_origin(report: Report, subject: "Subject", output: str) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vipline.config.stream import Stream, display_name
+from vipline.config.stream import Bytes, Stream, display_name
 from vipline.errors import SourceError
 
 
@@ -24,18 +24,23 @@ def read_documents(
     path: str, stop: threading.Event | None = None, on_duplicate: Callable[[str], None] = _refuse
 ) -> Iterator[Document]:
     """Yield the documents that are not empty. A key that comes twice is an error, unless `on_duplicate` is given."""
-    name = display_name(path)
     try:
         with contextlib.closing(Stream(path, stop)) as stream:
-            if path.endswith(".json"):
-                yield Document(_read_json(stream, on_duplicate), 1)
-            else:
-                # PyYAML costs start time and memory, so it is imported only for a file that needs it.
-                from vipline.config.yaml_documents import read_yaml
-
-                yield from map(Document._make, read_yaml(stream, on_duplicate))
+            yield from parse_documents(stream, path.endswith(".json"), on_duplicate)
     except OSError as error:
-        raise SourceError(f"{name}: {error.strerror}") from None
+        raise SourceError(f"{display_name(path)}: {error.strerror}") from None
+
+
+def parse_documents(stream: Bytes, is_json: bool, on_duplicate: Callable[[str], None] = _refuse) -> Iterator[Document]:
+    name = stream.name
+    try:
+        if is_json:
+            yield Document(_read_json(stream, on_duplicate), 1)
+        else:
+            # PyYAML costs start time and memory, so it is imported only for a file that needs it.
+            from vipline.config.yaml_documents import read_yaml
+
+            yield from map(Document._make, read_yaml(stream, on_duplicate))
     except UnicodeDecodeError as error:
         raise SourceError(f"{name}: {error.reason} at byte {error.start}: save it as UTF-8") from None
     except RecursionError:
@@ -46,7 +51,7 @@ def read_documents(
         raise SourceError(f"{name}: too large for the memory that this process may use") from None
 
 
-def _read_json(stream: Stream, on_duplicate: Callable[[str], None]) -> Any:
+def _read_json(stream: Bytes, on_duplicate: Callable[[str], None]) -> Any:
     def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         """The parser holds the interpreter except while this runs, so signals and other threads depend on it."""
         stream.raise_if_stopped()

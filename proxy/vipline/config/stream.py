@@ -1,11 +1,14 @@
 """The bytes of a file or pipe, read within a limit and until told to stop."""
 
+import contextlib
+import io
 import os
 import re
 import select
 import stat
 import threading
 from concurrent.futures import CancelledError
+from typing import Protocol
 
 from vipline.errors import SourceError
 
@@ -22,8 +25,51 @@ def display_name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
+class Bytes(Protocol):
+    """What a parser reads."""
+
+    name: str
+    # The lines of the file that come before these bytes.
+    lines_before: int
+
+    def read(self, size: int = ...) -> bytes: ...
+
+    def raise_if_stopped(self) -> None: ...
+
+    def paste_hint(self) -> str:
+        """For the message of a syntax error. It is empty unless the text shows signs of having been pasted."""
+
+
+def _paste_hint(text: bytes) -> str:
+    return next((f" ({hint})" for pattern, hint in _PASTE_SIGNS.items() if re.search(pattern, text)), "")
+
+
+class Content(io.BytesIO):
+    """Bytes that have been read already."""
+
+    def __init__(self, name: str, data: bytes, lines_before: int = 0) -> None:
+        super().__init__(data)
+        self.name, self.lines_before = name, lines_before
+
+    def raise_if_stopped(self) -> None:
+        """Whoever reads whole files is stopped by KeyboardInterrupt."""
+
+    def paste_hint(self) -> str:
+        return _paste_hint(self.getvalue())
+
+
+def read_whole(path: str) -> bytes:
+    try:
+        with contextlib.closing(Stream(path, None)) as stream:
+            return b"".join(iter(stream.read, b""))
+    except OSError as error:
+        raise SourceError(f"{display_name(path)}: {error.strerror}") from None
+
+
 class Stream:
     """Once `stop` is set, it raises `CancelledError`."""
+
+    lines_before = 0
 
     def __init__(self, path: str, stop: threading.Event | None) -> None:
         self.name, self._stop = display_name(path), stop or threading.Event()
@@ -56,6 +102,4 @@ class Stream:
         return data
 
     def paste_hint(self) -> str:
-        """For the message of a syntax error. It is empty unless the text shows signs of having been pasted."""
-        text = self._first_read + b"\n" + self._last_read
-        return next((f" ({hint})" for pattern, hint in _PASTE_SIGNS.items() if re.search(pattern, text)), "")
+        return _paste_hint(self._first_read + b"\n" + self._last_read)

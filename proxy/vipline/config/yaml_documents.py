@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vipline.config.stream import Stream
+from vipline.config.stream import Bytes
 from vipline.errors import SourceError
 
 DEEPEST_NESTING = 100
@@ -26,12 +26,12 @@ _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "
 _LONGEST_TYPED_SCALAR = 64
 
 
-def read_yaml(stream: Stream, on_duplicate: Callable[[str], None]) -> Iterator[tuple[Any, int]]:
+def read_yaml(stream: Bytes, on_duplicate: Callable[[str], None]) -> Iterator[tuple[Any, int]]:
     """Yield each document that is not empty, with the number of its first line."""
     try:
-        yield from _Assembler(stream.name, on_duplicate).documents(stream)
+        yield from _Assembler(stream.name, stream.lines_before + 1, on_duplicate).documents(stream)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        line = stream.lines_before + 1 + (error.problem_mark.line if error.problem_mark else 0)
         tab = " (a tab? YAML is indented with spaces)" if "cannot start any token" in str(error.problem) else ""
         raise SourceError(f"{stream.name}:{line}: {error.problem}{stream.paste_hint() or tab}") from None
     except yaml.reader.ReaderError as error:
@@ -64,8 +64,8 @@ class _Anchored(NamedTuple):
 
 
 class _Assembler:
-    def __init__(self, name: str, on_duplicate: Callable[[str], None]) -> None:
-        self._name, self._on_duplicate = name, on_duplicate
+    def __init__(self, name: str, first_line: int, on_duplicate: Callable[[str], None]) -> None:
+        self._name, self._first_line, self._on_duplicate = name, first_line, on_duplicate
         self._open: list[_Open] = []
         self._anchors: dict[str, _Anchored] = {}
         self._keys: dict[str, str] = {}
@@ -73,13 +73,13 @@ class _Assembler:
         self._values = self._aliased = 0
         self._written = 0
 
-    def documents(self, stream: Stream) -> Iterator[tuple[Any, int]]:
+    def documents(self, stream: Bytes) -> Iterator[tuple[Any, int]]:
         line = 1
         parser: Any = yaml.CSafeLoader(stream)
         for event in iter(parser.get_event, None):
             kind = type(event)
             if not self._open:
-                line = event.start_mark.line + 1
+                line = event.start_mark.line + self._first_line
             if kind is yaml.ScalarEvent:
                 value = self._scalar(event)
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
@@ -97,7 +97,7 @@ class _Assembler:
                 yield value, line
 
     def _where(self, event: Any) -> str:
-        return f"{self._name}:{event.start_mark.line + 1}"
+        return f"{self._name}:{event.start_mark.line + self._first_line}"
 
     def _scalar(self, event: Any) -> Any:
         value = event.value

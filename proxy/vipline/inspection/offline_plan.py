@@ -1,39 +1,47 @@
 """Plans between two sets of objects, with no kernel: `diff --from` and `diff --overlay`."""
 
-import asyncio
 import dataclasses
 import logging
 from collections.abc import Sequence, Set
-from typing import NamedTuple
 
-from vipline.backend import AnyBackend, Line, load_backend
+from msgspec.structs import replace
+
+from vipline.backend import load_backend
 from vipline.config.settings import Settings
-from vipline.daemon.wiring import tracker_for
+from vipline.inspection.stand_ins import track
 from vipline.inspection.subject import Subject, log_problems, read_source
 from vipline.kube.objects import Key, Pod, Service
-from vipline.kube.workloads import Workload
 from vipline.model import Change
 from vipline.preview import overlay
 from vipline.preview.cluster import Cluster
-from vipline.preview.consequences import Consequence, consequences
+from vipline.preview.consequences import consequences
 from vipline.preview.facts import TrackerFacts
 from vipline.preview.placeholders import Placeholders, cluster_ips, fill_in_services
 from vipline.preview.pods import PodMaker
-from vipline.sources.files import FileSource
-from vipline.tracker import Tracker
+from vipline.preview.verdicts import verdicts
+from vipline.report.plan import PlanReport, combine_plans, report_plan
+from vipline.repository.loading import Options, load
+from vipline.repository.pairing import Environment
 
 log = logging.getLogger(__name__)
 
 
-class OfflinePlan(NamedTuple):
-    lines: Sequence[Line]
-    consequences: Sequence[Consequence]
-    placeholders: Placeholders
-
-
-def plan_between(settings: Settings, old: Sequence[str]) -> OfflinePlan:
+def plan_between(settings: Settings, old: Sequence[str], options: Options) -> PlanReport:
     """From the manifests at `old` to the source that the settings name."""
-    before, after, placeholders = _read(settings, old), _read_source(Subject(settings)), Placeholders()
+    if not settings.files:
+        before, after = _read_files(old, options), _read_source(Subject(settings), options)
+        return _compare(settings, before, after, Placeholders())
+    pairing, placeholders = load(settings.files, old, options), Placeholders()
+    reports = {
+        it.name: _excused(it, _compare(settings, Cluster(it.before.values()), Cluster(it.after.values()), placeholders))
+        for it in pairing.environments
+        if it.before != it.after
+    }
+    load_backend(settings.mode, settings)  # A wrong mode is an error even if nothing has changed.
+    return combine_plans(settings.mode, reports, pairing.remarks)
+
+
+def _compare(settings: Settings, before: Cluster, after: Cluster, placeholders: Placeholders) -> PlanReport:
     for key, service in after.of(Service).items():
         earlier = before.of(Service).get(key)
         if earlier and cluster_ips(earlier.spec) and not cluster_ips(service.spec):
@@ -44,30 +52,48 @@ def plan_between(settings: Settings, old: Sequence[str]) -> OfflinePlan:
     return _plan(settings, before, after, placeholders)
 
 
-def plan_overlay(subject: Subject, changed: Sequence[str], old: Sequence[str], recursive: bool) -> OfflinePlan:
-    """From the cluster as it is, to the cluster once `changed` has been applied in place of `old`."""
-    settings, placeholders = dataclasses.replace(subject.settings, recursive=recursive), Placeholders()
-    before = _read_source(Subject(dataclasses.replace(settings, watch_pods=True), subject.answer))
-    inferred = overlay.infer_pods(before)
+def _excused(environment: Environment, report: PlanReport) -> PlanReport:
+    """A change that repairs a build is not to blame for all that the build then shows."""
+    if not environment.has_known_past:
+        report.consequences = [
+            replace(it, breaks=False, uncertain=True) if it.breaks else it for it in report.consequences
+        ]
+    return report
+
+
+def plan_overlay(subject: Subject, changed: Sequence[str], old: Sequence[str], options: Options) -> PlanReport:
+    """From the cluster as it is, to the cluster once an environment of `changed` has been applied in place of `old`."""
+    settings, placeholders = subject.settings, Placeholders()
+    cluster = _read_source(Subject(dataclasses.replace(settings, watch_pods=True), subject.answer), options)
+    inferred = overlay.infer_pods(cluster)
     maker = PodMaker(settings.node_name, placeholders, inferred)
-    maker.fill_in(before)
-    after = overlay.lay_over(before, _read(settings, changed), _read(settings, old), maker)
-    maker.fill_in(after, earlier=before)
-    overlay.drop_outdated_slices(before, after)
-    return _plan(settings, before, after, placeholders, {it for it in inferred if after.holds(before.of(Pod)[it])})
+    maker.fill_in(cluster)
+    pairing, reports = load(changed, old, options), {}
+    for environment in pairing.environments:
+        before = Cluster(cluster)
+        after = overlay.lay_over(
+            before, Cluster(environment.after.values()), Cluster(environment.before.values()), maker
+        )
+        maker.fill_in(after, earlier=before)
+        overlay.drop_outdated_slices(before, after)
+        still_inferred = {it for it in inferred if after.holds(before.of(Pod)[it])}
+        reports[environment.name] = _plan(settings, before, after, placeholders, still_inferred)
+    return combine_plans(settings.mode, reports, pairing.remarks)
 
 
-def _read(settings: Settings, paths: Sequence[str]) -> Cluster:
-    cluster = Cluster()
-    asyncio.run(FileSource(paths, settings.recursive, reads_workloads=True).load(cluster))
-    return cluster
+def _read_files(paths: Sequence[str], options: Options) -> Cluster:
+    """For manifests that are set beside one cluster, or stand for it."""
+    pairing = load(paths, None, options)
+    for remark in pairing.remarks:
+        log.warning("%s", remark)
+    return Cluster(obj for it in pairing.environments for obj in it.after.values())
 
 
-def _read_source(subject: Subject) -> Cluster:
+def _read_source(subject: Subject, options: Options) -> Cluster:
     if subject.answer:
         return Cluster(obj for _, objects in subject.inputs().objects for obj in objects)
     if subject.settings.files:
-        return _read(subject.settings, subject.settings.files)
+        return _read_files(subject.settings.files, options)
     cluster = Cluster()
     read_source(subject.settings, cluster)
     return cluster
@@ -75,28 +101,21 @@ def _read_source(subject: Subject) -> Cluster:
 
 def _plan(
     settings: Settings, before: Cluster, after: Cluster, placeholders: Placeholders, inferred: Set[Key] = frozenset()
-) -> OfflinePlan:
+) -> PlanReport:
     """Of `inferred` Pods, only some ports are known."""
+    judged = verdicts(before, after, inferred)
     fill_in_services(before, after, placeholders)
     backend = load_backend(settings.mode, settings)
-    trackers = [_track(settings, backend, cluster) for cluster in (before, after)]
+    trackers = [track(settings, backend, cluster) for cluster in (before, after)]
     log_problems(trackers[1])
     old, new = (tracker.ruleset for tracker in trackers)
     keys = sorted({*old.frontends, *new.frontends})
     pairs = [Change(old.frontends.get(key), new.frontends.get(key)) for key in keys]
     backend.plan(old, None)
     plan = backend.plan_changes(new, [change for change in pairs if change.old != change.new])
-    facts = (
+    was, now = (
         TrackerFacts(tracker, {key: it for key, it in cluster.of(Pod).items() if key not in inferred}, placeholders)
         for tracker, cluster in zip(trackers, (before, after), strict=True)
     )
-    return OfflinePlan(list(plan.lines()), consequences(pairs, *facts), placeholders)
-
-
-def _track(settings: Settings, backend: AnyBackend, cluster: Cluster) -> Tracker:
-    tracker = tracker_for(settings, backend)
-    for obj in cluster:
-        if not isinstance(obj, Workload):
-            tracker.put(obj)
-    tracker.collect()
-    return tracker
+    found = [*judged, *consequences(pairs, was, now, unknown={it.service for it in judged if not it.port})]
+    return report_plan(settings.mode, plan.lines(), found, placeholders.addresses)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vipline import __version__
@@ -14,6 +15,7 @@ from vipline.daemon.wiring import tracker_for
 from vipline.errors import Unavailable
 from vipline.kernel import netns
 from vipline.kernel.host import read_host
+from vipline.kube.objects import Object
 from vipline.sources import Sink, open_source
 from vipline.tracker import Delta, Inputs, Tracker
 
@@ -25,6 +27,8 @@ class Subject(NamedTuple):
 
     settings: Settings
     answer: client.Answer | None = None
+    # The objects of the source, if they have been read already. A pipe cannot be read again.
+    objects: Sequence[Object] | None = None
 
     @property
     def state(self) -> ProxyState | None:
@@ -67,7 +71,10 @@ def load(subject: Subject, tracker: Tracker, *, on_host: bool) -> Delta:
     """Fill an empty tracker. A running proxy's answer has the host's facts, whatever `on_host` says."""
     if subject.answer:
         return tracker.load(subject.inputs())
-    read_source(subject.settings, tracker)
+    if subject.objects is None:
+        read_source(subject.settings, tracker)
+    for obj in subject.objects or ():
+        tracker.put(obj)
     if on_host:
         with netns.inside(subject.settings.netns):
             tracker.set_host(read_host(tracker.route_ranges))

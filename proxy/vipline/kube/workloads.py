@@ -1,8 +1,9 @@
-"""The objects that make Pods. Only `diff` reads them, to judge manifests that have no Pods of their own."""
+"""What only a cluster would act on: the objects that make Pods, and requests for addresses. `run` reads none."""
 
+from functools import cache
 from typing import ClassVar
 
-from vipline.kube.objects import Metadata, Named, PodAnnotations, PodSpec, Slim
+from vipline.kube.objects import Metadata, Named, Object, PodAnnotations, PodSpec, Slim
 
 
 class OwnedMetadata(Metadata, frozen=True):
@@ -27,6 +28,8 @@ class WorkloadSpec(Slim, frozen=True):
     replicas: int | None = None
     selector: LabelSelector | None = None
     template: PodTemplate | None = None
+    # An Argo Rollout may take its template from this Deployment.
+    workload_ref: Named | None = None
 
 
 class Workload(Slim, frozen=True):
@@ -52,3 +55,20 @@ class ReplicaSet(Workload, frozen=True):
 
 
 WORKLOADS = Deployment, StatefulSet, DaemonSet, ReplicaSet
+
+
+@cache
+def workload_kind(kind: str) -> type[Workload]:
+    """The class for any other kind that has a Pod template where a Deployment has it."""
+    return type("OtherWorkload", (Workload,), {"kind": kind})
+
+
+class AddressRequest(Slim, frozen=True):
+    """The `loadBalancerIP` of the Service of this name, which a proxy never reads."""
+
+    kind: ClassVar[str] = "Service"
+    metadata: Metadata
+    addresses: tuple[str, ...]
+
+
+Manifest = Object | Workload | AddressRequest

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from vipline.kube.objects import Key, Object, Pod, key_of
-from vipline.kube.workloads import WORKLOADS, Workload
+from vipline.kube.workloads import Deployment, Manifest, Workload
 
 T = TypeVar("T")
 Labels = Mapping[str, str | None]
@@ -14,7 +16,7 @@ Labels = Mapping[str, str | None]
 class Cluster:
     """A source's `Sink`."""
 
-    def __init__(self, objects: Iterable[Object | Workload] = ()) -> None:
+    def __init__(self, objects: Iterable[Manifest] = ()) -> None:
         self._by_kind: dict[type[Any], dict[Key, Any]] = defaultdict(dict)
         for obj in objects:
             self.put(obj)
@@ -22,20 +24,28 @@ class Cluster:
     def of(self, kind: type[T]) -> dict[Key, T]:
         return self._by_kind[kind]
 
-    def __iter__(self) -> Iterator[Object | Workload]:
+    def __iter__(self) -> Iterator[Manifest]:
         return iter([obj for objects in self._by_kind.values() for obj in objects.values()])
 
     def workloads(self) -> list[Workload]:
         """A ReplicaSet that has an owner is left out, since its Deployment stands for it."""
-        return [it for kind in WORKLOADS for _, it in sorted(self.of(kind).items()) if not it.metadata.owner_references]
+        kinds = sorted((it for it in self._by_kind if issubclass(it, Workload)), key=lambda it: it.kind)
+        found = (it for kind in kinds for _, it in sorted(self.of(kind).items()))
+        return [self._with_template(it) for it in found if not it.metadata.owner_references]
 
-    def put(self, obj: Object | Workload) -> None:
+    def _with_template(self, workload: Workload) -> Workload:
+        if not (workload.spec and workload.spec.workload_ref) or workload.spec.template:
+            return workload
+        lender = self.of(Deployment).get((key_of(workload)[0], workload.spec.workload_ref.name or ""))
+        return replace(workload, spec=replace(workload.spec, template=lender and lender.spec and lender.spec.template))
+
+    def put(self, obj: Manifest) -> None:
         self._by_kind[type(obj)][key_of(obj)] = obj
 
-    def holds(self, obj: Object | Workload) -> bool:
+    def holds(self, obj: Manifest) -> bool:
         return bool(self._by_kind[type(obj)].get(key_of(obj)) == obj)
 
-    def delete(self, kind: type[Object | Workload], key: Key) -> None:
+    def delete(self, kind: type[Manifest], key: Key) -> None:
         self._by_kind[kind].pop(key, None)
 
     def retain(self, kind: type[Object], keys: Collection[Key]) -> None:

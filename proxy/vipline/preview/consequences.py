@@ -1,7 +1,7 @@
 """What a change of frontends means for the clients of each Service's port, in words that fit every backend."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,9 +21,14 @@ class Consequence(Struct, frozen=True):
     text: str
     # It is true if connections that work before the change fail after it.
     breaks: bool = False
+    # True if it may break traffic, and the manifests do not tell.
+    uncertain: bool = False
+    # The overlay, chart or folder, where manifests hold several.
+    environment: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.service}{':' * bool(self.port)}{self.port} {self.text}"
+        subject = f"{self.service}:{self.port}" if self.port else self.service
+        return f"{subject} {self.text}"
 
 
 class Facts:
@@ -45,6 +50,10 @@ class Facts:
         """The ports of its endpoints that their Pods do not declare, though they declare others."""
         return set()
 
+    def declares_ports(self, frontend: Frontend) -> bool:
+        """Whether any Pod behind it declares a port."""
+        return False
+
     def name(self, address: str) -> str:
         return address
 
@@ -57,8 +66,13 @@ class _Sentence(NamedTuple):
     breaks: bool = False
 
 
-def consequences(changes: Iterable[Change], before: Facts, after: Facts) -> list[Consequence]:
-    """What breaks traffic comes first. A frontend that stays the same may be among `changes`, for its Pods' sake."""
+def consequences(
+    changes: Iterable[Change], before: Facts, after: Facts, unknown: Set[str] = frozenset()
+) -> list[Consequence]:
+    """What breaks traffic comes first. A frontend that stays the same may be among `changes`, for its Pods' sake.
+
+    Of the Services in `unknown`, whose Pods were not found, it is not said that they have no endpoint.
+    """
     by_port: dict[tuple[str, str, str], list[Change]] = defaultdict(list)
     for old, new in changes:
         changes_hands = old and new and old.service != new.service
@@ -73,7 +87,7 @@ def consequences(changes: Iterable[Change], before: Facts, after: Facts) -> list
         for change in listed:
             key = change.key
             port = f"{number if key.is_node_port else key.port}{f'/{protocol}' * (protocol != 'tcp')}" if number else ""
-            for sentence in _Comparison(before, after, said).sentences(change):
+            for sentence in _Comparison(before, after, said, service in unknown).sentences(change):
                 found[Consequence(service, port, *sentence)] = None
     return sorted(found, key=lambda it: not it.breaks)
 
@@ -118,6 +132,7 @@ class _Comparison(NamedTuple):
     after: Facts
     # What has been said of this port's cluster IP is not said again of its other addresses.
     said: set[_Sentence]
+    has_unknown_pods: bool
 
     def sentences(self, change: Change) -> Iterator[_Sentence]:
         old, new = change
@@ -128,6 +143,8 @@ class _Comparison(NamedTuple):
             yield _Sentence(f"no longer {verb} {_where(old, self.before)}{_because(self.after.why_absent(old))}", True)
         elif new and new.kind is not Kind.CLUSTER_IP:
             yield _Sentence(f"newly open to outside on {_where(new, self.after)}")
+        elif new and self.has_unknown_pods:
+            yield _Sentence(f"is new on {_where(new, self.after)}")
         elif new:
             state = f"with {_count(new.pod)}" if isinstance(new.pod, Forward) else f"and {self._block(new, new.pod)}"
             yield _Sentence(f"is new on {_where(new, self.after)}, {state}")
@@ -156,14 +173,21 @@ class _Comparison(NamedTuple):
         if isinstance(now, Block):
             if was != now:
                 yield _Sentence(f"now {self._block(new, now)}", isinstance(was, Forward))
-            elif now is Block.REJECT and knows_objects and self.before.why_empty(old) != self.after.why_empty(new):
+            elif (
+                now is Block.REJECT
+                and knows_objects
+                and not self.has_unknown_pods
+                and self.before.why_empty(old) != self.after.why_empty(new)
+            ):
                 yield _Sentence(f"still {self._block(new, now)}")
             return
         if isinstance(was, Block):
             yield _Sentence(f"now serves, with {_count(now)}")
             return
         undeclared = self.after.undeclared_ports(new) if origin is Origin.POD and knows_objects else ()
-        if undeclared and not self.before.undeclared_ports(old):
+        # Pods that declared no port at all go on listening where they did, whatever else they declare now.
+        is_moved = undeclared and (self.before.declares_ports(old) or {*undeclared} - {it.port for it in was.endpoints})
+        if is_moved and not self.before.undeclared_ports(old):
             yield _Sentence(f"sends to port {min(undeclared)}, which its Pods do not declare", True)
         if was != now:
             yield from self._pool(was, now, new, origin)

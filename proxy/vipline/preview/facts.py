@@ -56,6 +56,11 @@ class TrackerFacts(Facts):
         declared = ((it, self._declared.get(it.address)) for it in frontend.pod.endpoints)
         return {it.port for it, ports in declared if ports and (frontend.key.protocol, it.port) not in ports}
 
+    def declares_ports(self, frontend: Frontend) -> bool:
+        return isinstance(frontend.pod, Forward) and any(
+            self._declared.get(it.address) for it in frontend.pod.endpoints
+        )
+
     def name(self, address: str) -> str:
         stands_for = self._placeholders.addresses.get(address)
         return f"placeholder {stands_for}" if stands_for else address

@@ -9,9 +9,10 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from vipline.addresses import Family, Network
+from vipline.addresses import Family, Network, parse_address
 from vipline.errors import ConfigError
 from vipline.kube.objects import Ingress, LoadBalancerStatus, Service, ServicePort, ServiceSpec, ServiceStatus, key_of
+from vipline.kube.workloads import AddressRequest
 from vipline.model import FrontendKey
 from vipline.preview.cluster import Cluster
 
@@ -61,6 +62,15 @@ def fill_in_services(before: Cluster, after: Cluster, placeholders: Placeholders
             old[key] = _filled_in(old[key], new.get(key), placeholders, is_earlier=True)
         if key in new:
             new[key] = _filled_in(new[key], old.get(key), placeholders, is_earlier=False)
+
+
+def grant_requests(cluster: Cluster) -> None:
+    """Give each Service the `loadBalancerIP` that it asks for."""
+    for key, request in cluster.of(AddressRequest).items():
+        service = cluster.of(Service)[key]
+        ingress = tuple(Ingress(ip=it) for it in request.addresses if parse_address(it))
+        if ingress and not (service.status and service.status.load_balancer and service.status.load_balancer.ingress):
+            cluster.put(replace(service, status=ServiceStatus(load_balancer=LoadBalancerStatus(ingress=ingress))))
 
 
 def cluster_ips(spec: ServiceSpec | None) -> tuple[str, ...]:

@@ -70,6 +70,12 @@ class PodMaker:
         return replace(pod, spec=replace(spec, node_name=spec.node_name or self._node_name), status=status)
 
 
+def sample_pod(workload: Workload) -> Pod:
+    """A Pod as the workload would make it, under a name that no real Pod has."""
+    name = f"{workload.kind} {workload.metadata.name}"
+    return _from_template(Pod(metadata=PodMetadata(name=name, namespace=workload.metadata.namespace)), workload)
+
+
 def unnamed(address: str) -> str:
     """A name for the Pod behind an endpoint that names none."""
     return f"at {address}"

@@ -1,6 +1,6 @@
 """What happens to a connection, and why. It reads the core's frontends and their grounds, and decides nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from vipline.model import (
 )
 from vipline.preview.consequences import percent
 from vipline.report import Styled
+from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.resolve.port import Grounds
 from vipline.resolve.unowned import outcome_without_frontend
 from vipline.tracker import Tracker
@@ -81,11 +82,12 @@ class Explained(Struct, rename="camel"):
     kind: Kind | None = None
     policy: str | None = None
     allowed_sources: list[str] | None = None
+    environment: str | None = None
 
     def text(self) -> Iterator[Styled]:
         port = f", port {self.port_name}" if self.port_name else ""
         owner = f"{self.kind} of Service {self.service}{port}" if self.service else "no Service's frontend"
-        yield Styled(f"{self.frontend}: {owner}", "bold")
+        yield Styled(f"{tag(self.environment)}{self.frontend}: {owner}", "bold")
         if self.policy:
             yield Styled(f"  {self.policy}")
         if self.allowed_sources is not None:
@@ -100,6 +102,8 @@ class Explanation(Struct):
     problems: list[str]
     # These say what is served otherwise than the Service asks, and which endpoints are ejected.
     notes: list[str] = []
+    placeholders: dict[str, str] = {}
+    remarks: list[str] = []
 
     def text(self) -> Iterator[Styled]:
         for index, frontend in enumerate(self.frontends):
@@ -109,6 +113,8 @@ class Explanation(Struct):
             yield Styled("This Service has no frontend: it is headless, an ExternalName, another proxy's, or skipped.")
         yield from (Styled(f"Not served: {problem}", "yellow") for problem in self.problems)
         yield from (Styled(f"Note: {note}", "yellow") for note in self.notes)
+        yield from placeholders_text(self.placeholders)
+        yield from remarks_text(self.remarks)
 
 
 def parse_target(text: str) -> FrontendKey | str:
@@ -147,6 +153,29 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         [it.message for it in problems if it.kind in ("skipped", "conflict")],
         [it.message for it in problems if it.kind in ("degraded", "ejected")],
     )
+
+
+def explain_preview(
+    trackers: Mapping[str, Tracker],
+    placeholders: Mapping[str, str],
+    remarks: Sequence[str],
+    target: FrontendKey | str,
+    source: str | None,
+) -> Explanation:
+    """In each environment of a repository that has the target. This host is no node of theirs."""
+    host, total = Host(frozenset(), None), Explanation([], [], remarks=list(remarks))
+    having = [
+        (name, it)
+        for name, it in trackers.items()
+        if (target in it.services() if isinstance(target, str) else _match(it, target, host))
+    ]
+    for name, tracker in having or [("", next(iter(trackers.values())))]:
+        one = explain(tracker, target, source, host)
+        total.frontends += (replace(it, environment=name or None) for it in one.frontends)
+        total.problems += (tag(name) + it for it in one.problems)
+        total.notes += (tag(name) + it for it in one.notes)
+    total.placeholders = placeholders_in((it.text for it in total.text()), placeholders)
+    return total
 
 
 def _match(tracker: Tracker, key: FrontendKey, host: Host) -> Frontend | None:

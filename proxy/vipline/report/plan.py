@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vipline.backend import Line
 from vipline.preview.consequences import Consequence
 from vipline.report import Styled, plural
+from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.runtime.logs import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
-_MOST_MARKDOWN = 30_000
-_ADDRESS = re.compile(r"[0-9]+(?:\.[0-9]+){3}|[0-9a-f]+::[0-9a-f:]*")
+_MOST_MARKDOWN, _MOST_MARKDOWN_REMARKS = 28_000, 6_000
 
 
 class Rule(Struct):
@@ -24,6 +25,7 @@ class Rule(Struct):
 class ServiceChange(Struct):
     service: str | None
     rules: list[Rule]
+    environment: str | None = None
 
 
 class PlanReport(Struct):
@@ -34,6 +36,8 @@ class PlanReport(Struct):
     consequences: list[Consequence] = []
     # These are the made-up addresses in the rules, with what each stands for.
     placeholders: dict[str, str] = {}
+    # What was not checked, or not in the usual way.
+    remarks: list[str] = []
 
     @property
     def differs(self) -> bool:
@@ -45,42 +49,57 @@ class PlanReport(Struct):
 
     def text(self) -> Iterator[Styled]:
         for it in self.consequences:
-            yield Styled(f"! {it}", "red") if it.breaks else Styled(f"  {it}")
+            yield _marked(it)
         yield from [Styled("")] * bool(self.consequences)
         yield from self._rules()
+        yield from remarks_text(self.remarks)
         yield Styled(self._summary(), "bold")
 
     def _rules(self) -> Iterator[Styled]:
         for change in self.changes:
-            yield Styled(f"Service {change.service}" if change.service else "Shared rules", "bold")
+            yield Styled(
+                tag(change.environment) + (f"Service {change.service}" if change.service else "Shared rules"), "bold"
+            )
             for rule in change.rules:
                 yield Styled(f"{rule.sign} {rule.text}", "green" if rule.sign == "+" else "red")
             yield Styled("")
-        for address, stands_for in self.placeholders.items():
-            yield Styled(f"{address} is a placeholder for {stands_for}.", "dim")
+        yield from placeholders_text(self.placeholders)
 
     def _summary(self) -> str:
         if not self.differs:
             return f"No changes ({self.mode})."
-        services = {it.service for it in self.changes if it.service} | {it.service for it in self.consequences}
-        counts = f"{self.added:,} to add, {self.removed:,} to remove, in {plural(len(services), 'Service')}"
-        broken = len({it.service for it in self.consequences if it.breaks})
-        return f"{counts} ({self.mode})." + f" It breaks traffic to {plural(broken, 'Service')} (!)." * bool(broken)
+        services = {(it.environment, it.service) for it in self.changes if it.service}
+        services |= {(it.environment, it.service) for it in self.consequences}
+        summary = (
+            f"{self.added:,} to add, {self.removed:,} to remove, in {plural(len(services), 'Service')} ({self.mode})."
+        )
+        if broken := {(it.environment, it.service) for it in self.consequences if it.breaks}:
+            summary += f" It breaks traffic to {plural(len(broken), 'Service')} (!)."
+        if uncertain := {(it.environment, it.service) for it in self.consequences if it.uncertain}:
+            summary += f" {plural(len(uncertain), 'Service')} cannot be judged (?)."
+        return summary
 
     def markdown(self) -> str:
         """All that users have written is inside fences, where no mention, link or tag has any effect."""
         parts = [f"**vipline:** {self._summary()}\n"]
         if self.consequences:
-            parts.append(_fenced(f"{'!' if it.breaks else ' '} {it}" for it in self.consequences))
+            parts.append(_fenced(_marked(it).text for it in self.consequences))
+        if self.remarks:
+            parts.append(_fenced((it.text for it in remarks_text(self.remarks)), _MOST_MARKDOWN_REMARKS))
         if self.changes:
             parts += "<details><summary>Rules</summary>\n", _fenced(it.text for it in self._rules()), "</details>\n"
         return "\n".join(parts)
 
 
-def _fenced(lines: Iterable[str]) -> str:
+def _marked(it: Consequence) -> Styled:
+    mark, style = ("!", "red") if it.breaks else ("?", "yellow") if it.uncertain else (" ", "")
+    return Styled(f"{mark} {tag(it.environment)}{it}", style)
+
+
+def _fenced(lines: Iterable[str], most: int = _MOST_MARKDOWN) -> str:
     text = "\n".join(map(printable, lines)).rstrip("\n")
-    if len(text) > _MOST_MARKDOWN:
-        kept = text[:_MOST_MARKDOWN].rpartition("\n")[0]
+    if len(text) > most:
+        kept = text[:most].rpartition("\n")[0]
         text = f"{kept}\n  and {plural(text.count(chr(10), len(kept)), 'more line')}"
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}diff\n{text}\n{fence}\n"
@@ -101,6 +120,21 @@ def report_plan(
     ]
     rules = [rule for change in changes for rule in change.rules]
     signs = [rule.sign for rule in rules]
-    words = {word for rule in rules if placeholders for word in _ADDRESS.findall(rule.text)}
-    used = {address: meaning for address, meaning in sorted((placeholders or {}).items()) if address in words}
-    return PlanReport(mode, signs.count("+"), signs.count("-"), changes, list(consequences), used)
+    used = placeholders_in((rule.text for rule in rules), placeholders or {})
+    return PlanReport(mode, signs.count("+"), signs.count("-"), changes, _worst_first(consequences), used)
+
+
+def _worst_first(consequences: Iterable[Consequence]) -> list[Consequence]:
+    return sorted(consequences, key=lambda it: (not it.breaks, not it.uncertain))
+
+
+def combine_plans(mode: str, by_environment: Mapping[str, PlanReport], remarks: Sequence[str]) -> PlanReport:
+    total = PlanReport(mode, 0, 0, [], remarks=list(remarks))
+    for name, report in by_environment.items():
+        total.added += report.added
+        total.removed += report.removed
+        total.changes += (replace(it, environment=name or None) for it in report.changes)
+        total.consequences += (replace(it, environment=name or None) for it in report.consequences)
+        total.placeholders |= report.placeholders
+    total.consequences = _worst_first(total.consequences)
+    return total

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vipline.errors import ConfigError
 from vipline.model import Forward, Frontend, Kind, Origin, Problem
@@ -11,9 +12,11 @@ from vipline.preview.consequences import percent
 from vipline.report import Styled, plural
 from vipline.report.origin import timestamp
 from vipline.report.plan import PlanReport
+from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.tracker import Tracker
 
 _MOST_SHARES = 12
+_ONLY_A_PREVIEW = "The kernel was not read: stand-ins take the place of what a cluster would add to these manifests."
 
 
 class FrontendStatus(Struct):
@@ -47,6 +50,7 @@ class ServiceStatus(Struct):
     frontends: list[FrontendStatus]
     # None when the kernel could not be read.
     agrees: bool | None
+    environment: str | None = None
 
 
 class KernelStatus(Struct):
@@ -66,20 +70,27 @@ class Status(Struct):
     kernel: KernelStatus
     # These are the recent changes of the one Service that was asked for. Only a running proxy knows them.
     history: list[Event] | None = None
+    placeholders: dict[str, str] = {}
+    remarks: list[str] = []
 
     def text(self) -> Iterator[Styled]:
         rows = [(("SERVICE", "FRONTEND", "KIND", "ENDPOINTS"), "bold")]
         for service in self.services:
             style, mark = ("red", " *") if service.agrees is False else ("", "")
-            rows += [((service.service + mark, "-", "-", "-"), style or "dim")] * (not service.frontends)
+            name = tag(service.environment) + service.service + mark
+            if not service.frontends:
+                rows.append(((name, "-", "-", "-"), style or "dim"))
             for index, it in enumerate(service.frontends):
-                rows.append((("" if index else service.service + mark, it.frontend, it.kind, it.summary()), style))
+                rows.append((("" if index else name, it.frontend, it.kind, it.summary()), style))
                 if not index or it.shares != service.frontends[index - 1].shares:
                     rows += ((("", "", "", line), "dim") for line in it.unequal_shares())
         widths = [max(len(cells[column]) for cells, _ in rows) for column in range(4)]
         for cells, style in rows:
             yield Styled("  ".join(map(str.ljust, cells, widths)).rstrip(), style)
         yield Styled("")
+        shown = (it.frontend for service in self.services for it in service.frontends)
+        yield from placeholders_text(placeholders_in(shown, self.placeholders))
+        yield from remarks_text(self.remarks)
         for problem in self.problems:
             yield Styled(f"{problem.kind.capitalize()}: {problem.service}: {problem.message}", "yellow")
         if self.history is not None:
@@ -109,6 +120,24 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
     return Status(mode, services, tracker.problems(), kernel)
 
 
+def preview_status(
+    mode: str, trackers: Mapping[str, Tracker], placeholders: Mapping[str, str], remarks: Sequence[str]
+) -> Status:
+    """Of each environment of a repository."""
+    total = Status(mode, [], [], KernelStatus(None, _ONLY_A_PREVIEW), remarks=list(remarks))
+    for name, tracker in trackers.items():
+        status = report_status(mode, tracker, "")
+        total.services += (replace(it, environment=name or None) for it in status.services)
+        total.problems += (Problem(it.service, it.kind, tag(name) + it.message) for it in status.problems)
+    total.placeholders = _placeholders_of(total.services, placeholders)
+    return total
+
+
+def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[str, str]) -> dict[str, str]:
+    frontends = (it for service in services for it in service.frontends)
+    return placeholders_in((text for it in frontends for text in (it.frontend, *it.endpoints)), placeholders)
+
+
 def narrow_status(status: Status, name: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
     """A Service that has been deleted can still be asked for, while the proxy remembers it."""
     service = name if "/" in name else f"default/{name}"
@@ -118,7 +147,9 @@ def narrow_status(status: Status, name: str, history: Mapping[str, Sequence[tupl
     events = (
         None if history is None else [Event(timestamp(time) or "", text) for time, text in history.get(service, ())]
     )
-    return Status(status.mode, found, [it for it in status.problems if it.service == service], status.kernel, events)
+    problems = [it for it in status.problems if it.service == service]
+    placeholders = _placeholders_of(found, status.placeholders)
+    return replace(status, services=found, problems=problems, history=events, placeholders=placeholders)
 
 
 def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:

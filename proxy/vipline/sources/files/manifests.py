@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -14,11 +14,11 @@ from vipline.config.documents import read_documents
 from vipline.config.stream import NO_BREAK_SPACE_HINT, display_name
 from vipline.errors import SourceError
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, key_of
-from vipline.kube.workloads import WORKLOADS
+from vipline.kube.workloads import Manifest
 from vipline.sources.files.spelling import Misspelt, check_spelling, probably_meant
 
 # By API group, since Knative and others have a Service of their own.
-_KINDS: dict[tuple[str, str], type[Object]] = {
+KINDS: dict[tuple[str, str], type[Object]] = {
     ("", "Service"): Service,
     ("", "Endpoints"): Endpoints,
     ("", "Pod"): Pod,
@@ -26,11 +26,11 @@ _KINDS: dict[tuple[str, str], type[Object]] = {
     ("discovery.k8s.io", "EndpointSlice"): EndpointSlice,
     ("networking.k8s.io", "ServiceCIDR"): ServiceCIDR,
 }
-_WITH_WORKLOADS: Mapping[tuple[str, str], type[Any]] = {**_KINDS, **{("apps", it.kind): it for it in WORKLOADS}}
-_GROUPS = {kind: group for group, kind in _KINDS}
+_GROUPS = {kind: group for group, kind in KINDS}
 _DEEPEST_LISTS = 100
 MOST_COMBINATIONS = 250_000
 
+T = TypeVar("T", bound=Manifest)
 Identity = tuple[type[Object], Key]
 
 
@@ -39,20 +39,18 @@ class Found(NamedTuple):
     where: str
 
 
-def describe(identity: Identity) -> str:
+def describe(identity: tuple[type[Any], Key]) -> str:
     return f"{identity[0].kind} {'/'.join(filter(None, identity[1]))}"
 
 
-def read_manifests(
-    path: str, stop: threading.Event | None = None, reads_workloads: bool = False
-) -> dict[Identity, Found]:
+def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Identity, Found]:
     """Whatever the file holds, the only exceptions are `SourceError` and, once `stop` is set, `CancelledError`."""
     found: dict[Identity, Found] = {}
     where = display_name(path)
     try:
         for document in read_documents(path, stop):
             where = f"{display_name(path)}:{document.line}"
-            for obj in _objects(document.value, where, _WITH_WORKLOADS if reads_workloads else _KINDS, {}):
+            for obj in objects_in(document.value, where):
                 if stop and stop.is_set():
                     raise CancelledError
                 identity = type(obj), key_of(obj)
@@ -66,13 +64,8 @@ def read_manifests(
     return found
 
 
-def _objects(
-    value: Any,
-    where: str,
-    kinds: Mapping[tuple[str, str], type[Any]],
-    implied: dict[str, Any],
-    place: str = "",
-    depth: int = 0,
+def objects_in(
+    value: Any, where: str, implied: Mapping[str, Any] = {}, place: str = "", depth: int = 0
 ) -> Iterator[Object]:
     """The items of a typed list, as the API serves it, have their kind `implied`."""
     if value is None:
@@ -81,7 +74,7 @@ def _objects(
         raise SourceError(f"{where}: lists are nested deeper than the limit of {_DEEPEST_LISTS}")
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _objects(item, where, kinds, implied, f" items[{index}]:", depth + 1)
+            yield from objects_in(item, where, implied, f" items[{index}]:", depth + 1)
         return
     if not isinstance(value, dict):
         hint = f" ({NO_BREAK_SPACE_HINT})" if isinstance(value, str) and "\xa0" in value else ""
@@ -94,12 +87,12 @@ def _objects(
         if "items" not in value and (key := next((it for it in value if probably_meant(it, ["items"])), None)):
             raise SourceError(f"{where}:{place} unknown field {key!r}: did you mean 'items'?")
         implied = {"kind": kind.removesuffix("List"), "apiVersion": version}
-        yield from _objects(value.get("items"), where, kinds, implied, depth=depth + 1)
+        yield from objects_in(value.get("items"), where, implied, depth=depth + 1)
     elif not isinstance(version, str):
         if kind in _GROUPS:
             raise SourceError(f"{where}:{place} this {kind} has no apiVersion")
-    elif target := kinds.get((version.rpartition("/")[0], kind)):
-        yield from filter(None, [_convert(value, target, f"{where}:{place}")])
+    elif target := KINDS.get((version.rpartition("/")[0], kind)):
+        yield from filter(None, [convert(value, target, f"{where}:{place}")])
     elif mistake := kind_mistake(version, kind):
         raise SourceError(f"{where}:{place} {mistake}")
 
@@ -116,7 +109,7 @@ def kind_mistake(version: str, kind: str) -> str | None:
     return None
 
 
-def _convert(value: dict[str, Any], target: type[Object], where: str) -> Object | None:
+def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
     metadata = value["metadata"] if isinstance(value.get("metadata"), dict) else {}
     if "name" not in metadata and "generateName" in metadata:
         return None  # It is a hook that has not been created yet.
@@ -124,7 +117,7 @@ def _convert(value: dict[str, Any], target: type[Object], where: str) -> Object 
         metadata["namespace"] = namespace.replace("/", "%2F")  # This way namespace/name has one meaning.
     try:
         check_spelling(value, target)
-        obj: Object = msgspec.convert(value, target)
+        obj: Any = msgspec.convert(value, target)
         msgspec.json.encode(obj)  # It fails on text that could not be written to a rule or a log either.
     except Misspelt as error:
         problem = f"{error}" + f" - at `{error.path[1:]}`" * bool(error.path)
@@ -134,7 +127,7 @@ def _convert(value: dict[str, Any], target: type[Object], where: str) -> Object 
         problem = "it has half of a surrogate pair, such as \\ud800, which is not text"
     else:
         if _combinations(obj) <= MOST_COMBINATIONS:
-            return _with_address_type(obj) if isinstance(obj, EndpointSlice) else obj
+            return cast(T, _with_address_type(obj) if isinstance(obj, EndpointSlice) else obj)
         problem = f"its ports times its addresses are more than the limit of {MOST_COMBINATIONS:,}"
     name = "/".join(it for field in ("namespace", "name") if isinstance(it := metadata.get(field), str) and it)
     raise SourceError(f"{where} {target.kind} {name or 'without a name'}: {problem}")

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import stat
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -29,6 +30,8 @@ def _signature(path: str) -> _Signature:
 
 def _is_open_for_writing(path: str) -> bool:
     """The kernel refuses a read lease on such a file. Where leases are not to be had, we cannot tell."""
+    if sys.platform != "linux":
+        return False
     try:
         with open(path, "rb") as file:
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # The default signal would end the process.
@@ -60,11 +63,9 @@ def _warn_of_invalid_names(objects: Iterable[Found]) -> None:
 
 
 class Scanner:
-    def __init__(
-        self, paths: Sequence[str], stop: threading.Event, recursive: bool = False, reads_workloads: bool = False
-    ) -> None:
+    def __init__(self, paths: Sequence[str], stop: threading.Event, recursive: bool = False) -> None:
         self.has_unfinished_files = False
-        self._paths, self._stop, self._recursive, self._reads_workloads = paths, stop, recursive, reads_workloads
+        self._paths, self._stop, self._recursive = paths, stop, recursive
         self._subfolders: dict[str, list[str]] = {}
         # A pipe can keep its reader waiting for ever, so one is read only if `-f` names it, and only at the start.
         self._may_be_streams = set(map(os.path.normpath, paths))
@@ -137,7 +138,7 @@ class Scanner:
                 self.has_unfinished_files = True
                 raise SourceError(f"{file}: it is still being written")
             self._signatures[file] = signature
-            objects = read_manifests(file, self._stop, self._reads_workloads)
+            objects = read_manifests(file, self._stop)
             if signature and not signature[1]:
                 if self._contents.get(file):
                     raise SourceError(f"{file}: it is empty; to remove its objects, leave a comment in it")

@@ -20,11 +20,9 @@ _RESCAN_SECONDS = 30
 
 
 class FileSource:
-    """With `reads_workloads`, it also delivers Deployments and their like, to a sink that must be ready for them."""
-
-    def __init__(self, paths: Sequence[str], recursive: bool = False, *, reads_workloads: bool = False) -> None:
+    def __init__(self, paths: Sequence[str], recursive: bool = False) -> None:
         self._stop, self._reload = threading.Event(), threading.Event()
-        self._scanner = Scanner(paths, self._stop, recursive, reads_workloads)
+        self._scanner = Scanner(paths, self._stop, recursive)
         self._errors: list[str] = []
         self._description = ", ".join(paths)
 

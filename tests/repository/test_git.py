@@ -1,0 +1,95 @@
+"""`--from git:REVISION`, and the action and the hook that use it."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.commands import CHECKOUT
+from support.repositories import LISTED, NO_POD, PLAIN, TYPO, check, save, service, under
+
+BROKEN = "! " + NO_POD.format("wbe")
+
+
+def git(*arguments):
+    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def commit(files):
+    save(Path(), files)
+    git("add", ".")
+    return git("commit", "--quiet", "--message=change")
+
+
+@pytest.fixture(autouse=True)
+def _checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(save(tmp_path / "checkout", {}))
+    git("init", "--quiet", "--initial-branch=main")
+
+
+def test_the_working_tree_is_compared_with_a_revision_and_left_alone():
+    commit(under("manifests", PLAIN) | {".gitignore": "rendered"})
+    save(Path("manifests"), TYPO | {"rendered/all.yaml": service(more="ports: []")})
+    status, said, _ = check("--from", "git:main", "-f", "manifests/")
+    assert (status, said, git("status", "--short").stdout) == (1, [BROKEN], " M manifests/service.yaml\n")
+
+
+def test_what_main_has_gained_since_is_not_taken_for_deleted():
+    commit(PLAIN)
+    git("branch", "feature")
+    commit({"api.yaml": service("api")})
+    git("switch", "feature")
+    status, said, (remark,) = check("--from", "git:main", "-f", ".")
+    assert (status, said, remark.endswith("where this branch left main")) == (0, [], True)
+
+
+def test_an_overlay_reaches_its_base_outside_the_folder(builders):
+    commit(under("base", PLAIN | {"kustomization.yaml": LISTED}) | {"prod/kustomization.yaml": "resources: [../base]"})
+    save(Path("base"), TYPO)
+    assert check("--from", "git:HEAD", "-f", "prod").said == ["! [prod] " + NO_POD.format("wbe")]
+
+
+def test_a_folder_may_be_new_and_a_revision_must_exist(caplog):
+    commit({"README": ""})
+    save(Path("manifests"), PLAIN)
+    assert [check("--from", it, "-f", "manifests").status for it in ("git:main", "git:mian", "git:--all")] == [0, 2, 2]
+    assert "git has no commit 'mian'" in caplog.text
+
+
+def test_the_hook_stops_a_commit_that_breaks_traffic():
+    (hook,) = yaml.safe_load((CHECKOUT / ".pre-commit-hooks.yaml").read_text())
+    script = save(Path(".git/hooks"), {"pre-commit": f"#!/bin/sh\n{Path(sys.executable).parent}/{hook['entry']} "})
+    (script := script / "pre-commit").write_text(script.read_text() + shlex.join(hook["args"]))
+    script.chmod(0o755)
+    assert commit(PLAIN).returncode == 0
+    refused = commit(TYPO)
+    assert (refused.returncode, BROKEN in refused.stderr) == (1, True)
+
+
+def test_the_action_installs_itself_and_fails_a_pull_request_that_breaks_traffic(tmp_path):
+    (step,) = yaml.safe_load((CHECKOUT / "action.yml").read_text())["runs"]["steps"]
+    variables = {
+        "FOLDER": "manifests",
+        "FLAGS": "--exclude *.draft.yaml",
+        "GITHUB_ACTION_PATH": str(CHECKOUT),
+        "GITHUB_BASE_REF": "main",
+        "GITHUB_STEP_SUMMARY": str(tmp_path / "summary"),
+        "RUNNER_TEMP": str(tmp_path),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "CC": "false",
+    }
+
+    def run(event):
+        environment = os.environ | variables | {"GITHUB_EVENT_NAME": event}
+        return subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=environment, check=False).returncode
+
+    commit(under("manifests", PLAIN))
+    git("update-ref", "refs/remotes/origin/main", "HEAD")
+    commit(under("manifests", TYPO | {"web.draft.yaml": service(more="ports: []")}))
+    assert (run("pull_request_target"), run("pull_request")) == (2, 1)
+    assert BROKEN in (tmp_path / "summary").read_text()

@@ -1,0 +1,69 @@
+"""Folders of manifests as teams keep them, and `diff` between two of them."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from click.testing import CliRunner
+
+from vipline.cli.app import vipline
+
+NO_POD = "default/web:80 now refuses all connections (no running Pod matches its selector app={})"
+LISTED = "resources: [service.yaml, deployment.yaml]\n"
+
+
+def service(name="web", app="web", port="port: 80, targetPort: 8080", more=""):
+    head = f"apiVersion: v1\nkind: Service\nmetadata:\n  name: {name}\n"
+    return f"{head}spec:\n  selector:\n    app: {app}\n  ports: [{{{port}}}]\n  {more}\n"
+
+
+def workload(kind="apps/v1 Deployment", ports="[{name: http, containerPort: 8080}]", sidecar="", app="web"):
+    version, kind = kind.split()
+    return (
+        f"apiVersion: {version}\nkind: {kind}\nmetadata: {{name: web}}\nspec:\n  replicas: 2\n  template:\n"
+        f"    metadata: {{labels: {{app: {app}}}}}\n"
+        f"    spec:\n      containers: [{{name: web, image: web, ports: {ports}}}, {sidecar}]\n"
+    )
+
+
+PLAIN = {"service.yaml": service(), "deployment.yaml": workload()}
+TYPO = PLAIN | {"service.yaml": service(app="wbe")}
+
+
+def under(folder, files):
+    return {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def save(folder, files):
+    """A `Path` in place of the text makes a link."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            path.symlink_to(content)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def invoke(command, *arguments):
+    return CliRunner().invoke(vipline, [command, "--hostname-override=node-1", *arguments], catch_exceptions=False)
+
+
+class Verdict(NamedTuple):
+    status: int
+    # The lines of the text that say what happens to a Service.
+    said: list[str]
+    remarks: list[str]
+
+
+def check(*arguments):
+    result = invoke("diff", "-R", "--fail-on=breakage", "-o", "json", *arguments)
+    if result.exit_code == 2:
+        return Verdict(2, [], [])
+    report, said = json.loads(result.stdout), []
+    for it in report["consequences"]:
+        mark = "! " if it["breaks"] else "? " if it["uncertain"] else ""
+        environment = f"[{it['environment']}] " if it["environment"] not in (None, ".") else ""
+        said.append(f"{mark}{environment}{':'.join(filter(None, (it['service'], it['port'])))} {it['text']}")
+    return Verdict(result.exit_code, said, report["remarks"])
