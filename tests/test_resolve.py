@@ -100,6 +100,7 @@ def test_source_ranges(ranges, expected):
         service("web", "None"),
         service("web", VIP, type="ExternalName"),
         service("web", VIP, labels={"service.kubernetes.io/service-proxy-name": ""}),
+        service("web", VIP, labels={"service.kubernetes.io/headless": ""}),
     ],
 )
 def test_services_that_are_not_ours_are_passed_over_in_silence(ignored):
@@ -107,13 +108,13 @@ def test_services_that_are_not_ours_are_passed_over_in_silence(ignored):
     assert (dict(tracker.ruleset.frontends), tracker.problems()) == ({}, [])
 
 
-def test_the_headless_label_hides_only_slices_and_the_proxys_name_only_services():
+def test_the_headless_label_hides_a_slice_and_another_proxys_name_does_not():
     def labelled(label, address):
         piece = endpoint_slice("web", [address], name=label)
         piece["metadata"]["labels"][f"service.kubernetes.io/{label}"] = ""
         return piece
 
-    web = service("web", VIP, labels={"service.kubernetes.io/headless": ""})
+    web = service("web", VIP)
     assert brief(frontend(tracked(web, labelled("headless", A), labelled("service-proxy-name", R)), VIP).pod) == R
 
 

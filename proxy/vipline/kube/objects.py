@@ -49,13 +49,13 @@ class ProxyMetadata(Metadata, frozen=True):
     annotations: ProxyAnnotations | None = None
 
     @property
-    def names_another_proxy(self) -> bool:
-        """Whatever its value, the label hides a Service. On a slice it means nothing."""
-        return self.labels is not None and self.labels.proxy_name is not UNSET
+    def is_hidden(self) -> bool:
+        """Either label hides a Service from the default proxy, whatever its value."""
+        return self.is_headless or (self.labels is not None and self.labels.proxy_name is not UNSET)
 
     @property
     def is_headless(self) -> bool:
-        """Whatever its value, the label hides a slice. On a Service it means nothing."""
+        """Whatever its value, the label hides a slice. Another proxy's name does not."""
         return self.labels is not None and self.labels.headless is not UNSET
 
 

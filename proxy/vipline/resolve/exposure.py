@@ -22,11 +22,7 @@ class Exposure(Struct, frozen=True, gc=False):
 
 def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: list[str]) -> list[Exposure]:
     cluster_texts = spec.cluster_ips or ((spec.cluster_ip,) if spec.cluster_ip else ())
-    if (
-        service.metadata.names_another_proxy
-        or spec.type == "ExternalName"
-        or "None" in (spec.cluster_ip, *cluster_texts)
-    ):
+    if service.metadata.is_hidden or spec.type == "ExternalName" or "None" in (spec.cluster_ip, *cluster_texts):
         return []
     if not cluster_texts:
         complaints.append("it has no clusterIP yet")

@@ -12,7 +12,7 @@ API_SERVICE = "default", "kubernetes"
 
 
 def other_proxys_addresses(service: Service) -> tuple[str, ...]:
-    if not service.metadata.names_another_proxy or service.spec is None:
+    if not service.metadata.is_hidden or service.spec is None:
         return ()
     return tuple(filter(None, map(parse_address, service.spec.cluster_ips or (service.spec.cluster_ip or "",))))
 
