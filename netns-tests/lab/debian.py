@@ -32,10 +32,26 @@ def unpacked(suite, package):
     return root
 
 
+def upstream_source(suite, package, folder):
+    """Unpack a source package in `folder`, without Debian's patches, and return its root."""
+    _apt(suite, folder, "deb-src", "source", "--download-only", package)
+    (archive,) = folder.glob("*.orig.tar.*")
+    subprocess.run(["tar", "-xf", archive, "--one-top-level=source", "--strip-components=1"], cwd=folder, check=True)
+    return folder / "source"
+
+
 def _download(suite, package, folder):
+    _apt(suite, folder, "deb", "install", "--download-only", "--no-install-recommends", package)
+    for archive in folder.glob("var/cache/apt/archives/*.deb"):
+        subprocess.run(["dpkg-deb", "--extract", archive, folder / "root"], check=True)
+    return folder / "root"
+
+
+def _apt(suite, folder, kind, *command):
+    """Run apt-get with a state of its own in `folder`, as if nothing were installed."""
     for name in "etc/apt/preferences.d", "var/lib/apt/lists/partial", "var/cache/apt/archives/partial":
         (folder / name).mkdir(parents=True)
-    (folder / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {_mirror()} {suite} main\n")
+    (folder / "sources.list").write_text(f"{kind} [signed-by={_KEYRING}] {_mirror()} {suite} main\n")
     (folder / "status").touch()
     options = {
         "Dir::State": folder / "var/lib/apt",
@@ -48,11 +64,8 @@ def _download(suite, package, folder):
         "APT::Sandbox::User": "root",
     }
     apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in options.items())]
-    for words in ["update"], ["install", "--download-only", "--no-install-recommends", package]:
-        subprocess.run([*apt, *words], check=True, stdout=subprocess.DEVNULL)
-    for archive in folder.glob("var/cache/apt/archives/*.deb"):
-        subprocess.run(["dpkg-deb", "--extract", archive, folder / "root"], check=True)
-    return folder / "root"
+    for words in ["update"], command:
+        subprocess.run([*apt, *words], cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
 
 def command(root, program):
