@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from testbed import CONTROL_ADDRESS, NODES, ROOT, control_plane, images, nodes, programs
+from testbed import NODES, ROOT, control_plane, images, network, nodes, programs
 from testbed.processes import run
 
 _INSIDE = "--inside"
@@ -47,9 +47,7 @@ def start_and_run(state, command):
     mount_folders(state)
     path = f"{ROOT}/bin:{ROOT}/clients/bin:{ROOT}/kubernetes/bin:{os.environ['PATH']}"
     os.environ.update(PATH=path, KUBECONFIG=f"{ROOT}/admin.conf", KUBECACHEDIR=f"{ROOT}/kubectl-cache")
-    run("ip", "link", "set", "lo", "up")
-    run("ip", "link", "add", "lan", "up", "type", "bridge")
-    run("ip", "address", "add", f"{CONTROL_ADDRESS}/24", "dev", "lan")
+    run("bash", "-ec", network.of_control_plane())
     control_plane.start()
     for node in NODES:
         nodes.start(node)

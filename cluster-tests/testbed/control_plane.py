@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from lab.kubernetes import VERSION
-from testbed import CONTROL_ADDRESS, KUBEADM_CONFIG, NODES, POD_RANGE, ROOT, SERVICE_RANGE, images
+from testbed import CONTROL_ADDRESS, KUBEADM_CONFIG, NODES, POD_RANGES, ROOT, SERVICE_RANGES, images
 from testbed.processes import retry, run, spawn
 
 PKI = ROOT / "pki"
@@ -26,7 +26,7 @@ _CONFIGURATION = [
         "encryptionAlgorithm": "ECDSA-P256",
         "imageRepository": "localhost",
         "dns": {"imageTag": images.COREDNS_TAG},
-        "networking": {"podSubnet": POD_RANGE, "serviceSubnet": SERVICE_RANGE},
+        "networking": {"podSubnet": POD_RANGES, "serviceSubnet": SERVICE_RANGES},
     },
     # The size of the conntrack table is the machine's, and kube-proxy exits if it cannot set it.
     {
@@ -58,7 +58,7 @@ def start():
     flags = {
         "etcd-servers": "http://127.0.0.1:2379",
         "advertise-address": CONTROL_ADDRESS,
-        "service-cluster-ip-range": SERVICE_RANGE,
+        "service-cluster-ip-range": SERVICE_RANGES,
         "allow-privileged": "true",
         "authorization-mode": "Node,RBAC",
         "client-ca-file": PKI / "ca.crt",

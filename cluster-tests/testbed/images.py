@@ -1,5 +1,6 @@
 """The images that every node has. There is no registry, so those of Kubernetes are put together here."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ TOOLBOX = KUBE_PROXY
 IDLE = "localhost/idle:test"
 ARCHIVE = "images.tar"
 
+_PODMAN = CHECKOUT / "tools/podman"
 _PACKAGES = "/opt/vipline/lib/python3.11/site-packages"
 # They start from our image for its Debian, so that a node unpacks that only once.
 _RECIPES = {
@@ -38,17 +40,26 @@ _RECIPES = {
 }
 
 
+def build_ours():
+    run(CHECKOUT / "tools/image")
+
+
+def build_from(recipe, tag, context):
+    options = "--pull=never", "--network=host", "--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"
+    run(_PODMAN, "build", *options, f"--tag={tag}", "--file=-", context, stdin=recipe)
+
+
 def build(folder):
     """It leaves ARCHIVE in the folder. podman's cache makes all but the first call quick."""
-    podman, context = CHECKOUT / "tools/podman", folder / "context"
-    run(CHECKOUT / "tools/image")
+    context = folder / "context"
+    build_ours()
     (packages,) = Path(first_release.install()[0]).parents[1].glob("lib/python*/site-packages")
     for package in packages.glob("vipline*"):
         shutil.copytree(package, context / "first-release" / package.name)
     shutil.copy2(kubernetes.PREFIX / "bin/kube-proxy", context)
     shutil.copy2(programs.CLIENTS / "bin/coredns", context)
-    options = "--pull=never", "--network=host", "--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"
     for tag, recipe in _RECIPES.items():
-        run(podman, "build", *options, f"--tag={tag}", "--file=-", context, stdin=recipe)
-    run(podman, "save", "--multi-image-archive", f"--output={folder / ARCHIVE}", VIPLINE, *_RECIPES)
+        build_from(recipe, tag, context)
+    tags = VIPLINE, *_RECIPES, *os.environ.get("CLUSTER_IMAGES", "").split()
+    run(_PODMAN, "save", "--multi-image-archive", f"--output={folder / ARCHIVE}", *tags)
     (folder / ARCHIVE).chmod(0o644)

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from support.waiting import eventually
-from testbed import CONTROL_ADDRESS, DNS_ADDRESS, NODES, ROOT, control_plane, images
+from testbed import CONTROL_ADDRESS, DNS_ADDRESS, ROOT, control_plane, images, network
 from testbed.processes import TIMEOUT_SECONDS, run, spawn
 
 _PATH = f"{ROOT}/kubernetes/bin:{ROOT}/debian/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -17,9 +17,10 @@ def _write_files(node, folder):
         (folder / name).mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("node-init"), folder)
     control_plane.write_kubeconfig(folder / "kubelet.conf", f"system:node:{node.name}", "system:nodes")
-    addresses = {"type": "host-local", "subnet": node.pod_range}
+    addresses = {"type": "host-local", "ranges": [[{"subnet": it}] for it in node.pod_ranges]}
+    bridge = {"bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "mtu": network.POD_MTU}
     plugins = [
-        {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "ipam": addresses},
+        {"type": "bridge", **bridge, "ipam": addresses},
         {"type": "portmap", "capabilities": {"portMappings": True}},
     ]
     (folder / "cni/pods.conflist").write_text(json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": plugins}))
@@ -55,9 +56,7 @@ def _write_files(node, folder):
         "imageGCHighThresholdPercent": 100,
     }
     (folder / "kubelet.json").write_text(json.dumps(kubelet))
-    routes = [f"route add {it.pod_range} via {it.address}" for it in NODES if it != node]
-    network = ["link set lo up", "link set eth0 up", f"address add {node.address}/24 dev eth0"]
-    (folder / "network").write_text("\n".join([*network, f"route add default via {CONTROL_ADDRESS}", *routes, ""]))
+    (folder / "network").write_text(network.of_node(node))
     run("chown", "--recursive", f"{node.first_uid}:{node.first_uid}", folder)
 
 
@@ -76,11 +75,10 @@ def start(node):
         Path(f"/proc/{users.pid}/{name}").write_text(f"0 {node.first_uid} 65536")
     enter = "nsenter", f"--target={users.pid}", "--user"
     unshare = "unshare", "--net", "--uts", "--ipc", "--mount", "--pid", "--fork", "--mount-proc"
-    command = "bash", folder / "node-init", node.name, node.address
+    command = "bash", folder / "node-init", node.name, ",".join(node.addresses)
     process = spawn(node.name, *enter, *unshare, *command, env={"PATH": _PATH})
     _await_own_namespace(process, "net")
     run("ip", "link", "add", node.name, "up", "master", "lan", "type", "veth", "peer", "eth0", "netns", process.pid)
-    run("ip", "route", "add", node.pod_range, "via", node.address)
     shortcut = ROOT / "bin" / f"on-{node.name}"
     shortcut.write_text(f'#!/bin/sh\nexec nsenter --target={process.pid} --net "$@"\n')
     shortcut.chmod(0o755)

@@ -23,14 +23,14 @@ def install():
 
 
 def helm():
-    return _once(CLIENTS, _from_conda_forge) / "bin/helm"
+    return once(CLIENTS, _from_conda_forge) / "bin/helm"
 
 
 def promtool():
-    return _once(DEBIAN, _from_debian) / "usr/bin/promtool"
+    return once(DEBIAN, _from_debian) / "usr/bin/promtool"
 
 
-def _once(folder, fill):
+def once(folder, fill):
     CACHE.mkdir(exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,15 +1,17 @@
 """What runs in the cluster while its proxy is replaced: servers, and on each node a client that counts failures."""
 
 import contextlib
+import itertools
 import json
 import socket
 from pathlib import Path
 
 from support.waiting import eventually
-from testbed import DNS_ADDRESS, NODES, images
+from testbed import DNS_ADDRESS, NODES, images, in_each_family
 from testbed.processes import TIMEOUT_SECONDS, retry, run
 
 WEB, HOST_PORT = "10.96.0.80", 8888
+WEB_ADDRESSES = in_each_family(WEB, "fd00:96::80")
 
 
 def patiently(look, wanted=True):
@@ -68,11 +70,12 @@ class Workload:
         # A host port makes the portmap plug-in add a nat table, whose place among the others matters.
         ports = [{"containerPort": 8080, "hostPort": HOST_PORT}]
         servers = [pod(f"web-{it.name}", "web", it.name, ports=ports) for it in NODES]
-        clients = [pod(f"client-{it.name}", "client", it.name, "client.py", WEB, DNS_ADDRESS) for it in NODES]
-        apply(service("web", WEB, "web"), *servers)
-        for node in NODES:
-            for server in servers:
-                patiently(lambda node=node, it=server: ask(WEB, origin=node.name)[:1], [server["metadata"]["name"]])
+        clients = [
+            pod(f"client-{it.name}", "client", it.name, "client.py", DNS_ADDRESS, *WEB_ADDRESSES) for it in NODES
+        ]
+        apply(service("web", WEB, "web", clusterIPs=WEB_ADDRESSES, ipFamilyPolicy="PreferDualStack"), *servers)
+        for address, node, server in itertools.product(WEB_ADDRESSES, NODES, servers):
+            patiently(lambda it=(address, 80, node.name): ask(*it)[:1], [server["metadata"]["name"]])
         apply(*clients)
         retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--all")
         self._clients = {it.name: address_of(f"client-{it.name}") for it in NODES}

@@ -1,6 +1,6 @@
 """It runs in a Pod, and keeps using Services. Whoever connects to its port 8080 gets the counts so far.
 
-Usage: client.py WEB_ADDRESS DNS_ADDRESS
+Usage: client.py DNS_ADDRESS WEB_ADDRESS [WEB_IPV6_ADDRESS]
 """
 
 import json
@@ -9,11 +9,10 @@ import sys
 import threading
 import time
 
-WEB, DNS = sys.argv[1:]
+DNS, WEB, *WEB_6 = sys.argv[1:]
 # It is long enough for a busy machine. A lost packet still shows, since a query is never sent again.
 SECONDS = 10
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\3web\7default\3svc\7cluster\5local\0\0\1\0\1"
-counts = {kind: {"answered": 0, "failures": []} for kind in ("connection", "query", "open connection")}
 kept = []
 
 
@@ -23,8 +22,8 @@ def ask(connection):
         raise ConnectionError("closed")
 
 
-def connect():
-    with socket.create_connection((WEB, 80), SECONDS) as connection:
+def connect(address=WEB):
+    with socket.create_connection((address, 80), SECONDS) as connection:
         ask(connection)
 
 
@@ -53,8 +52,12 @@ def repeat(count, attempt):
         time.sleep(0.02)
 
 
-for job in zip(counts.values(), (connect, look_up, use_open_connection), strict=True):
-    threading.Thread(target=repeat, args=job, daemon=True).start()
+streams = {"connection": connect, "query": look_up, "open connection": use_open_connection}
+if WEB_6:
+    streams["IPv6 connection"] = lambda: connect(*WEB_6)
+counts = {kind: {"answered": 0, "failures": []} for kind in streams}
+for kind, attempt in streams.items():
+    threading.Thread(target=repeat, args=(counts[kind], attempt), daemon=True).start()
 with socket.create_server(("", 8080)) as listener:
     while True:
         with listener.accept()[0] as reader:

@@ -9,11 +9,11 @@ import sys
 class Answer(socketserver.StreamRequestHandler):
     def handle(self):
         for _ in self.rfile:
-            self.wfile.write(f"{socket.gethostname()} {self.client_address[0]}\n".encode())
+            self.wfile.write(f"{socket.gethostname()} {self.client_address[0].removeprefix('::ffff:')}\n".encode())
 
 
 class Server(socketserver.ThreadingTCPServer):
-    daemon_threads, request_queue_size = True, 128
+    address_family, daemon_threads, request_queue_size = socket.AF_INET6, True, 128
 
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
