@@ -1,7 +1,10 @@
 """Endpoints that Kubernetes still takes for ready, and that do not work."""
 
+import asyncio
 import contextlib
 import http.server
+import select
+import socket
 import threading
 import time
 
@@ -10,9 +13,11 @@ import pytest
 from lab import traffic
 from lab.background import repeating
 from lab.network import V4
-from lab.proxy import MODES, NFTABLES
-from support.manifests import annotated, endpoint_slice, service
+from lab.proxy import MODES, NFTABLES, USERSPACE
+from support.manifests import annotated, endpoint, endpoint_slice, service, serving
 from support.waiting import eventually
+from vipline.model import Endpoint
+from vipline.probing.probe import knock
 
 IP, T = "10.96.0.1", "10.244.2.33"
 pytestmark = pytest.mark.modes(*MODES)
@@ -27,6 +32,10 @@ def dropping(lab, match):
     lab.sh("nft delete table inet dead", "remote")
 
 
+def silenced(lab, *addresses):
+    return dropping(lab, f"{'ip6' if ':' in addresses[0] else 'ip'} daddr {{ {', '.join(addresses)} }}")
+
+
 def is_ejected(proxy, endpoint):
     return f"endpoint {endpoint} is ejected" in proxy.log()
 
@@ -35,7 +44,7 @@ def test_no_connection_fails_when_a_node_dies(lab, mode, at):
     address, dead = f"{at.cluster}1", f"[{at.r}]:8080" if ":" in at.r else f"{at.r}:8080"
     proxy = lab.proxy(mode, "--passive-health-checks").start()
     proxy.serve(service("web", address), endpoint_slice("web", [at.a, at.b, at.r]))
-    with dropping(lab, f"{'ip6' if ':' in at.r else 'ip'} daddr {at.r}"):
+    with silenced(lab, at.r):
         sockets = []
         for _ in range(40):
             sockets.append(lab.enter_context(traffic.dial(lab, "client", address, 80, "tcp")))
@@ -48,6 +57,143 @@ def test_no_connection_fails_when_a_node_dies(lab, mode, at):
         assert (lab.metric("vipline_ejections_total"), lab.metric("vipline_ejected_endpoints")) == (1, 1)
         assert proxy.ask("diff").returncode == 0
     eventually(lambda: lab.reached(address), {at.a, at.b, at.r}, seconds=30)
+
+
+def test_dns_moves_off_a_dead_endpoint_and_one_way_udp_stays_with_a_live_one(lab, mode, at):
+    names, logs = f"{at.cluster}1", f"{at.cluster}2"
+    with lab.inside("remote"):
+        sink = lab.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM))
+        sink.bind(("::", 5140))
+    proxy = lab.proxy(mode, "--passive-health-checks").start()
+    proxy.serve(
+        *serving("names", names, [at.r]), service("logs", logs), endpoint_slice("logs", [at.a, at.s], port=5140)
+    )
+    flow = lab.flow(names)
+    assert flow() == at.r
+    proxy.serve(
+        *serving("names", names, [at.r, at.s]), service("logs", logs), endpoint_slice("logs", [at.a, at.s], port=5140)
+    )
+    with silenced(lab, at.r), repeating(lambda: lab.reached(logs, protocol="udp", times=4), 0.05):
+        eventually(flow, at.s)  # That one socket is all that shows the death.
+        assert lab.reached(names, protocol="udp") == {at.s}
+    assert "Service default/logs" not in proxy.log()
+
+
+def open_connections(lab, address, port, origin):
+    sockets = [lab.enter_context(traffic.dial(lab, origin, address, port, "tcp")) for _ in range(4)]
+    assert all(it.port for it in traffic.exchange(sockets))
+    return sockets
+
+
+def hanging(sockets):
+    return len(sockets) - len(select.select(sockets, [], [], 0)[0])
+
+
+def test_open_connections_to_a_dead_endpoint_are_reset_once_it_is_called_unready(lab, mode, at):
+    address, unchecked = f"{at.cluster}1", annotated(service("other", f"{at.cluster}2"), health_check="none")
+    proxy, web = lab.proxy(mode, "--passive-health-checks").start(), service("web", address, node_port=30080)
+    proxy.serve(web, unchecked, *(endpoint_slice(it, [at.r]) for it in ("web", "other")))
+    ways = (address, 80, "client"), (address, 80, "node"), (at.node, 30080, "outside")
+    sockets = [it for way in ways for it in open_connections(lab, *way)]
+    spared = open_connections(lab, f"{at.cluster}2", 80, "client")
+    with silenced(lab, at.r):
+        for sock in sockets[::2]:
+            sock.send(b"?")
+        proxy.serve(web, unchecked, *(endpoint_slice(it, [endpoint(at.r, "unready"), at.s]) for it in ("web", "other")))
+        eventually(lambda: hanging(sockets), 0)
+    assert {it.who for it in traffic.exchange(spared)} == {at.r}
+
+
+@pytest.mark.modes(NFTABLES)
+def test_connections_that_work_are_kept_though_their_endpoint_is_unready_and_closed_to_probes(lab, mode, at):
+    proxy, web = lab.proxy(mode, "--passive-health-checks").start(), service("web", f"{at.cluster}1")
+    proxy.serve(web, endpoint_slice("web", [at.r]))
+    sockets = open_connections(lab, f"{at.cluster}1", 80, "client")
+    with dropping(lab, f"{'ip6' if ':' in at.r else 'ip'} daddr {at.r} tcp flags syn"):
+        proxy.serve(web, endpoint_slice("web", [endpoint(at.r, "unready"), at.s]))
+        eventually(lambda: {it.who for it in traffic.exchange(sockets)} == {at.r} and "is not dead" in proxy.log())
+
+
+@pytest.mark.modes(NFTABLES)
+@pytest.mark.parametrize(
+    ("host", "command", "answers"),
+    [
+        ("remote", "true", True),
+        (
+            "remote",
+            "nft 'add table inet t {{ chain c {{ type filter hook input priority 0; tcp dport 1 reject; }}; }}'",
+            True,
+        ),
+        ("remote", "ip route add unreachable {address} table local", False),
+        ("remote", "ip route add prohibit {address} table local", False),
+        ("node", "ip route add unreachable {address}", False),
+        ("node", "ip route add blackhole {address}", False),
+        (
+            "node",
+            "nft 'add table inet t {{ chain c {{ type filter hook output priority 0; tcp dport 1 reject; }}; }}'",
+            False,
+        ),
+    ],
+)
+def test_only_the_address_itself_can_answer_a_knock(lab, mode, at, host, command, answers):
+    async def answered():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1.5):
+                return await knock(lab.name(), Endpoint(at.r, 1))
+        return False
+
+    lab.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1", "remote")
+    lab.sh(command.format(address=at.r), host)
+    assert asyncio.run(answered()) == answers
+
+
+@pytest.mark.modes(NFTABLES)
+def test_a_withdrawn_route_is_a_sign(lab, mode):
+    lab.proxy(mode, "--passive-health-checks").start().serve(*serving("web", IP, [V4.r, V4.s]))
+    lab.sh(f"ip route add unreachable {V4.r}")
+    eventually(lambda: lab.reached(IP), {V4.s})
+
+
+@pytest.mark.modes(NFTABLES, USERSPACE)
+def test_a_node_that_is_cut_off_ejects_nothing_and_moves_no_sticky_client(lab, mode):
+    proxy, web = lab.proxy(mode, "--passive-health-checks").start(), service("web", IP, sessionAffinity="ClientIP")
+    proxy.serve(web, endpoint_slice("web", [V4.r]))
+    assert lab.reached(IP) == {V4.r}
+    proxy.serve(web, endpoint_slice("web", [V4.a, V4.r, T]))
+    with dropping(lab, ""):
+        eventually(lambda: lab.reached(IP, times=2) and "may be cut off" in proxy.log())
+    eventually(lambda: lab.reached(IP), {V4.r})
+    assert "is ejected" not in proxy.log()
+
+
+@pytest.mark.modes(NFTABLES)
+def test_an_ejection_outlasts_a_restart_for_its_own_service_alone(lab, mode, at):
+    web = annotated(
+        service("web", f"{at.cluster}1"), health_check="tcp", health_check_port="9000", health_check_interval="1h"
+    )
+    other = annotated(service("other", f"{at.cluster}2"), health_check="tcp")
+    lab.listen("remote", at.s, 9000)
+    proxy = lab.proxy(mode).start()
+    proxy.serve(web, other, *(endpoint_slice(it, [at.r, at.s]) for it in ("web", "other")))
+    eventually(lambda: "sport=9000 dport=0" in lab.sh(f"conntrack -L -p udp -f ipv{6 if ':' in at.r else 4}"))
+    proxy.kill()
+    lab.listen("remote", at.r, 9000)  # Only the memory can keep it out now.
+    proxy.start()
+    assert (lab.reached(f"{at.cluster}1"), lab.reached(f"{at.cluster}2")) == ({at.s}, {at.r, at.s})
+
+
+@pytest.mark.modes(NFTABLES)
+def test_a_probe_lets_the_server_finish_its_answer(lab, mode):
+    listener = lab.listen("remote", V4.r, 9000)
+    listener.settimeout(15)
+    web = annotated(service("web", IP), health_check="http", health_check_port="9000", health_check_timeout="30s")
+    lab.proxy(mode).start().serve(web, endpoint_slice("web", [V4.r]))
+    with listener.accept()[0] as sock:
+        sock.recv(4096)
+        sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")
+        assert not select.select([sock], [], [], 0.5)[0]
+        sock.sendall(b"ok")
+        assert sock.recv(1) == b""
 
 
 @pytest.mark.modes(NFTABLES)

@@ -30,6 +30,7 @@ from support.tracking import settings, tracked
 from support.waiting import eventually
 from vipline.errors import SourceError
 from vipline.sources.api import ApiSource, backoff, client
+from vipline.sources.api.events import Event
 from vipline.sources.api.transport import dialer, http2
 
 over_both_protocols = pytest.mark.parametrize("api", PROTOCOLS, indirect=True)
@@ -290,7 +291,7 @@ def test_an_event_is_posted(api):
 
     async def post():
         async with made.client.session(set):
-            await made.post_event("Warning", "Because", "Listen", "\N{SNOWMAN}" * 5000, "shop/web")
+            await made.post_event(Event("Warning", "Because", "Listen", "\N{SNOWMAN}" * 5000, "shop/web"))
 
     asyncio.run(post())
     (event,) = api.seen("events", "create")

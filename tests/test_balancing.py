@@ -6,6 +6,7 @@ from support.manifests import annotated, endpoint, endpoint_slice, node, pod, po
 from support.tracking import brief, frontend, tracked
 from vipline.abilities import Abilities
 from vipline.model import Endpoint, Scheduler
+from vipline.resolve.health import Verdict
 
 IP, A, R, S, T, U = "10.96.0.1", "10.244.1.11", "10.244.2.31", "10.244.2.32", "10.244.2.33", "10.244.2.34"
 RELEASED_PLUGIN = Abilities(supports_weights=False, schedulers=frozenset(), notices_unanswered=False)
@@ -28,7 +29,7 @@ def messages(tracker, kind="degraded"):
 
 
 def failing(tracker, *addresses, port=8080):
-    tracker.set_unhealthy("default/web", {Endpoint(it, port): "it is silent" for it in addresses})
+    tracker.set_unhealthy("default/web", {Endpoint(it, port): Verdict("failing", "it refuses") for it in addresses})
     tracker.collect()
     return tracker
 
@@ -148,28 +149,9 @@ def test_a_mode_serves_with_the_nearest_scheduler_and_says_so(asked, offered, ch
     assert [note in message for message in messages(tracker)] == [True] * bool(note)
 
 
-@pytest.mark.parametrize(
-    ("pool", "dead", "left"),
-    [([R, S, T, U], [T], [R, S, U]), ([R, S, T, U], [R, S, T], [T, U]), ([R, S, T], [R, S], [S, T]), ([R], [R], [R])],
-)
-def test_at_most_half_of_a_pool_is_ejected(pool, dead, left):
-    tracker = failing(tracked(web(health_check="tcp"), endpoint_slice("web", pool)), *dead)
-    assert brief(frontend(tracker, IP).pod) == " ".join(left)
-    assert (len(messages(tracker, "ejected")), len(messages(tracker))) == (
-        len(pool) - len(left),
-        len({*dead} & {*left}),
-    )
-
-
 def test_a_drained_endpoint_does_not_count_as_one_that_remains():
     tracker = failing(tracked(web(health_check="tcp"), weighted("0", R), endpoint_slice("web", [S])), S)
     assert brief(frontend(tracker, IP).pod) == S
-
-
-def test_an_ejected_endpoint_loses_its_flows_in_every_protocol_and_comes_back():
-    tracker = failing(tracked(web(health_check="passive"), endpoint_slice("web", [R, S])), R)
-    assert [frontend(tracker, IP, protocol=it).serving for it in ("tcp", "udp")] == [(Endpoint(S, 8080),)] * 2
-    assert (brief(frontend(failing(tracker), IP).pod), tracker.problems()) == (f"{R} {S}", [])
 
 
 def test_an_ejected_canary_gives_its_share_to_the_rest():

@@ -85,7 +85,9 @@ class Lab(Network):
         return getattr(self.get(*target, **how), "status", None)
 
     def metric(self, name):
-        return float(re.search(rf"^{re.escape(name)} (\S+)", self.get("127.0.0.1", 10249, "/metrics").text, re.M)[1])
+        eventually(lambda: self.status("127.0.0.1", 10249, "/metrics"), 200)  # It opens just after the first sync.
+        page = self.get("127.0.0.1", 10249, "/metrics")
+        return float(re.search(rf"^{re.escape(name)} (\S+)", page.text, re.M)[1])
 
     def listen(self, host, address, port):
         with self.inside(host):

@@ -47,14 +47,24 @@ class Document(NamedTuple):
     text: str
 
 
+class Sign(NamedTuple):
+    """An endpoint's address has left a client's SYN or datagram unanswered for a few tenths of a second."""
+
+    address: str
+    # The probes that it causes are charged to the client, if that is known.
+    client: str = ""
+    is_datagram: bool = False
+
+
 class Observations(NamedTuple):
     """What packets have shown since the last call of `Backend.observe_traffic`. Later releases may add fields."""
 
     # These are new connections whose client could not be remembered, because the room for affinity was full.
     affinity_overflows: int = 0
-    # These have left a connection unanswered or refused it. Port 0 stands for any. A probe confirms each, so the
-    # list may hold too many, and may repeat those of the last call.
+    # Each counts as a `Sign` of a SYN from an unknown client.
     unanswered: Collection[Endpoint] = ()
+    # Probes confirm each, so there may be too many, and they may repeat those of the last call.
+    signs: Collection[Sign] = ()
 
 
 Action = Literal["forward", "reject", "drop"]

@@ -91,7 +91,7 @@ class Forward(Struct, frozen=True, gc=False):
     scheduler: Scheduler | None = None
     # These have weight 0. They get no new connection, and their open ones must be left alone however long they last.
     drained: tuple[Endpoint, ...] = ()
-    # The backend is to report endpoints that leave a connection unanswered. It is set only if the backend can.
+    # The backend is to report endpoints that leave a SYN or a datagram unanswered. Set only if the backend can.
     is_monitored: bool = False
 
     def shares(self) -> dict[Endpoint, float]:
@@ -164,6 +164,9 @@ class Frontend(Struct, frozen=True, gc=False):
     serving: tuple[Endpoint, ...] = ()
     # For SCTP only: endpoints that no longer serve, but have not gone. An established association may stay with them.
     lingering: tuple[Endpoint, ...] = ()
+    # For TCP only: connections to these addresses hang, and are to be reset. The core resets those that the kernel
+    # translates. A backend must drop any state of its own that keeps them on their way.
+    dead_addresses: tuple[str, ...] = ()
 
     def outcome(self, origin: Origin) -> Outcome:
         return self.pod if origin is Origin.POD else self.node if origin is Origin.NODE else self.outside

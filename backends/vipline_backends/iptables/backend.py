@@ -153,7 +153,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
 
     def observe_traffic(self) -> Observations:
         monitoring = (family for family, planner in self._planners.items() if planner.monitored)
-        return Observations(unanswered=[it for family in monitoring for it in self._unanswered.read(family)])
+        return Observations(signs=[it for family in monitoring for it in self._unanswered.read(family)])
 
     def open_counters(self) -> ChainCounters:
         def counted(family: Family) -> Counted:

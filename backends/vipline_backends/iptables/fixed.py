@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vipline.addresses import Family
 from vipline.model import FamilyRules
+from vipline_backends.iptables import unanswered
 from vipline_backends.iptables.syntax import (
     FILTER,
     MARK_MASQUERADE,
@@ -24,7 +25,6 @@ from vipline_backends.iptables.syntax import (
     words,
 )
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
-from vipline_backends.iptables.unanswered import note_retransmitted_syn
 
 _SERVICES, _LOCAL, _HAIRPIN = (PREFIX + name for name in ("SERVICES", "LOCAL", "HAIRPIN"))
 OTHER_PORTS = f"{PREFIX}OTHER-PORTS"
@@ -78,7 +78,7 @@ def fixed_chains(
         ],
         _HAIRPIN: [*_return_unless_hairpin(family), set_mark(mark)],
     }
-    note = note_retransmitted_syn(family) if notes_unanswered else ""
+    note = unanswered.JUMP if notes_unanswered else ""
     filter_table = {
         **{hook: [f"-j {PREFIX}{hook}"] for hook in ("INPUT", "FORWARD", "OUTPUT")},
         INPUT.name: [
@@ -105,6 +105,8 @@ def fixed_chains(
             reject(family),
         ],
     }
+    if notes_unanswered:
+        filter_table[unanswered.CHAIN] = list(unanswered.rules(family))
     return {
         ChainId(table, name): tuple(filter(None, lines))
         for table, chains in ((NAT, nat), (FILTER, filter_table))

@@ -198,7 +198,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         )
 
     def observe_traffic(self) -> Observations:
-        return Observations(unanswered=self._tables.unanswered())
+        return Observations(signs=self._tables.signs())
 
     def lapsed_leases(self) -> Sequence[str]:
         return self._tables.lapsed_leases()

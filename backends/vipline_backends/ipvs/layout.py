@@ -15,7 +15,7 @@ from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, FrontendKey, Kind, Origin
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import datatypes, elements, matches, names, notes, values
+from vipline_backends.kit.nft import datatypes, elements, matches, names, signs, values
 from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Set
@@ -67,7 +67,7 @@ class IpvsLayout(Layout):
         return PoolShape(is_monitored=pool.is_monitored)
 
     def features(self, shape: Shape) -> Iterable[Hashable]:
-        return {notes.UNANSWERED for pool in shape.pools() if pool.is_monitored}
+        return {signs.WAITING for pool in shape.pools() if pool.is_monitored}
 
     def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
         """A DNAT to the same address changes nothing, but keeps later nat chains, such as a host port's, away."""
@@ -92,7 +92,7 @@ class IpvsLayout(Layout):
         yield from super().fixed_items(surroundings, features)
         yield from self._steering_items()
         yield from self._outside_pool_items(surroundings.rules)
-        yield from self._after_ipvs_items(notes.UNANSWERED in features)
+        yield from self._after_ipvs_items(signs.WAITING in features)
 
     def _steering_items(self) -> Iterator[Item]:
         key, steer = matches.frontend_key(self.family), matches.set_mark_bits(self._steering_mark)
@@ -178,12 +178,13 @@ class IpvsLayout(Layout):
         rules: list[Rule] = [(matches.in_state("invalid", "new"), *_IS_TCP_BUT_NO_SYN, *is_left_over, goto("refuse"))]
         yield Set(_MONITORED, matches.key_type(self.family))
         if notes_unanswered:
-            # IPVS sends every packet that it has translated through the output hook.
-            yield notes.unanswered_set(self.family)
-            *is_repeated_syn, note = notes.note_retransmitted_syn(self.family, is_translated_by_nat=False)
-            for is_node_port in False, True:
-                frontend = matches.frontend_key(self.family, is_node_port, before_dnat=True)
-                rules.append((*is_repeated_syn, InSet(frontend, _MONITORED), note))
+            yield from signs.items(self.family)
+            keys = (matches.frontend_key(self.family, it, before_dnat=True) for it in (False, True))
+            is_monitored = [InSet(key, _MONITORED) for key in keys]
+            # IPVS sends every packet that it has translated through the output hook. Replies it translates later.
+            rules += signs.noting_rules(*((_IS_ORIGINAL, it) for it in is_monitored))
+            replies = signs.noting_rules(*((_IS_REPLY, it) for it in is_monitored))
+            yield base_chain("note-replies", "filter", "prerouting", _AFTER_DNAT, *replies)
         yield base_chain("after-ipvs-output", "filter", "output", _AFTER_IPVS_OUTPUT, *rules)
 
 

@@ -141,6 +141,7 @@ class Planner:
             endpoint: deadline
             for endpoint in sorted(held.weights.keys() - pool.keys() - held.idle)
             if (frontend.key.protocol == "tcp" or endpoint in frontend.serving or endpoint in frontend.lingering)
+            and endpoint.address not in frontend.dead_addresses
             and (deadline := known.get(endpoint, now + self._settings.ipvs_drain_timeout)) > now
         }
         if deadlines:

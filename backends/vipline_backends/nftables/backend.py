@@ -54,7 +54,7 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         return self._tables.drifted()
 
     def observe_traffic(self) -> Observations:
-        return Observations(sum(map(self._new_overflows, self._tables.planners)), self._tables.unanswered())
+        return Observations(sum(map(self._new_overflows, self._tables.planners)), signs=self._tables.signs())
 
     def _new_overflows(self, family: Family) -> int:
         """The counter starts again when its chain is rewritten. What it held before our start is not news."""

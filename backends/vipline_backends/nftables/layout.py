@@ -11,7 +11,7 @@ from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.model import Forward, Frontend, Scheduler
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import datatypes, elements, matches, names, notes
+from vipline_backends.kit.nft import datatypes, elements, matches, names, signs
 from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, Surroundings, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import INNER, OUTSIDE, SLOT_BASES
@@ -19,6 +19,7 @@ from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.nft.statements import DROP, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
 from vipline_backends.kit.nft.values import (
+    CT_STATUS,
     DADDR,
     PRIORITY,
     SADDR,
@@ -77,7 +78,7 @@ class DnatLayout(Layout):
 
     def features(self, shape: Shape) -> Iterable[Hashable]:
         timeouts = {affinity.Timeout(pool.affinity_seconds) for pool in shape.pools() if pool.affinity_seconds}
-        return [*timeouts, *{notes.UNANSWERED for pool in shape.pools() if pool.is_monitored}]
+        return [*timeouts, *{signs.WAITING for pool in shape.pools() if pool.is_monitored}]
 
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
         yield from super().fixed_items(surroundings, features)
@@ -87,10 +88,11 @@ class DnatLayout(Layout):
             yield from affinity.items(self.family, timeouts, _TRANSLATE)
             after_dnat.insert(0, (jump(affinity.REMEMBER),))
         yield Chain("translated", tuple(after_dnat))
-        rules: list[Rule] = [(matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INNER]), goto("translated"))]
-        if notes.UNANSWERED in features:
-            yield notes.unanswered_set(self.family)
-            rules.append(notes.note_retransmitted_syn(self.family))
+        rules: list[Rule] = []
+        if signs.WAITING in features:
+            yield from signs.items(self.family)
+            rules += signs.noting_rules((matches.has_any_bit(CT_STATUS, datatypes.CT_STATUSES["dnat"]),))
+        rules.append((matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INNER]), goto("translated")))
         for hook in "prerouting", "output":
             yield base_chain(f"after-dnat-{hook}", "filter", hook, AFTER_DNAT_PRIORITY, *rules)
 

@@ -123,7 +123,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
         return self._tables.drifted() or read_steering(LOCAL_TABLE) != self._routes
 
     def observe_traffic(self) -> Observations:
-        return Observations(unanswered=self._relay.balancer.take_unanswered() if self._relay else ())
+        return Observations(signs=self._relay.balancer.take_unanswered() if self._relay else ())
 
     def traffic_path(self) -> TrafficPath:
         inner, outside = RELAY_PORTS.values()

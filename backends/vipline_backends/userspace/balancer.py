@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from vipline.model import Affinity, Endpoint, Forward, Frontend, FrontendKey, Protocol, match_frontend
+from vipline.backend import Sign
+from vipline.model import Endpoint, Forward, Frontend, FrontendKey, Protocol, match_frontend
 from vipline_backends.kit.nft.layout import pools
 from vipline_backends.kit.nft.names import INNER, OUTSIDE
 from vipline_backends.userspace.layout import RELAY_ADDRESSES
@@ -36,7 +37,7 @@ class Balancer:
         # These are the open connections and sessions of each endpoint, those that wait for an answer included.
         self._load: dict[Protocol, Counter[Endpoint]] = {"tcp": Counter(), "udp": Counter()}
         self._schedules: dict[FrontendKey, dict[str, Schedule]] = {}
-        self._unanswered: deque[Endpoint] = deque(maxlen=_MOST_UNANSWERED)
+        self._unanswered: deque[Sign] = deque(maxlen=_MOST_UNANSWERED)
         self._remembered: OrderedDict[tuple[str, str], tuple[Endpoint, float]] = OrderedDict()
 
     def put(self, key: FrontendKey, frontend: Frontend | None) -> None:
@@ -56,10 +57,10 @@ class Balancer:
         if left := load.pop(endpoint) - 1:
             load[endpoint] = left
 
-    def note_unanswered(self, endpoint: Endpoint) -> None:
-        self._unanswered.append(endpoint)
+    def note_unanswered(self, request: Request, endpoint: Endpoint) -> None:
+        self._unanswered.append(Sign(endpoint.address, request.client_address, request.destination.protocol == "udp"))
 
-    def take_unanswered(self) -> set[Endpoint]:
+    def take_unanswered(self) -> set[Sign]:
         return {self._unanswered.popleft() for _ in range(len(self._unanswered))}
 
     def find(self, destination: FrontendKey) -> Frontend | None:
@@ -73,6 +74,14 @@ class Balancer:
         frontend = self.find(request.destination)
         return frontend is not None and endpoint in frontend.serving
 
+    def is_monitored(self, request: Request) -> bool:
+        frontend = self.find(request.destination)
+        return frontend is not None and isinstance(frontend.pod, Forward) and frontend.pod.is_monitored
+
+    def is_dead(self, request: Request, endpoint: Endpoint) -> bool:
+        frontend = self.find(request.destination)
+        return frontend is not None and endpoint.address in frontend.dead_addresses
+
     def choose(self, request: Request, failed: Collection[Endpoint] = ()) -> Endpoint | None:
         """An endpoint of the pool as it is now, other than those that have `failed` this client."""
         frontend = self.find(request.destination)
@@ -85,12 +94,15 @@ class Balancer:
             endpoints = [it for it in endpoints if it not in failed]
         if not endpoints:
             return None
-        endpoint = self._recall(pool.affinity, request.client_address) if pool.affinity else None
-        if endpoint is None or endpoint not in endpoints:
+        # A client whose own endpoint fails gets a stand-in, always the same. It moves only if its own leaves the pool.
+        groups = (pool.affinity.group, f"{pool.affinity.group} stand-in") if pool.affinity else ()
+        recalled = (self._recall(group, request.client_address) for group in groups)
+        endpoint = next((it for it in recalled if it in endpoints), None) if groups else None
+        if endpoint is None:
             client, load = (request.client_address, request.client_port), self._load[request.destination.protocol]
             endpoint = schedule.pick(endpoints, client, load, is_retry=bool(failed))
         if pool.affinity:
-            self._remember(pool.affinity, request.client_address, endpoint)
+            self._remember((groups[1 if failed else 0], request.client_address), endpoint, pool.affinity.seconds)
         return endpoint
 
     def _schedule_of(self, frontend: Frontend, side: str) -> Schedule | None:
@@ -113,12 +125,12 @@ class Balancer:
         protocol = destination.protocol
         return [it for it in endpoints if it == itself or not self.find(FrontendKey(it.address, protocol, it.port))]
 
-    def _recall(self, affinity: Affinity, client: str) -> Endpoint | None:
-        known = self._remembered.get((affinity.group, client))
+    def _recall(self, group: str, client: str) -> Endpoint | None:
+        known = self._remembered.get((group, client))
         return known[0] if known and known[1] > time.monotonic() else None
 
-    def _remember(self, affinity: Affinity, client: str, endpoint: Endpoint) -> None:
-        self._remembered[affinity.group, client] = endpoint, time.monotonic() + affinity.seconds
-        self._remembered.move_to_end((affinity.group, client))
+    def _remember(self, key: tuple[str, str], endpoint: Endpoint, seconds: int) -> None:
+        self._remembered[key] = endpoint, time.monotonic() + seconds
+        self._remembered.move_to_end(key)
         if len(self._remembered) > MOST_REMEMBERED_CLIENTS:
             self._remembered.popitem(last=False)

@@ -76,6 +76,8 @@ class Relay:
         for protocol, review in ("tcp", self._tcp.review), ("udp", self._udp.review):
             if changed := {key for key in frontends if key.protocol == protocol}:
                 self._poller.call_from_thread(partial(review, changed))
+        if any(it and it.dead_addresses for it in frontends.values()):
+            self._poller.call_from_thread(self._tcp.reset_dead)
 
     def count_flows(self) -> Counter[FlowGroup]:
         """Any thread may call it, and traffic goes on meanwhile."""

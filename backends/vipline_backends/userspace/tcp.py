@@ -73,6 +73,11 @@ class TcpRelay:
             if is_affected and not self.balancer.is_serving(connection.request, connection.tried[-1]):
                 connection.dial_next()
 
+    def reset_dead(self) -> None:
+        for connection in list(self.connections):
+            if connection.tried and self.balancer.is_dead(connection.request, connection.tried[-1]):
+                connection.close(is_broken=True)
+
     def _on_clients(self, listener: socket.socket, _events: int) -> None:
         # An accept that finds nobody is costly, so we try for several only when the relay is busy.
         self._accept(listener, min(self.poller.ready_count, _MOST_ACCEPTS))
@@ -159,13 +164,13 @@ class _Connection:
         return True
 
     def _on_refused(self) -> None:
-        self._relay.balancer.note_unanswered(self.tried[-1])
+        self._relay.balancer.note_unanswered(self.request, self.tried[-1])
         self.dial_next()
 
     def _on_timeout(self, server: Socket, is_final: bool) -> None:
         if server is not self._server or self._stream:
             return
-        self._relay.balancer.note_unanswered(self.tried[-1])
+        self._relay.balancer.note_unanswered(self.request, self.tried[-1])
         if endpoint := self._choose():
             self._dial(endpoint)
         elif is_final or len(self.tried) == len(_DIAL_SECONDS):

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _WARNING_SECONDS = 60
 # A flow's conntrack entry can be deleted, and its ports taken by a flow to another frontend.
 _RECHECK_SECONDS = 0.2
+_PATIENCE_SECONDS = 0.3
 _Client = tuple[str, int]
 
 
@@ -34,7 +35,7 @@ class _Listener(NamedTuple):
     side: str
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Session:
     relay: "UdpRelay"
     listener: _Listener
@@ -43,10 +44,13 @@ class _Session:
     endpoint: Endpoint
     used_at: float
     checked_at: float
+    is_monitored: bool
     lease: Lease = field(init=False)
 
     def on_reply(self, data: bytes) -> None:
         self.used_at = time.monotonic()
+        if self.is_monitored:
+            self.relay.waiting.pop(self, None)
         with contextlib.suppress(OSError):
             self.listener.socket.sendto(data, self.client)
 
@@ -75,6 +79,9 @@ class UdpRelay:
         self._listeners: list[socket.socket] = []
         self._sessions: dict[tuple[socket.socket, _Client], _Session] = {}
         self._sockets = SocketPool(poller, most_sockets)
+        # Since when each session of a monitored pool has been waiting for a reply.
+        self.waiting: dict[_Session, float] = {}
+        self._is_watching = False
         self._warned_at: dict[str, float] = {}
         self._expire()
 
@@ -104,6 +111,7 @@ class UdpRelay:
         """End the sessions whose endpoint no longer serves."""
         ports = {key.port for key in changed}
         for session in [it for it in self._sessions.values() if it.request.destination.port in ports]:
+            session.is_monitored = self._balancer.is_monitored(session.request)
             if not self._balancer.is_serving(session.request, session.endpoint):
                 self._end(session)
 
@@ -125,10 +133,27 @@ class UdpRelay:
             except OSError:
                 return
             if session := self._session(listener, client):
+                if session.is_monitored:
+                    self._await_reply(session)
                 try:
                     session.lease.send(data)
                 except OSError:
                     self._end(session)
+
+    def _await_reply(self, session: _Session) -> None:
+        self.waiting.setdefault(session, session.used_at)
+        if not self._is_watching:
+            self._is_watching = True
+            self._poller.call_later(_PATIENCE_SECONDS, self._note_unanswered)
+
+    def _note_unanswered(self) -> None:
+        latest = time.monotonic() - _PATIENCE_SECONDS
+        for session in [it for it, since in self.waiting.items() if since <= latest]:
+            del self.waiting[session]
+            self._balancer.note_unanswered(session.request, session.endpoint)
+        self._is_watching = bool(self.waiting)
+        if self._is_watching:
+            self._poller.call_later(_PATIENCE_SECONDS, self._note_unanswered)
 
     def _session(self, listener: _Listener, client: _Client) -> _Session | None:
         now, session = time.monotonic(), self._sessions.get((listener.socket, client))
@@ -150,7 +175,8 @@ class UdpRelay:
         endpoint, now = self._balancer.choose(request), time.monotonic()
         if endpoint is None:
             return None
-        session, lease = _Session(self, listener, client, request, endpoint, now, now), None
+        session = _Session(self, listener, client, request, endpoint, now, now, self._balancer.is_monitored(request))
+        lease = None
         if len(self._sessions) < self._most_sessions:
             with contextlib.suppress(OSError):  # No file descriptor is left.
                 lease = self._sockets.acquire(endpoint, session)

@@ -11,7 +11,7 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from vipline.addresses import pack, unpack
 from vipline.conntrack.entries import (
@@ -22,12 +22,13 @@ from vipline.conntrack.entries import (
     IPS_ASSURED,
     IPS_CONFIRMED,
     IPS_SEEN_REPLY,
+    Peer,
     Route,
     header,
     tuple_attribute,
 )
 from vipline.conntrack.table import IPCTNL_MSG_CT_NEW
-from vipline.kernel.netlink import NETLINK_NETFILTER, NLM_F_CREATE, NLM_F_EXCL, Netlink, attribute, message
+from vipline.kernel.netlink import NETLINK_NETFILTER, NLM_F_CREATE, Netlink, attribute, message
 from vipline.model import FrontendKey
 
 log = logging.getLogger(__name__)
@@ -40,13 +41,8 @@ _MARKERS_PER_CALL = 500
 
 def mark_deleted(keys: Collection[FrontendKey]) -> None:
     """Call it in the network namespace that has the rules. A failure must not keep them from being removed."""
-    markers = [_creation(key) for key in keys]
     try:
-        with Netlink(NETLINK_NETFILTER) as netlink:
-            for start in range(0, len(markers), _MARKERS_PER_CALL):
-                for number in netlink.write(b"".join(markers[start : start + _MARKERS_PER_CALL])).values():
-                    if number != errno.EEXIST:
-                        raise OSError(number, os.strerror(number))
+        write_entries([_creation(key) for key in keys])
     except OSError as error:
         log.warning("cannot note deleted UDP frontends (%s): a restart right now would leave their flows", error)
 
@@ -54,15 +50,31 @@ def mark_deleted(keys: Collection[FrontendKey]) -> None:
 def _creation(key: FrontendKey) -> bytes:
     frontend = pack(key.address), key.port
     nowhere = bytes(len(frontend[0]))
+    return entry_creation(((nowhere, 0), frontend), ((nowhere, _MARKER_PORT), frontend), _LIFETIME_SECONDS)
+
+
+def entry_creation(original: tuple[Peer, Peer], reply: tuple[Peer, Peer], seconds: int) -> bytes:
+    """The request that adds a UDP entry with these sources and destinations, or renews it."""
     payload = (
-        header(key.family)
-        + tuple_attribute(CTA_TUPLE_ORIG, socket.IPPROTO_UDP, (nowhere, 0), frontend)
-        + tuple_attribute(CTA_TUPLE_REPLY, socket.IPPROTO_UDP, (nowhere, _MARKER_PORT), frontend)
-        + attribute(CTA_TIMEOUT, _LIFETIME_SECONDS.to_bytes(4))
+        header(4 if len(original[0][0]) == 4 else 6)
+        + tuple_attribute(CTA_TUPLE_ORIG, socket.IPPROTO_UDP, *original)
+        + tuple_attribute(CTA_TUPLE_REPLY, socket.IPPROTO_UDP, *reply)
+        + attribute(CTA_TIMEOUT, seconds.to_bytes(4))
         # The kernel evicts no assured entry when its table is full.
         + attribute(CTA_STATUS, (IPS_CONFIRMED | IPS_SEEN_REPLY | IPS_ASSURED).to_bytes(4))
     )
-    return message(IPCTNL_MSG_CT_NEW, NLM_F_CREATE | NLM_F_EXCL, payload)
+    return message(IPCTNL_MSG_CT_NEW, NLM_F_CREATE, payload)
+
+
+def write_entries(requests: Sequence[bytes]) -> None:
+    """Creations and deletions. One that has nothing to do is no error."""
+    if not requests:
+        return
+    with Netlink(NETLINK_NETFILTER) as netlink:
+        for start in range(0, len(requests), _MARKERS_PER_CALL):
+            for number in netlink.write(b"".join(requests[start : start + _MARKERS_PER_CALL])).values():
+                if number not in (errno.EEXIST, errno.ENOENT):
+                    raise OSError(number, os.strerror(number))
 
 
 def marked_frontend(route: Route) -> FrontendKey | None:

@@ -10,6 +10,7 @@ from vipline.addresses import Family, pack
 from vipline.conntrack.entries import (
     CTA_FILTER,
     CTA_IP_V4_DST,
+    CTA_IP_V4_SRC,
     CTA_PROTO_DST_PORT,
     CTA_PROTO_NUM,
     CTA_PROTO_SRC_PORT,
@@ -33,17 +34,20 @@ from vipline.conntrack.entries import (
     tuple_attribute,
 )
 from vipline.kernel.netlink import NETLINK_NETFILTER, NLM_F_DUMP, Netlink, attribute, message, nested
-from vipline.model import PROTOCOL_NUMBERS, FrontendKey, Protocol
+from vipline.model import PROTOCOL_NAMES, PROTOCOL_NUMBERS, FrontendKey, Protocol
 
 # Each includes NFNL_SUBSYS_CTNETLINK in its high byte.
 IPCTNL_MSG_CT_NEW, IPCTNL_MSG_CT_GET, IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET_STATS = 0x100, 0x101, 0x102, 0x105
 CTA_FILTER_ORIG_FLAGS, CTA_FILTER_REPLY_FLAGS = 1, 2
-CTA_FILTER_F_CTA_IP_DST, CTA_FILTER_F_CTA_PROTO_NUM = 1 << 1, 1 << 3
+CTA_FILTER_F_CTA_IP_SRC, CTA_FILTER_F_CTA_IP_DST, CTA_FILTER_F_CTA_PROTO_NUM = 1 << 0, 1 << 1, 1 << 3
 CTA_FILTER_F_CTA_PROTO_SRC_PORT, CTA_FILTER_F_CTA_PROTO_DST_PORT = 1 << 4, 1 << 5
 
 # The kernel walks the whole table for each dump, however little of it is asked for.
 _MOST_FILTERED_DUMPS = 4
-_UNANSWERED = attribute(CTA_STATUS, bytes(4)) + attribute(CTA_STATUS_MASK, IPS_SEEN_REPLY.to_bytes(4))
+_UNANSWERED, _ANSWERED = (
+    attribute(CTA_STATUS, status.to_bytes(4)) + attribute(CTA_STATUS_MASK, IPS_SEEN_REPLY.to_bytes(4))
+    for status in (0, IPS_SEEN_REPLY)
+)
 
 
 def load_conntrack() -> None:
@@ -121,6 +125,18 @@ class FlowTable:
     def waiting(self, family: Family) -> Iterator[bytes]:
         """The TCP entries whose SYN has had no answer. The kernel sends us no established one."""
         return filter(_is_waiting, self._dump(family, "tcp", _filter("tcp") + _UNANSWERED))
+
+    def answered(self, family: Family, addresses: Collection[str]) -> Iterator[bytes]:
+        """The entries of any protocol that have had a reply. The kernel may leave out those of other addresses."""
+        wanted = [b""]
+        if family == 4 and len(addresses) <= _MOST_FILTERED_DUMPS:
+            sources = (nested(CTA_TUPLE_IP, attribute(CTA_IP_V4_SRC, pack(it))) for it in addresses)
+            wanted = [nested(CTA_TUPLE_REPLY, it) + _filter_flags(0, CTA_FILTER_F_CTA_IP_SRC) for it in sources]
+        for it in wanted:
+            entries = self._socket(for_dumps=True).request(
+                IPCTNL_MSG_CT_GET, NLM_F_DUMP, header(family) + it + _ANSWERED
+            )
+            yield from (entry for entry in entries if protocol_of(entry) in PROTOCOL_NAMES)
 
     def is_still_waiting(self, entry: bytes) -> bool:
         """It looks the entry up again, which walks nothing."""

@@ -15,6 +15,7 @@ from vipline.kernel import instance, netns
 from vipline.kernel.unix_sockets import is_peer_trusted
 from vipline.kube.objects import Object
 from vipline.model import Endpoint
+from vipline.resolve.health import Verdict
 from vipline.tracker import Inputs
 
 # A proxy that is loading a large cluster can take a few seconds to get round to us.
@@ -88,7 +89,8 @@ def _receive(connection: socket.socket) -> Answer:
                     objects.append((kind, msgspec.json.decode(batch.objects, type=list[kind])))  # type: ignore[valid-type]
         except (ValueError, ConnectionResetError) as error:
             raise Unavailable(f"the running proxy's answer was cut short, or is of another release: {error}") from None
-    unhealthy: dict[str, dict[Endpoint, str]] = {}
-    for service, endpoint, reason in state.unhealthy:
-        unhealthy.setdefault(service, {})[endpoint] = reason
+    unhealthy: dict[str, dict[Endpoint, Verdict]] = {}
+    verdicts = state.verdicts or [(name, it, Verdict("silent", why)) for name, it, why in state.unhealthy]
+    for service, endpoint, verdict in verdicts:
+        unhealthy.setdefault(service, {})[endpoint] = verdict
     return Answer(state, Inputs(objects, state.host.facts(), state.api_addresses, unhealthy, dict(state.refused)))

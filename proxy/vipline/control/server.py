@@ -65,6 +65,7 @@ class ControlServer(Observer):
 
     def _state(self, inputs: Inputs) -> ProxyState:
         source = self._source.status
+        verdicts = [(service, *it) for service, unhealthy in inputs.unhealthy.items() for it in unhealthy.items()]
         return ProxyState(
             version=__version__,
             started=self._started,
@@ -74,7 +75,8 @@ class ControlServer(Observer):
             sync=msgspec.structs.replace(self._sync, repairs=list(self._repairs)),
             host=Host.of(inputs.host),
             api_addresses=inputs.api_addresses,
-            unhealthy=[(service, *it) for service, unhealthy in inputs.unhealthy.items() for it in unhealthy.items()],
+            unhealthy=[(service, endpoint, verdict.reason) for service, endpoint, verdict in verdicts],
+            verdicts=verdicts,
             refused=list(inputs.refused.items()),
             history=self._history.events,
         )

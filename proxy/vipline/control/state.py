@@ -13,6 +13,7 @@ from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.model import Endpoint, FrontendKey, HostFacts
+from vipline.resolve.health import Verdict
 
 
 class SourceState(Struct):
@@ -61,7 +62,9 @@ class ProxyState(Struct):
     sync: SyncState
     host: Host
     api_addresses: frozenset[str] = frozenset()
+    # Each is a Service, an endpoint and a reason. Release 0.2.0 sends and reads only these, and no `verdicts`.
     unhealthy: list[tuple[str, Endpoint, str]] = []
+    verdicts: list[tuple[str, Endpoint, Verdict]] = []
     refused: list[tuple[FrontendKey, str]] = []
     # These are the recent changes of each Service, with their times.
     history: dict[str, tuple[tuple[float, str], ...]] = {}

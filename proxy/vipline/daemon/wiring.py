@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from vipline import __version__
 from vipline.abilities import Abilities
@@ -29,6 +29,9 @@ from vipline.sources import Source, open_source
 from vipline.sync.loop import SyncLoop
 from vipline.sync.observer import Observer, notify, run_observer
 from vipline.tracker import Tracker
+
+if TYPE_CHECKING:
+    from vipline.sources.api import ApiSource
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +87,16 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = (), cho
     async with _started(settings, backend, handover) as worker, watching_host(settings.netns, tracker) as host:
         parts = Parts(source, tracker, backend, worker)
         listening = [observer for factory in observers for observer in factory(parts)]
+        preparations: list[Callable[[], Awaitable[None]]] = [host.catch_up]
         if not settings.dry_run:
             cleaner = _flow_cleaner(settings, listening)
             # With `--once` they finish in this order, so flows are swept when others' rules are gone.
             listening += [Takeover(settings, listening), cleaner, handover]
-            listening.append(Prober(settings.netns, tracker, cleaner.delete_waiting))
+            prober = _prober(settings, parts, cleaner, listening)
+            listening.append(prober)
+            preparations.insert(0, prober.prepare)
         loop = SyncLoop(
-            settings, tracker, backend, worker, listening, prepare=host.catch_up, before_removal=mark_deleted
+            settings, tracker, backend, worker, listening, preparations=preparations, before_removal=mark_deleted
         )
         if settings.once:
             await source.load(tracker)
@@ -156,6 +162,14 @@ def _undo_everything(backend: AnyBackend) -> None:
     except Exception as error:
         log.error("cannot remove the rules: %s", error)
     restore_sysctls()
+
+
+def _prober(settings: Settings, parts: Parts, cleaner: FlowCleaner, observers: Sequence[Observer]) -> Prober:
+    def node_died(name: str, others: list[str]) -> None:
+        notify(observers, lambda observer: observer.node_died(name, others))
+
+    api = None if settings.files else cast("ApiSource", parts.source)
+    return Prober(settings, parts.tracker, api, cleaner.delete_waiting, node_died)
 
 
 def _flow_cleaner(settings: Settings, observers: Sequence[Observer]) -> FlowCleaner:

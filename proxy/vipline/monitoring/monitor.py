@@ -12,6 +12,7 @@ from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.errors import Unavailable
 from vipline.monitoring.configz import configz
+from vipline.monitoring.events import Events
 from vipline.monitoring.health import Health
 from vipline.monitoring.http import NOT_FOUND, Handler, Listeners, Reply
 from vipline.monitoring.metrics import Metrics
@@ -21,13 +22,13 @@ from vipline.monitoring.state_metrics import StateMetrics
 from vipline.runtime.tasks import task_group
 from vipline.sources import Source
 from vipline.sources.api import ApiSource
+from vipline.sources.api.events import Event
 from vipline.sync.observer import Observer, SyncReport
 from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
 _REBIND_SECONDS = 2.0
-_MOST_WAITING_EVENTS = 100
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -52,17 +53,15 @@ class Monitor(Observer):
         ports = HealthCheckPorts(
             settings.netns, self._health, self._report_health_check_port, beside_relay=beside_relay
         )
-        self.observers: list[Observer] = [self, ports, self._metrics]
+        self._events = Events(self._api, settings.node_name)
+        self.observers: list[Observer] = [self, ports, self._metrics, self._events]
         if settings.service_metrics:
             self.observers.append(self._service_metrics)
-        self._events: asyncio.Queue[tuple[str, str, str, str, str]] = asyncio.Queue(_MOST_WAITING_EVENTS)
-        self._has_synced = asyncio.Event()
 
     def queued(self) -> None:
         self._health.queued()
 
     def synced(self, report: SyncReport) -> None:
-        self._has_synced.set()
         self._health.synced(report.ruleset.families)
 
     def failed(self, error: Exception, seconds: float) -> None:
@@ -70,7 +69,7 @@ class Monitor(Observer):
 
     async def run(self) -> None:
         settings = self._settings
-        self._event("Normal", "Starting", "StartKubeProxy", "")
+        self._events.post(Event("Normal", "Starting", "StartKubeProxy", ""))
         with contextlib.closing(Listeners(settings.netns)) as listeners:
             async with task_group() as tasks:
                 for address, handler, reason in (
@@ -79,9 +78,7 @@ class Monitor(Observer):
                 ):
                     if address:
                         tasks.create_task(self._listen(listeners, address, handler, reason))
-                await self._has_synced.wait()  # by then the API server is known to answer
-                while self._api:
-                    await self._api.post_event(*await self._events.get())
+                await asyncio.Future()
 
     async def _listen(self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str) -> None:
         has_complained = False
@@ -94,16 +91,12 @@ class Monitor(Observer):
                     raise Unavailable(message) from None
                 if not has_complained:
                     log.error("%s; we keep trying", message)
-                    self._event("Warning", reason, "StartKubeProxy", message)
+                    self._events.post(Event("Warning", reason, "StartKubeProxy", message))
             has_complained = True
             await asyncio.sleep(_REBIND_SECONDS)
 
     def _report_health_check_port(self, service: str, message: str) -> None:
-        self._event("Warning", "FailedToStartServiceHealthcheck", "Listen", message, service)
-
-    def _event(self, kind: str, reason: str, action: str, note: str, service: str = "") -> None:
-        with contextlib.suppress(asyncio.QueueFull):
-            self._events.put_nowait((kind, reason, action, note, service))
+        self._events.post(Event("Warning", "FailedToStartServiceHealthcheck", "Listen", message, service))
 
     def _answer_health(self, path: str) -> Reply:
         if path == "/healthz":

@@ -1,103 +1,121 @@
-"""One target's health over time: when to probe it, and when to believe the result."""
+"""An active check of one target over time: when to probe it, and when to believe the result."""
 
 import asyncio
-import random
+import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
+from vipline.model import Endpoint
+from vipline.probing import decisions
+from vipline.probing.liveness import FIRST_TRIAL_SECONDS, LONGEST_TRIAL_SECONDS
 from vipline.probing.probe import Failure
+from vipline.probing.senses import Answered, Senses, jittered
 from vipline.resolve.annotations import Check
-from vipline.runtime.clock import Clock
+from vipline.resolve.health import Verdict
+
+log = logging.getLogger(__name__)
 
 # A failure is confirmed by further probes that start this far apart, so that no one lost packet decides.
 _CONFIRMATIONS, _CONFIRMATION_GAP_SECONDS = 2, 0.25
+_SUCCESSES_TO_RETURN = 2
 # A client that forges SYNs can make an endpoint suspect all the time, and then causes one probe in this time.
-_SUSPICION_PAUSE_SECONDS = 1.0
+_LEAST_INTERVAL_SECONDS = 1.0
+_LONGEST_INTERVAL_WHILE_OUT_SECONDS = 10.0
 # For so long after a client's connection completed, failed probes alone are put down to a NetworkPolicy.
 _EVIDENCE_SECONDS = 30.0
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 1.0, 10.0
-# A target that has never answered a probe may be one that no probe can reach. Only clients can then show that it lives.
-_FIRST_TRIAL_SECONDS, _LONGEST_TRIAL_SECONDS = 30.0, 300.0
-_JITTER = 0.1
+_RETRY_SECONDS = 1.0
 
 
 class Tools(NamedTuple):
-    probe: Callable[[], Awaitable[Failure | None]]
-    # It gives the numbers of the connections that the target has answered, as `Evidence.completed` does.
-    completed: Callable[[], Awaitable[frozenset[int]]]
-    # It is given the reason when the target becomes unhealthy, and None when it is healthy again.
-    report: Callable[[str | None], None]
-    clock: Clock
+    senses: Senses
+    # A probe runs inside it.
+    turn: Callable[[], AbstractAsyncContextManager[None]]
+    is_uplink_steady: Callable[[], Awaitable[bool]]
+    # It is given the verdict when the target goes out, and None when it is back.
+    report: Callable[[Verdict | None], None]
+    # Whether a NetworkPolicy can exist.
+    has_policies: bool
 
 
 class Watch:
-    def __init__(self, check: Check, tools: Tools) -> None:
-        self._check, self._tools, self._clock = check, tools, tools.clock
+    def __init__(self, target: Endpoint, check: Check, tools: Tools) -> None:
+        self.check = check
+        self._target, self._tools, self._clock = target, tools, tools.senses.clock
         self._suspected = asyncio.Event()
         self._has_ever_answered = False
         self._trusted_until = -float("inf")
-        self._trial_seconds = _FIRST_TRIAL_SECONDS
+        self._trial_seconds = FIRST_TRIAL_SECONDS
 
     def suspect(self) -> None:
-        """A client's SYN to the target has gone unanswered."""
+        """A client's SYN to the target's address has gone unanswered."""
         self._suspected.set()
 
-    async def run(self) -> None:
-        """An active check goes on for ever. A passive one returns once the target has given no cause for a while."""
-        check, is_passive = self._check, self._check.kind == "passive"
+    async def run(self, recalled: Verdict | None = None) -> None:
+        """`recalled` is the verdict from before a restart."""
+        if verdict := recalled or await self._judge(is_first=True):
+            await self._keep_out(verdict)
         while True:
-            was_suspected = self._suspected.is_set()
-            if failure := await self._confirmed_failure(was_suspected):
-                await self._eject(failure)
-            if was_suspected:
-                await self._clock.sleep(_SUSPICION_PAUSE_SECONDS)
-                self._suspected.clear()  # The kernel's note of the same SYN is reported more than once.
-            await self._clock.wait(self._suspected, _EVIDENCE_SECONDS if is_passive else _jittered(check.interval))
-            if is_passive and not self._suspected.is_set():
-                return
+            interval = jittered(self.check.interval)
+            await self._clock.sleep(min(interval, _LEAST_INTERVAL_SECONDS))
+            await self._clock.wait(self._suspected, interval - _LEAST_INTERVAL_SECONDS)
+            if verdict := await self._judge():
+                await self._keep_out(verdict)
 
-    async def _probe(self) -> Failure | None:
-        failure = await self._tools.probe()
-        self._has_ever_answered |= failure is None or failure.had_connected
-        return failure
+    async def _probe(self, delay: float = 0.0) -> Failure | None:
+        while True:
+            if delay:
+                await self._clock.sleep(delay)
+            try:
+                async with self._tools.turn():
+                    failure = await self._tools.senses.probe(self._target, self.check)
+            except OSError as error:
+                log.debug("cannot probe %s for now: %s", self._target, error.strerror)
+                delay = _RETRY_SECONDS
+            else:
+                self._has_ever_answered |= failure is None or not failure.is_silence
+                return failure
 
-    async def _confirmed_failure(self, was_suspected: bool) -> Failure | None:
-        """A client's unanswered SYN counts as the first failed probe."""
-        if not was_suspected and ((first := await self._probe()) is None or self._is_in_grace_period(first)):
+    async def _judge(self, *, is_first: bool = False) -> Verdict | None:
+        was_suspected = self._suspected.is_set()
+        self._suspected.clear()
+        failure = await self._probe()
+        if failure is None or (not failure.had_connected and not was_suspected and self._is_trusted()):
             return None
-
-        async def confirm(place: int) -> Failure | None:
-            await self._clock.sleep(place * _CONFIRMATION_GAP_SECONDS)
-            return await self._probe()
-
-        before = await self._tools.completed()
-        first_place = 0 if was_suspected else 1
-        failures = await asyncio.gather(*(confirm(first_place + place) for place in range(_CONFIRMATIONS)))
-        failure = failures[-1] if all(failures) else None
-        if failure and not failure.had_connected and not await self._tools.completed() <= before:
+        if failure.had_connected and is_first:  # It has earned no patience.
+            return decisions.judge_check(failure, answers_clients=False, is_cut_off=False)
+        before = await self._answered(failure)
+        is_steady = not failure.is_silence or await self._tools.is_uplink_steady()
+        delays = (_CONFIRMATION_GAP_SECONDS * (1 + place) for place in range(_CONFIRMATIONS))
+        if not all(await asyncio.gather(*map(self._probe, delays))):
+            return None
+        is_steady = is_steady and (not failure.is_silence or await self._tools.is_uplink_steady())
+        if answers_clients := not await self._answered(failure) <= before:
             self._trusted_until = self._clock.now() + _EVIDENCE_SECONDS
-            return None
-        return failure
+        return decisions.judge_check(failure, answers_clients=answers_clients, is_cut_off=not is_steady)
 
-    def _is_in_grace_period(self, failure: Failure) -> bool:
-        return not failure.had_connected and self._clock.now() < self._trusted_until
+    def _is_trusted(self) -> bool:
+        return self._clock.now() < self._trusted_until
 
-    async def _eject(self, failure: Failure) -> None:
-        """Returns when the target is to be tried again."""
-        self._tools.report(failure.reason)
-        backoff, trial = _FIRST_BACKOFF_SECONDS, self._clock.now() + self._trial_seconds
-        while True:
-            await self._clock.sleep(_jittered(backoff))
-            backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
-            if await self._probe() is None:
-                break
-            if not self._has_ever_answered and self._clock.now() >= trial:
-                self._trial_seconds = min(2 * self._trial_seconds, _LONGEST_TRIAL_SECONDS)
-                self._trusted_until = self._clock.now() + _FIRST_TRIAL_SECONDS / 3
+    async def _answered(self, failure: Failure) -> frozenset[Answered]:
+        """The flows that speak against the failure. Clients do not use a port that is named for the check."""
+        if failure.had_connected:
+            return frozenset()
+        flows = await self._tools.senses.answered([self._target.address])
+        if self.check.port and failure.is_silence and self._tools.has_policies:
+            return flows
+        return frozenset(it for it in flows if it.port == self._target.port and not it.is_datagram)
+
+    async def _keep_out(self, verdict: Verdict) -> None:
+        """Returns when the target is to get clients again."""
+        self._tools.report(verdict)
+        interval = min(self.check.interval, _LONGEST_INTERVAL_WHILE_OUT_SECONDS)
+        successes, trial = 0, self._clock.now() + self._trial_seconds
+        while successes < _SUCCESSES_TO_RETURN:
+            successes = 0 if await self._probe(jittered(interval)) else successes + 1
+            if self._tools.has_policies and not self._has_ever_answered and self._clock.now() >= trial:
+                self._trial_seconds = min(2 * self._trial_seconds, LONGEST_TRIAL_SECONDS)
+                self._trusted_until = self._clock.now() + FIRST_TRIAL_SECONDS / 3
                 break
         self._suspected.clear()
         self._tools.report(None)
-
-
-def _jittered(seconds: float) -> float:
-    return seconds * random.uniform(1 - _JITTER, 1 + _JITTER)

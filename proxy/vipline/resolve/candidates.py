@@ -1,5 +1,6 @@
 """The endpoints that a Service's slices offer, for each family and port."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
 
@@ -30,6 +31,7 @@ class Candidate(Struct, frozen=True, gc=False):
     weight: int = DEFAULT_WEIGHT
     # It is empty where the slice names no Pod.
     pod_name: str = ""
+    node: str = ""
 
     @property
     def is_draining(self) -> bool:
@@ -91,14 +93,16 @@ def gather(
             if pods and (pod := _named_pod(reference, piece, address, pods)):
                 own_weight = read_weight(pod.metadata.annotations.weight, notes) if pod.metadata.annotations else None
                 weight, terminal = weight if own_weight is None else own_weight, is_terminal(pod)
-            name = (reference and reference.name) or ""
+            name, node = (reference and reference.name) or "", sys.intern(listed.node_name or "")
             conditions = listed.conditions or _NO_CONDITIONS
             ready = conditions.ready is not False and not terminal
             serving = conditions.serving is not False and not terminal
             terminating, local = bool(conditions.terminating), listed.node_name == node_name
             for number, candidates in ports:
                 endpoint = Endpoint(address, number)
-                new = Candidate(endpoint, ready, serving, terminating, local, listed.hints, terminal, weight, name)
+                new = Candidate(
+                    endpoint, ready, serving, terminating, local, listed.hints, terminal, weight, name, node
+                )
                 old = candidates.setdefault((address, number), new)
                 if old is not new and _liveness(new) > _liveness(old):
                     candidates[address, number] = new
@@ -117,6 +121,7 @@ def _liveness(candidate: Candidate) -> tuple[int | str, ...]:
         repr(candidate.hints),
         -candidate.weight,  # A copy that is being drained wins.
         candidate.pod_name,
+        candidate.node,
     )
 
 

@@ -1,6 +1,6 @@
 """Which of a port's endpoints get new connections."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -39,14 +39,15 @@ class Pool(Struct, frozen=True, gc=False):
         return "other zone" if self.basis == "zone hints" else "other node"
 
 
-def cluster_pool(candidates: Sequence[Candidate], node: NodeView) -> Pool:
+def cluster_pool(candidates: Sequence[Candidate], node: NodeView, unhealthy: Container[Endpoint] = ()) -> Pool:
+    """Health comes before hints: those that lead only to unhealthy endpoints are passed over."""
     ready = [candidate for candidate in candidates if candidate.ready]
     if not ready:
         return _draining("Cluster", candidates)
     if ready[0].hints:
-        if node.obeys_node_hints and (chosen := _hinted(ready, "for_nodes", node.name)):
+        if node.obeys_node_hints and (chosen := _hinted(ready, "for_nodes", node.name, unhealthy)):
             return Pool("Cluster", chosen, "node hints")
-        if node.zone and (chosen := _hinted(ready, "for_zones", node.zone)):
+        if node.zone and (chosen := _hinted(ready, "for_zones", node.zone, unhealthy)):
             return Pool("Cluster", chosen, "zone hints")
     return Pool("Cluster", tuple([candidate.endpoint for candidate in ready]), "ready")
 
@@ -61,7 +62,7 @@ def _draining(scope: Scope, candidates: Sequence[Candidate]) -> Pool:
     return Pool(scope, tuple(c.endpoint for c in candidates if c.is_draining), "terminating")
 
 
-def _hinted(ready: Sequence[Candidate], field: str, name: str) -> tuple[Endpoint, ...]:
+def _hinted(ready: Sequence[Candidate], field: str, name: str, unhealthy: Container[Endpoint]) -> tuple[Endpoint, ...]:
     """Those meant for `name`. One endpoint without this kind of hint voids them all."""
     chosen = []
     for candidate in ready:
@@ -70,4 +71,4 @@ def _hinted(ready: Sequence[Candidate], field: str, name: str) -> tuple[Endpoint
             return ()
         if any(target.name == name for target in targets):
             chosen.append(candidate.endpoint)
-    return tuple(chosen)
+    return () if all(it in unhealthy for it in chosen) else tuple(chosen)

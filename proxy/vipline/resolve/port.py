@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from vipline.addresses import family_of
 from vipline.kube.objects import ServicePort, ServiceSpec
 from vipline.model import (
     NODE_PORT_ADDRESS,
@@ -20,13 +21,14 @@ from vipline.model import (
 from vipline.resolve.annotations import Balancing
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.exposure import Exposure
-from vipline.resolve.health import PortEndpoints
+from vipline.resolve.health import PortEndpoints, Probes, Unhealthy, verdicts_on
 from vipline.resolve.node import NodeView
 from vipline.resolve.pools import Pool, Scope, cluster_pool, local_pool
 from vipline.resolve.shares import balance
 
 PROTOCOLS: Mapping[str, Protocol] = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}
 _DEFAULT_AFFINITY_SECONDS, _LONGEST_AFFINITY_SECONDS = 10800, 86400
+_NO_VERDICTS: Unhealthy = {}
 
 
 class Grounds(NamedTuple):
@@ -38,7 +40,7 @@ class Grounds(NamedTuple):
 
 
 class PortPolicy:
-    """Readiness, `Local` policies and hints choose the pools. `balance` then applies weights and health within them."""
+    """Readiness, `Local` policies and hints choose the pools. `heed` and `balance` then apply health and weights."""
 
     def __init__(
         self,
@@ -63,24 +65,33 @@ class PortPolicy:
         if self._internal == "Local" or (is_external and self._external == "Local"):
             self._pools["Local"] = local_pool(candidates)
         self.ejected: Set[Endpoint] = frozenset()
+        self.verdicts: Unhealthy = _NO_VERDICTS
 
     def endpoints(self) -> PortEndpoints:
         return PortEndpoints(self._protocol, tuple({it for pool in self._pools.values() for it in pool.endpoints}))
 
-    def balance(self, failing: Set[Endpoint], notes: list[str]) -> None:
+    def heed(self, probes: Probes, unhealthy: Unhealthy) -> None:
+        """It may widen the pool, and so call for more probes."""
+        offered = PortEndpoints(self._protocol, tuple(it.endpoint for it in self._candidates))
+        self.verdicts = verdicts_on(offered, probes, unhealthy)
+        if "Cluster" in self._pools:
+            self._pools["Cluster"] = cluster_pool(self._candidates, self._node, self.verdicts)
+
+    def balance(self, notes: list[str]) -> None:
         for scope, pool in self._pools.items():
-            self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, failing, notes)
+            self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, self.verdicts, notes)
             if pool.weights and not self._node.abilities.supports_weights:
                 notes.append("this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none")
         self.ejected = {it for pool in self._pools.values() for it in pool.ejected}
 
-    def frontends(self) -> Iterator[Frontend]:
+    def frontends(self, unhealthy: Unhealthy) -> Iterator[Frontend]:
         exposure, protocol = self._exposure, self._protocol
         number, name = self._port.port or 0, self._port.name or ""
-        serving = self._serving()
         lingering = self._lingering() if protocol == "sctp" else ()
+        dead = self._dead_addresses(unhealthy) if unhealthy and protocol == "tcp" else ()
+        for_flows = self._serving(), lingering, dead
         key = FrontendKey(exposure.cluster_ip, protocol, number)
-        yield Frontend(key, Kind.CLUSTER_IP, self._service, name, *self._internal_outcomes(), None, serving, lingering)
+        yield Frontend(key, Kind.CLUSTER_IP, self._service, name, *self._internal_outcomes(), None, *for_flows)
 
         # A load balancer comes first, so that its ranges hold if its address is an externalIP as well.
         external = [(Kind.LOAD_BALANCER, address, number) for address in exposure.load_balancer_ips]
@@ -92,16 +103,27 @@ class PortPolicy:
             for kind, address, port in external:
                 sources = exposure.load_balancer_sources if kind is Kind.LOAD_BALANCER else None
                 key = FrontendKey(address, protocol, port)
-                yield Frontend(key, kind, self._service, name, *outcomes, sources, serving, lingering)
+                yield Frontend(key, kind, self._service, name, *outcomes, sources, *for_flows)
 
     def _serving(self) -> tuple[Endpoint, ...]:
         """Those in a pool are among them. Usually they are all, and then one tuple does for both."""
         serving = [c.endpoint for c in self._candidates if c.serving or c.ready]
         if self.ejected:
             gone = self.ejected - set(self.endpoints().endpoints)
+            if self._protocol != "tcp":  # For TCP only handshakes are at stake, and those lose nothing by moving.
+                gone = {it for it in gone if not self.verdicts[it].spares_flows}
             serving = [endpoint for endpoint in serving if endpoint not in gone]
         pool = self._pools[self._internal].endpoints
         return pool if len(serving) == len(pool) else tuple(serving)
+
+    def _dead_addresses(self, unhealthy: Unhealthy) -> tuple[str, ...]:
+        """A client is better off waiting for a dead endpoint while no other could serve it."""
+        in_use = self.endpoints().endpoints
+        if all(it in self.verdicts for it in in_use):
+            return ()
+        dead = {it.address for it, verdict in unhealthy.items() if verdict.ends_connections}
+        dead -= {it.address for it in in_use}
+        return tuple(sorted(it for it in dead if family_of(it) == self._exposure.family))
 
     def _lingering(self) -> tuple[Endpoint, ...]:
         return tuple(c.endpoint for c in self._candidates if not (c.serving or c.ready or c.terminal))
@@ -136,7 +158,7 @@ class PortPolicy:
             pool.weights if abilities.supports_weights else (),
             balancing.scheduler,
             pool.drained,
-            balancing.check is not None and self._protocol == "tcp" and abilities.notices_unanswered,
+            balancing.check is not None and self._protocol != "sctp" and abilities.notices_unanswered,
         )
 
     def _affinity(self, scope: Scope) -> Affinity | None:

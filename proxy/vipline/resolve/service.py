@@ -7,10 +7,10 @@ from msgspec import Struct
 from vipline.addresses import Family
 from vipline.kube.objects import EndpointSlice, Key, Pod, Service, ServicePort, ServiceSpec, key_of
 from vipline.model import Frontend, FrontendKey, HealthCheck, Problem
-from vipline.resolve.annotations import DEFAULT_WEIGHT, Balancing, read_balancing
+from vipline.resolve.annotations import DEFAULT_WEIGHT, Balancing, Check, read_balancing
 from vipline.resolve.candidates import Candidate, PortKey, gather
 from vipline.resolve.exposure import Exposure, exposures
-from vipline.resolve.health import Probes, Unhealthy, failing_endpoints, probes_for
+from vipline.resolve.health import Probes, Unhealthy, probes_for, why_it_stays
 from vipline.resolve.node import NodeView
 from vipline.resolve.port import PROTOCOLS, Grounds, PortPolicy
 
@@ -50,15 +50,16 @@ def resolve(
                 continue
             offered = candidates.get((exposure.family, port.name or "", port.protocol or "TCP"), [])
             policies.append(PortPolicy(name, spec, port, exposure, offered, node, balancing))
-    probes = probes_for(balancing.check, [it.endpoints() for it in policies]) if balancing.check else None
+    probes = _apply_check(balancing.check, candidates, policies, unhealthy) if balancing.check else None
+    unhealthy = unhealthy if probes else {}
     is_weighted = any([it.weight != DEFAULT_WEIGHT for offered in candidates.values() for it in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
         for policy in policies:
-            _balance(policy, balancing, probes, unhealthy, notes, ejections)
+            _balance(policy, balancing, notes, ejections)
 
     frontends: dict[FrontendKey, Frontend] = {}
     for policy in policies:
-        for frontend in policy.frontends():
+        for frontend in policy.frontends(unhealthy):
             if frontends.setdefault(frontend.key, frontend) is frontend and grounds is not None:
                 grounds[frontend.key] = policy.grounds(frontend.kind)
     if probes and probes.check.kind != "passive" and not probes.targets and any(candidates.values()):
@@ -70,23 +71,29 @@ def resolve(
     return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes)
 
 
-def _balance(
-    policy: PortPolicy,
-    balancing: Balancing,
-    probes: Probes | None,
-    unhealthy: Unhealthy,
-    notes: list[str],
-    ejections: list[str],
-) -> None:
-    offered = policy.endpoints()
-    failing = failing_endpoints(offered, probes, unhealthy) if probes and unhealthy else {}
-    policy.balance(failing.keys(), notes)
+def _apply_check(
+    check: Check, candidates: Mapping[PortKey, list[Candidate]], policies: Sequence[PortPolicy], unhealthy: Unhealthy
+) -> Probes:
+    # TCP ports come first, since an address is probed at the first port that it has.
+    by_port = sorted(candidates.items(), key=lambda item: (item[0][2] != "TCP", item[0]))
+    offered = [it for _, listed in by_port for it in listed]
+    probes = probes_for(check, offered, (it.endpoints() for it in policies))
+    # A pool may widen from a node's endpoints to its zone's, and from there to all. Each step brings new targets.
+    for _ in range(3 if unhealthy else 0):
+        for policy in policies:
+            policy.heed(probes, unhealthy)
+        probes = probes_for(check, offered, (it.endpoints() for it in policies))
+    return probes
+
+
+def _balance(policy: PortPolicy, balancing: Balancing, notes: list[str], ejections: list[str]) -> None:
+    policy.balance(notes)
     in_use = set(policy.endpoints().endpoints)
-    for endpoint, reason in failing.items():
+    for endpoint, verdict in policy.verdicts.items():
         if endpoint in policy.ejected:
-            ejections.append(f"endpoint {endpoint} is ejected: {reason}")
+            ejections.append(f"endpoint {endpoint} is ejected: {verdict.reason}")
         elif endpoint in in_use:
-            notes.append(f"endpoint {endpoint} stays, since at most half of a pool is ejected, though {reason}")
+            notes.append(why_it_stays(endpoint, verdict))
     if balancing.scheduler and balancing.scheduler.endswith("-hash") and len(in_use) > _MOST_HASHED_ENDPOINTS:
         notes.append(f"a hash shares clients unevenly among more than {_MOST_HASHED_ENDPOINTS} endpoints")
 

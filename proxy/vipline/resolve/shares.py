@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from vipline.model import MOST_WEIGHT, Endpoint
 from vipline.resolve.annotations import Balancing
 from vipline.resolve.candidates import Candidate
+from vipline.resolve.health import Unhealthy, to_eject
 from vipline.resolve.pools import Pool
 
 _Split = Sequence[tuple[str, Fraction]]
 
 
 def balance(
-    pool: Pool, candidates: Sequence[Candidate], balancing: Balancing, failing: Set[Endpoint], notes: list[str]
+    pool: Pool, candidates: Sequence[Candidate], balancing: Balancing, verdicts: Unhealthy, notes: list[str]
 ) -> Pool:
     chosen = set(pool.endpoints)
     members = [candidate for candidate in candidates if candidate.endpoint in chosen]
@@ -25,18 +26,12 @@ def balance(
         members = [replace(member, weight=1) for member in members]
     shares = _shares(members, balancing.split)
     drained = tuple(endpoint for endpoint in pool.endpoints if endpoint not in shares)
-    if ejected := _to_eject(list(shares), failing):
+    if ejected := to_eject(list(shares), verdicts) if verdicts else ():
         shares = _shares(
             [it for it in members if it.endpoint in shares and it.endpoint not in ejected], balancing.split
         )
     endpoints = tuple(sorted(shares)) if drained or ejected else pool.endpoints
     return replace(pool, endpoints=endpoints, weights=_weights(endpoints, shares), drained=drained, ejected=ejected)
-
-
-def _to_eject(active: Sequence[Endpoint], failing: Set[Endpoint]) -> tuple[Endpoint, ...]:
-    """It is never more than half. When all fail, the check is more likely wrong than they are, and none goes."""
-    failed = sorted(endpoint for endpoint in active if endpoint in failing)
-    return () if len(failed) == len(active) else tuple(failed[: len(active) // 2])
 
 
 def _shares(members: Sequence[Candidate], split: _Split) -> Mapping[Endpoint, Fraction | int]:

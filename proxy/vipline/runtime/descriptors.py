@@ -9,6 +9,7 @@ _FOR_OWN_WORK = 48
 _MOST_HTTP_CLIENTS = 128
 # In userspace mode, health check ports get one in this many of the unreserved descriptors.
 _PARTS_BESIDE_RELAY = 8
+_MOST_PROBES = 4096
 
 
 def raise_limit() -> None:
@@ -32,6 +33,11 @@ def for_http_clients() -> int:
 
 def for_health_checks(*, beside_relay: bool) -> int:
     return max(limit() - _reserved(), 0) // (_PARTS_BESIDE_RELAY if beside_relay else 1)
+
+
+def for_probes() -> int:
+    """They are open for a moment, and a probe that gets none is made later. So they have no reserve of their own."""
+    return min(max(limit() // 8, 32), _MOST_PROBES)
 
 
 def for_relay() -> int:

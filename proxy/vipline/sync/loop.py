@@ -28,7 +28,7 @@ _MOST_TRIGGER_TIMES = 10_000
 
 
 class SyncLoop:
-    """It runs on the event loop, and calls the backend through `worker`. `prepare` is awaited before each sync."""
+    """It runs on the event loop, and calls the backend through `worker`. `preparations` precede each sync."""
 
     def __init__(
         self,
@@ -38,12 +38,12 @@ class SyncLoop:
         worker: Worker,
         observers: Sequence[Observer],
         *,
-        prepare: Callable[[], Awaitable[None]] | None = None,
+        preparations: Sequence[Callable[[], Awaitable[None]]] = (),
         before_removal: BeforeRemoval | None = None,
         clock: Clock | None = None,
     ) -> None:
         self._settings, self._tracker, self._worker, self._observers = settings, tracker, worker, observers
-        self._backend, self._prepare, self._clock = backend, prepare, clock or Clock()
+        self._backend, self._preparations, self._clock = backend, preparations, clock or Clock()
         self._writer = Writer(backend, applies=not settings.dry_run, before_removal=before_removal)
         self._wake = asyncio.Event()
         self._is_queued = False
@@ -115,8 +115,8 @@ class SyncLoop:
         try:
             while self._tracker.resolve_some(_RESOLVED_PER_TURN):  # noqa: ASYNC110 (it lets other tasks have a turn)
                 await asyncio.sleep(0)
-            if self._prepare:
-                await self._prepare()
+            for prepare in self._preparations:
+                await prepare()
             self._wake.clear()
             was_queued, self._is_queued = self._is_queued, False
             changes = self._collect()

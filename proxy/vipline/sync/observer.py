@@ -60,6 +60,9 @@ class Observer:
     def observed(self, observations: Observations) -> None:
         """The backend has said what packets have shown."""
 
+    def node_died(self, name: str, others: Iterable[str]) -> None:
+        """Health checks have found a node dead. `others` are the nodes that have endpoints of checked Services."""
+
     def took_over(self) -> None:
         """The rules of kube-proxy and of other modes have been removed, as far as they could be."""
 

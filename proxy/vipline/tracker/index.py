@@ -16,6 +16,9 @@ class Index(Generic[K, V]):
     def __getitem__(self, key: K) -> Collection[V]:
         return self._values.get(key, ())
 
+    def keys(self) -> Collection[K]:
+        return self._values.keys()
+
     def add(self, key: K, value: V) -> None:
         values = self._values.get(key)
         if values is None:

@@ -226,6 +226,10 @@ class Tracker:
     def node_warning(self) -> str | None:
         return missing_node_warning(self._settings, self._abilities, self.node)
 
+    def newly_checked(self) -> list[str]:
+        """The Services with a health check that have been resolved since `collect`."""
+        return [service for service, probes in self._changed_probes.items() if probes]
+
     def problems(self) -> list[Problem]:
         return sorted(problem for problems in self._problems.values() for problem in problems)
 

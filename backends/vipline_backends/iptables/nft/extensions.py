@@ -74,23 +74,30 @@ def _spell_addrtype(info: bytes, _: Family) -> str:
 
 
 _XT_CONNTRACK_MTINFO3 = struct.Struct("=146xHHHH10x")  # match_flags, invert_flags, state_mask, status_mask
-_XT_CONNTRACK_STATE, _XT_CONNTRACK_STATUS, _IPS_CONFIRMED = 0x1, 0x40, 0x8
-_IS_CONFIRMED = "--ctstatus CONFIRMED"
+_XT_CONNTRACK_STATE, _XT_CONNTRACK_STATUS, _XT_CONNTRACK_DIRECTION = 0x1, 0x40, 0x1000
+_IPS_ASSURED, _IPS_CONFIRMED = 0x4, 0x8
+_CONNTRACK_TESTS = {
+    "--ctstatus CONFIRMED": (_XT_CONNTRACK_STATUS, 0, 0, _IPS_CONFIRMED),
+    "! --ctstatus ASSURED": (_XT_CONNTRACK_STATUS, _XT_CONNTRACK_STATUS, 0, _IPS_ASSURED),
+    "--ctdir ORIGINAL": (_XT_CONNTRACK_DIRECTION, 0, 0, 0),
+    "--ctdir REPLY": (_XT_CONNTRACK_DIRECTION, _XT_CONNTRACK_DIRECTION, 0, 0),
+}
+_CONNTRACK_TEXTS = {fields: text for text, fields in _CONNTRACK_TESTS.items()}
 # These are in the order in which iptables-save prints them.
 _STATES = {"INVALID": 1, "NEW": 8, "RELATED": 4, "ESTABLISHED": 2, "UNTRACKED": 256, "SNAT": 64, "DNAT": 128}
 
 
 def _pack_conntrack(words: list[str], _: Family) -> bytes:
-    if words == _IS_CONFIRMED.split():
-        return _XT_CONNTRACK_MTINFO3.pack(_XT_CONNTRACK_STATUS, 0, 0, _IPS_CONFIRMED)
+    if fields := _CONNTRACK_TESTS.get(" ".join(words)):
+        return _XT_CONNTRACK_MTINFO3.pack(*fields)
     states = sum(_STATES[name] for name in words[-1].split(","))
     return _XT_CONNTRACK_MTINFO3.pack(_XT_CONNTRACK_STATE, (words[0] == "!") * _XT_CONNTRACK_STATE, states, 0)
 
 
 def _spell_conntrack(info: bytes, _: Family) -> str:
-    flags, inverted, states, _status = _XT_CONNTRACK_MTINFO3.unpack_from(info)
-    if flags & _XT_CONNTRACK_STATUS:
-        return _IS_CONFIRMED
+    flags, inverted, states, status = _XT_CONNTRACK_MTINFO3.unpack_from(info)
+    if text := _CONNTRACK_TEXTS.get((flags, inverted, states, status)):
+        return text
     return f"{_negation(inverted)}--ctstate {','.join(name for name, bit in _STATES.items() if states & bit)}"
 
 
@@ -125,8 +132,9 @@ def _spell_statistic(info: bytes, _: Family) -> str:
 
 
 _XT_RECENT_MTINFO_V1 = struct.Struct("=I4xBx200sBx16s")  # seconds, check_set, name, side, mask
-_XT_RECENT_SET, _XT_RECENT_UPDATE, _XT_RECENT_REAP = 0x02, 0x04, 0x20
-_RECENT_FLAGS = {"--set": _XT_RECENT_SET, "--update": _XT_RECENT_UPDATE, "--reap": _XT_RECENT_REAP}
+_XT_RECENT_SET, _XT_RECENT_UPDATE, _XT_RECENT_REMOVE, _XT_RECENT_REAP = 0x02, 0x04, 0x08, 0x20
+_RECENT_VERBS = {_XT_RECENT_SET: "--set", _XT_RECENT_REMOVE: "--remove"}
+_RECENT_FLAGS = {"--update": _XT_RECENT_UPDATE, "--reap": _XT_RECENT_REAP} | {it: n for n, it in _RECENT_VERBS.items()}
 
 
 def _pack_recent(words: list[str], _: Family) -> bytes:
@@ -137,7 +145,7 @@ def _pack_recent(words: list[str], _: Family) -> bytes:
 
 def _spell_recent(info: bytes, family: Family) -> str:
     seconds, flags, name, is_destination, mask = _XT_RECENT_MTINFO_V1.unpack_from(info)
-    verb = "--set" if flags & _XT_RECENT_SET else f"--update --seconds {seconds} --reap"
+    verb = _RECENT_VERBS.get(flags, f"--update --seconds {seconds} --reap")
     side = "--rdest" if is_destination else "--rsource"
     return f"{verb} --name {name.rstrip(bytes(1)).decode()} --mask {unpack(mask[: _ADDRESS_SIZE[family]])} {side}"
 

@@ -15,7 +15,7 @@ IFNAMSIZ = 16
 
 CT_STATES = {"invalid": 0x1, "established": 0x2, "related": 0x4, "new": 0x8, "untracked": 0x40}
 CT_STATUSES = {"confirmed": 0x8, "dnat": 0x20}
-TCP_FLAGS = {"syn": 0x2, "ack": 0x10}
+TCP_FLAGS = {"syn": 0x2, "rst": 0x4, "ack": 0x10}
 RTN_LOCAL = 2
 
 

@@ -115,7 +115,7 @@ class _Registers:
             case "dynset":
                 stored = self._take(it, "sreg_data") if "sreg_data" in it.fields else None
                 operation, name = statements.DYNSET_OPERATIONS[it.number("op")], text_of(it.fields["set_name"])
-                key, seconds = self._take_key(it, "sreg_key"), it.number("timeout") // 1000
+                key, seconds = self._take_key(it, "sreg_key"), it.number("timeout") / 1000
                 return statements.Dynset(operation, name, key, stored, seconds, "expr" in it.fields)
         raise ValueError
 

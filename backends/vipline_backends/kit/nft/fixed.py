@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vipline.addresses import Family, Network, family_of, pack
 from vipline.model import Block, FamilyRules, Ruleset
-from vipline_backends.kit.nft import datatypes, elements, lease, matches, names, notes, values
+from vipline_backends.kit.nft import counters, datatypes, elements, lease, matches, names, values
 from vipline_backends.kit.nft.objects import Chain, Hook, Item, Member, Set
 from vipline_backends.kit.nft.statements import (
     ACCEPT,
@@ -80,7 +80,7 @@ def hook_items(family: Family, output_rules: list[Rule], *, counts: bool) -> Ite
     for how, is_node_port in itertools.product(Block, (False, True)):
         is_this = Match(PRIORITY, datatypes.host_u32(_blocked_number(how, is_node_port)))
         if counts:
-            rules.append((is_this, *notes.count(family, "drop" if how is Block.DROP else "reject", is_node_port)))
+            rules.append((is_this, *counters.count(family, "drop" if how is Block.DROP else "reject", is_node_port)))
         # A reject has to wait for the filter hooks, where the kernel has a route for its answer.
         rules.append((is_this, DROP) if how is Block.DROP else (is_this, CLEAR_PRIORITY, ACCEPT))
     yield Chain("blocked", tuple(rules))

@@ -10,7 +10,7 @@ from vipline.config.settings import Settings
 from vipline.kernel.nftables.messages import Table
 from vipline.model import Block, Endpoint, FamilyRules, Forward, Frontend, Kind, Origin, Outcome
 from vipline_backends.kit.labels import label
-from vipline_backends.kit.nft import datatypes, elements, fixed, matches, names, notes
+from vipline_backends.kit.nft import counters, datatypes, elements, fixed, matches, names
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.names import INNER, OUTSIDE
@@ -90,7 +90,7 @@ class Layout(ABC):
         yield from fixed.dispatch_items(self.family, surroundings.rules)
         yield from fixed.masquerade_items(self.family, self.masquerade_mark)
         yield from fixed.filter_items(self.family, surroundings)
-        yield from notes.counter_sets(self.family) if self._counts else ()
+        yield from counters.counter_sets(self.family) if self._counts else ()
 
     def shape(self, frontend: Frontend) -> Shape:
         sources = frontend.allowed_sources
@@ -122,7 +122,7 @@ class Layout(ABC):
     def _outcome_rules(self, shape: Shape, side: str, outcome: PoolShape | Block) -> list[Rule]:
         if isinstance(outcome, Block):
             return [fixed.block(outcome, shape.is_node_port)]
-        counting = [notes.count(self.family, "forward", shape.is_node_port)] if self._counts else []
+        counting = [counters.count(self.family, "forward", shape.is_node_port)] if self._counts else []
         return [*counting, *self.pool_rules(shape, side, outcome)]
 
     def _source_items(self, lengths: tuple[int, ...]) -> Iterator[Item]:

@@ -176,7 +176,7 @@ class Dynset(Struct, frozen=True):
     set: str
     key: Key
     value: Value | None = None
-    timeout_seconds: int = 0
+    timeout_seconds: float = 0
     counts: bool = False
 
     def expressions(self) -> list[Expression]:
@@ -186,15 +186,17 @@ class Dynset(Struct, frozen=True):
             loads += self.value.load(WORDS_PER_OPERAND)
             fields["sreg_data"] = register(WORDS_PER_OPERAND)
         if self.timeout_seconds:
-            fields["timeout"] = (1000 * self.timeout_seconds).to_bytes(8)
+            fields["timeout"] = round(1000 * self.timeout_seconds).to_bytes(8)
         if self.counts:
             fields["expr"] = Expression.of("counter").packed()
         return [*loads, Expression.of("dynset", set_name=self.set.encode() + b"\0", **fields)]
 
     def __str__(self) -> str:
-        timeout = f" timeout {self.timeout_seconds}s" if self.timeout_seconds else ""
+        seconds = self.timeout_seconds
+        duration = f"{1000 * seconds:.0f}ms" if seconds % 1 else f"{seconds:.0f}s"
+        timeout = f" timeout {duration}" if seconds else ""
         value = f" : {self.value}" if self.value else ""
-        return f"{self.operation} @{self.set} {{ {self.key}{timeout}{' counter' * self.counts}{value} }}"
+        return f"{self.operation} @{self.set} {{ {self.key}{timeout}{' counter' if self.counts else ''}{value} }}"
 
 
 class Unknown(Struct, frozen=True):

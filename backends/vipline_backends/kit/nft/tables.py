@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Document, Line, Plan, Snapshot, WriteFailed
+from vipline.backend import Document, Line, Plan, Sign, Snapshot, WriteFailed
 from vipline.kernel.host import read_families
 from vipline.kernel.nftables.messages import Nftables, Table, delete_tables, existing_tables
-from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
-from vipline_backends.kit.nft import lease, names, notes
+from vipline.model import Change, Frontend, FrontendKey, Ruleset
+from vipline_backends.kit.nft import counters, lease, names, signs
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
 from vipline_backends.kit.nft.layout import Layout
@@ -156,12 +156,12 @@ class Tables(Generic[LayoutT]):
     def drifted(self) -> bool:
         return self.sockets.monitor.saw_changes()
 
-    def unanswered(self) -> list[Endpoint]:
-        tables = (it.layout.table for it in self.planners.values() if notes.UNANSWERED in it.structure.sets)
-        return [endpoint for table in tables for endpoint in notes.read_unanswered(self.sockets.nftables, table)]
+    def signs(self) -> list[Sign]:
+        tables = (it.layout.table for it in self.planners.values() if signs.WAITING in it.structure.sets)
+        return [sign for table in tables for sign in signs.read(self.sockets.nftables, table)]
 
-    def open_counters(self) -> notes.TableCounters:
-        return notes.TableCounters(self._name)
+    def open_counters(self) -> counters.TableCounters:
+        return counters.TableCounters(self._name)
 
     def cleanup(self) -> None:
         delete_tables(self._name)

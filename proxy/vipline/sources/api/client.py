@@ -71,6 +71,8 @@ class Client:
     def __init__(self, access: Access) -> None:
         self.health = Health()
         self.request_counts: Counter[tuple[str, str]] = Counter()  # The keys are the status and the method.
+        # Those of the server, or of the proxy that leads to it.
+        self.addresses: Set[str] = frozenset()
         self._configure(access)
 
     def _configure(self, access: Access) -> None:
@@ -101,7 +103,12 @@ class Client:
     @contextlib.asynccontextmanager
     async def session(self, on_resolved: Callable[[Set[str]], None]) -> AsyncIterator[None]:
         """Make requests inside this. `on_resolved` is given the addresses before they are connected to."""
-        self._dialer.on_resolved = on_resolved
+
+        def note(addresses: Set[str]) -> None:
+            self.addresses = addresses
+            on_resolved(addresses)
+
+        self._dialer.on_resolved = note
         try:
             yield
         finally:

@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import TypeVar
+from urllib.parse import quote
 
 import msgspec
 
 from vipline.config.settings import Settings
+from vipline.errors import SourceError
 from vipline.kube.objects import EndpointSlice, Node, Pod, Service, ServiceCIDR
+from vipline.model import Endpoint
 from vipline.runtime.tasks import task_group
 from vipline.sources import Sink, SourceStatus
+from vipline.sources.api import events
 from vipline.sources.api.access import find_access
-from vipline.sources.api.client import Client
-from vipline.sources.api.failures import FAILURES, describe
+from vipline.sources.api.client import Client, Query
+from vipline.sources.api.failures import FAILURES, Refused, describe
 from vipline.sources.api.kubeconfig_watch import KubeconfigWatch
 from vipline.sources.api.lister import Resource
 from vipline.sources.api.reflector import Reflector
@@ -26,7 +30,13 @@ _NOT_HEADLESS = {"fieldSelector": "spec.clusterIP!=None"}
 _SLICES = {"labelSelector": "!service.kubernetes.io/headless"}
 # ServiceCIDRs only close unused addresses, so Services are not kept waiting for them.
 _OPTIONAL_SECONDS = 2.0
-_MOST_NOTE_BYTES = 1024
+_NODES, _MOST_READ_BYTES = "/api/v1/nodes", 8 << 20
+
+T = TypeVar("T")
+
+
+class _NodeList(msgspec.Struct):
+    items: list[Node] | None = None
 
 
 def _resources(settings: Settings) -> list[Resource]:
@@ -36,7 +46,7 @@ def _resources(settings: Settings) -> list[Resource]:
     resources = [
         Resource(Service, "/api/v1/services", {}, optional_selectors=_NOT_HEADLESS),
         Resource(EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", _SLICES),
-        Resource(Node, "/api/v1/nodes", nodes),
+        Resource(Node, _NODES, nodes),
         Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", {}, "skip"),
     ]
     return [*resources, Resource(Pod, "/api/v1/pods", {}, "fail")] if settings.watch_pods else resources
@@ -90,26 +100,34 @@ class ApiSource:
                 for reflector in reflectors:
                     reflector.forget_version()
 
-    async def post_event(self, kind: str, reason: str, action: str, note: str, service: str = "") -> None:
-        """Post an Event about a Service, or else about this Node. Events are optional, so a failure is only logged."""
-        namespace, _, name = service.partition("/") if service else ("default", "", self._node_name)
-        subject = {"kind": "Service", "namespace": namespace} if service else {"kind": "Node", "uid": name}
-        event = {
-            "apiVersion": "events.k8s.io/v1",
-            "kind": "Event",
-            "metadata": {"name": f"{name[:200]}.{time.time_ns():x}", "namespace": namespace},
-            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "reportingController": "kube-proxy",
-            "reportingInstance": f"kube-proxy-{self._node_name}"[:128],
-            "regarding": {**subject, "apiVersion": "v1", "name": name},
-            "type": kind,
-            "reason": reason,
-            "action": action,
-            "note": note.encode()[:_MOST_NOTE_BYTES].decode(errors="ignore"),
-        }
-        path = f"/apis/events.k8s.io/v1/namespaces/{namespace}/events"
+    async def post_event(self, event: events.Event) -> None:
+        await events.post(self.client, self._node_name, event)
+
+    @property
+    def is_reachable(self) -> bool:
+        return self.status.is_reachable
+
+    def server_endpoints(self) -> list[Endpoint]:
+        return [Endpoint(it, self.client.server.port) for it in self.client.addresses]
+
+    async def read_node(self, name: str) -> Node | None:
+        """From the server's cache. None says that there is no such Node."""
+        return await self._read(f"{_NODES}/{quote(name, safe='')}", {"resourceVersion": 0}, Node)
+
+    async def some_nodes(self, most: int) -> list[Node]:
+        """With resourceVersion=0, the server would ignore the limit."""
+        found = await self._read(_NODES, {"limit": most}, _NodeList)
+        return found.items or [] if found else []
+
+    async def _read(self, path: str, query: Query, kind: type[T]) -> T | None:
         try:
-            async with self.client.request("POST", path, {}, msgspec.json.encode(event)):
-                log.debug("posted the Event %s", reason)
-        except FAILURES as error:
-            log.warning("cannot post the Event %s: %s", reason, describe(error))
+            async with self.client.request("GET", path, query) as response:
+                body = bytearray()
+                while len(body) < _MOST_READ_BYTES and (piece := await response.read()):
+                    body += piece
+            return msgspec.json.decode(body, type=kind)
+        except (*FAILURES, msgspec.MsgspecError) as error:
+            # A balancer in the server's place has a 404 of its own, which names no Node.
+            if isinstance(error, Refused) and error.code == HTTPStatus.NOT_FOUND and 'nodes "' in str(error):
+                return None
+            raise SourceError(describe(error)) from None

@@ -1,4 +1,4 @@
-"""Sets that packets fill for us to read: connections counted by frontend, and endpoints that do not answer."""
+"""Counting new connections by frontend, in sets that packets fill."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,43 +7,14 @@ from vipline.backend import Action, ConnectionCounters
 from vipline.kernel.netlink import attributes
 from vipline.kernel.nftables.expressions import Expression
 from vipline.kernel.nftables.messages import NFTA_EXPR_DATA, Nftables, Table
-from vipline.model import Endpoint, FrontendKey
-from vipline_backends.kit.nft import datatypes, elements, matches, values
+from vipline.model import FrontendKey
+from vipline_backends.kit.nft import elements, matches
 from vipline_backends.kit.nft.objects import Set
-from vipline_backends.kit.nft.statements import Dynset, Match, Rule
-from vipline_backends.kit.nft.values import DADDR, DPORT, Bitwise, concatenate
+from vipline_backends.kit.nft.statements import Dynset, Rule
 
-UNANSWERED = "unanswered"
-# The core asks twice a second.
-_UNANSWERED_SECONDS, _MOST_UNANSWERED = 2, 4096
 _COUNTED: Mapping[Action, str] = {"forward": "counted-forward", "reject": "counted-reject", "drop": "counted-drop"}
 # A frontend has a counter only while it has connections. The core reads it every minute, and keeps the totals.
 _COUNTER_SECONDS, _MOST_COUNTERS = 3600, 1 << 20
-
-
-def unanswered_set(family: Family) -> Set:
-    return Set(UNANSWERED, (datatypes.ADDRESS[family], datatypes.PORT), size=_MOST_UNANSWERED)
-
-
-def note_retransmitted_syn(family: Family, *, is_translated_by_nat: bool = True) -> Rule:
-    """A retransmitted SYN has a conntrack entry that is confirmed and still new. Any other packet costs one test.
-
-    The rule must come after the translation, since it notes the packet's destination.
-    """
-    status = datatypes.CT_STATUSES["confirmed"] | (datatypes.CT_STATUSES["dnat"] if is_translated_by_nat else 0)
-    syn, ack = datatypes.TCP_FLAGS["syn"], datatypes.TCP_FLAGS["ack"]
-    return (
-        matches.in_state("new"),
-        matches.bits_equal(values.CT_STATUS, status, status),
-        matches.is_protocol("tcp"),
-        Match(Bitwise(values.TCP_FLAGS, "&", bytes([syn | ack])), bytes([syn])),
-        Dynset("update", UNANSWERED, concatenate(DADDR[family], DPORT), timeout_seconds=_UNANSWERED_SECONDS),
-    )
-
-
-def read_unanswered(nftables: Nftables, table: Table) -> list[Endpoint]:
-    keys = map(elements.key_of, nftables.changing_elements(table, UNANSWERED))
-    return [elements.unpack_endpoint(key) for key in keys if key]
 
 
 def counter_sets(family: Family) -> Iterator[Set]:
