@@ -61,8 +61,8 @@ class Network:
     async def overhear(self, addresses: Collection[str], seconds: float) -> bool:
         try:
             return await overhearing.overhear(self._namespace, addresses, seconds)
-        except PermissionError:
-            log.warning("without CAP_NET_RAW, only probes and new flows can show that an endpoint lives")
+        except OSError as error:
+            log.warning("cannot see whether open connections work, which takes CAP_NET_RAW: %s", error.strerror)
             await self.clock.sleep(seconds)
             return False
 

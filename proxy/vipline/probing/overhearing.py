@@ -44,6 +44,8 @@ class Progress:
         self._segments: dict[tuple[bytes, bytes], set[bytes]] = defaultdict(set)
 
     def is_shown_by(self, packet: bytes) -> bool:
+        if not packet:
+            return False
         if packet[0] >> 4 == 6:
             protocol, source, tcp = packet[6:7], packet[8:24], packet[40:]
         else:
@@ -56,17 +58,16 @@ class Progress:
 
 
 async def overhear(namespace: str, addresses: Collection[str], seconds: float) -> bool:
-    """It raises `PermissionError` without CAP_NET_RAW."""
+    """Raises `OSError` without CAP_NET_RAW, or a kernel with packet sockets."""
     packed = set(map(pack, addresses))
     with netns.inside(namespace):
-        sock = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        sock = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, socket.htons(_ETH_P_ALL))
     with sock, contextlib.suppress(TimeoutError):
         code, progress = _filter(packed), Progress(packed)
         program = ctypes.create_string_buffer(code)
         sock.setsockopt(
             socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(code) // 8, ctypes.addressof(program))
         )
-        sock.bind(("", _ETH_P_ALL))
         async with asyncio.timeout(seconds):
             for _ in range(_MOST_PACKETS):
                 if progress.is_shown_by(await asyncio.get_running_loop().sock_recv(sock, _CAPTURED_BYTES)):

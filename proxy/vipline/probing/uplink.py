@@ -46,7 +46,7 @@ class Uplink:
             return
         self._cut_off_at = self._clock.now()
         if not was_cut_off:
-            log.warning("nothing off this node answers, so it may be cut off: no endpoint is ejected for silence")
+            log.warning("nothing off this node answers, so it may be cut off: silent endpoints stay in their pools")
         self.on_cut_off()
 
     def _attempts(self) -> Iterator[Attempt]:
