@@ -143,7 +143,9 @@ def test_only_the_address_itself_can_answer_a_knock(lab, mode, at, host, command
         return False
 
     lab.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1", "remote")
-    if ":" in at.r and "reject" in command:  # ICMPv6 errors are sent from a real address, and the lab's Pods have only local routes.
+    if (
+        ":" in at.r and "reject" in command
+    ):  # ICMPv6 errors are sent from a real address, and the lab's Pods have only local routes.
         lab.sh(f"ip address add {at.r}/128 dev lo nodad", "remote")
     lab.sh(command.format(address=at.r), host)
     assert asyncio.run(answered()) == answers

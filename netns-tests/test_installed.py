@@ -11,7 +11,7 @@ from lab.proxy import NFTABLES
 from support.commands import CHECKOUT
 from support.manifests import serving
 
-DEMO_LINES = "  web-2       10.244.0.12    0\n", "    - 10.244.0.12:8080  ejected"
+DEMO_LINES = "  web-2       10.244.0.12    0\n", "    - 10.244.0.12:8080  ejected", "to web-2 was reset after"
 
 
 def run(*command, **options):

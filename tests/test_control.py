@@ -15,6 +15,7 @@ from vipline.control.history import History
 from vipline.control.server import ControlServer
 from vipline.kernel import instance
 from vipline.model import Endpoint, FrontendKey, HostFacts
+from vipline.resolve.health import Verdict
 from vipline.sources import SourceStatus
 
 R, S = "10.244.2.31", "10.244.2.32"
@@ -50,7 +51,7 @@ def test_a_command_comes_to_the_proxys_own_result():
     host = HostFacts((4,), frozenset({"192.168.50.2"}), frozenset({ip_network("10.96.7.0/24")}))
     proxy = tracked(annotated(web, health_check="tcp"), piece, service_cidr("10.96.0.0/16"), *many, host=host)
     proxy.set_api_addresses({"10.96.0.6"})
-    proxy.set_unhealthy("default/web", {Endpoint(R, 8080): "it is silent"})
+    proxy.set_unhealthy("default/web", {Endpoint(R, 8080): Verdict("failing", "it refuses")})
     proxy.refuse([FrontendKey("10.96.1.7", "tcp", 80)], "no room")
     proxy.collect()
     command = tracked()

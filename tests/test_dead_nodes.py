@@ -212,6 +212,16 @@ async def test_datagrams_count_only_if_it_used_to_reply_or_its_node_is_dead(sile
         assert it.states() == verdicts
 
 
+@in_virtual_time
+async def test_datagrams_that_come_first_do_not_hide_unanswered_syns():
+    async with checked_cluster() as it:
+        it.serve("shop/web", [R, T])
+        it.silent.add(T)
+        await it.clients_try([T], 0.5, is_datagram=True)
+        await it.clients_try([T], 1.5)
+        assert it.states() == {T: "silent"}
+
+
 @pytest.mark.parametrize(("is_datagram", "most"), [(False, 101), (True, 12)])
 @in_virtual_time
 async def test_signs_that_never_end_cost_few_probes(is_datagram, most):

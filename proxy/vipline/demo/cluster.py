@@ -1,8 +1,10 @@
 """A node, which is the current network namespace, and Pods around it."""
 
+import contextlib
 import socket
 import subprocess
 import threading
+import time
 from collections import Counter
 from typing import Any
 
@@ -15,6 +17,7 @@ from vipline.kernel.sysctl import set_sysctl
 POD_RANGE, SERVICE_ADDRESS = "10.244.0.0/16", "10.96.0.10"
 PODS = {"web-1": "10.244.0.11", "web-2": "10.244.0.12", "web-canary": "10.244.0.13"}
 _CLIENT, _GATEWAY, _POD_PORT = "10.244.0.20", "10.244.0.1", 8080
+_DNS_PORT = 53
 
 
 def build() -> None:
@@ -33,6 +36,9 @@ def build() -> None:
     for name in PODS:
         with netns.inside(name):
             listener = socket.create_server(("", _POD_PORT))
+            name_server = socket.socket(type=socket.SOCK_DGRAM)
+            name_server.bind(("", _DNS_PORT))
+        threading.Thread(target=_answer_queries, args=(name_server,), daemon=True).start()
         threading.Thread(target=_answer_with, args=(name, listener), daemon=True).start()
 
 
@@ -43,9 +49,18 @@ def _connect(iproute: IPRoute, interface: str, address: str, peer: str) -> None:
 
 
 def _answer_with(name: str, listener: socket.socket) -> None:
+    def converse(client: socket.socket) -> None:
+        with client, contextlib.suppress(OSError):
+            while client.recv(64):
+                client.sendall(name.encode())
+
     while True:
-        with listener.accept()[0] as client:
-            client.sendall(name.encode())
+        threading.Thread(target=converse, args=(listener.accept()[0],), daemon=True).start()
+
+
+def _answer_queries(server: socket.socket) -> None:
+    while True:
+        server.sendto(*server.recvfrom(512))
 
 
 def disconnect(name: str) -> None:
@@ -61,14 +76,61 @@ def request(times: int) -> Counter[str]:
         for _ in range(times):
             try:
                 with socket.create_connection((SERVICE_ADDRESS, 80), timeout=10) as connection:
-                    answers[connection.recv(64).decode()] += 1
+                    answers[_ask(connection)] += 1
             except OSError:
                 answers["failed"] += 1
     return answers
 
 
+def _ask(connection: socket.socket) -> str:
+    connection.sendall(b"?")
+    return connection.recv(64).decode()
+
+
+def open_connection_to(name: str) -> socket.socket:
+    """Connect to the Service until that Pod answers."""
+    with netns.inside("client"):
+        while _ask(connection := socket.create_connection((SERVICE_ADDRESS, 80), timeout=60)) != name:
+            connection.close()
+    return connection
+
+
+def seconds_until_reset(connection: socket.socket) -> float | None:
+    """Ask a question, and wait. None means that the connection was not reset."""
+    start = time.monotonic()
+    with connection, contextlib.suppress(TimeoutError):
+        try:
+            _ask(connection)
+        except ConnectionResetError:
+            return time.monotonic() - start
+    return None
+
+
+def query(times: int) -> list[float]:
+    """Send twenty UDP queries a second, each from a port of its own, and return when the lost ones were sent."""
+    start, sent, lost = time.monotonic(), [], []
+    with netns.inside("client"):
+        for _ in range(times):
+            resolver = socket.socket(type=socket.SOCK_DGRAM)
+            resolver.sendto(b"?", (SERVICE_ADDRESS, _DNS_PORT))
+            sent.append((resolver, time.monotonic() - start))
+            time.sleep(0.05)
+    time.sleep(0.5)
+    for resolver, when in sent:
+        with resolver:
+            try:
+                resolver.recv(512, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                lost.append(when)
+    return lost
+
+
 def manifests(annotations: dict[str, str]) -> list[dict[str, Any]]:
-    spec = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": [{"port": 80, "targetPort": _POD_PORT}]}
+    ports = [
+        {"name": "http", "port": 80, "targetPort": _POD_PORT},
+        {"name": "dns", "port": _DNS_PORT, "protocol": "UDP"},
+    ]
+    spec = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": ports}
     pods = (
         {
             "apiVersion": "v1",

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -32,6 +34,22 @@ def _show_traffic() -> None:
     _say(f"\nOf {_REQUESTS} requests to {cluster.SERVICE_ADDRESS}:80, {answers['failed']} failed. They reached:")
     for name, address in cluster.PODS.items():
         _say(f"  {name:<10}  {address}  {answers[name]:>3}  {'#' * (answers[name] // 2)}".rstrip())
+
+
+def _show_a_death(name: str) -> None:
+    connection = cluster.open_connection_to(name)
+    cluster.disconnect(name)
+    with ThreadPoolExecutor() as beside:
+        queries = beside.submit(cluster.query, _REQUESTS)
+        reset = beside.submit(cluster.seconds_until_reset, connection)
+        _show_traffic()
+        lost = queries.result()
+        _say(f"Of {_REQUESTS} UDP queries in 5 s, as DNS makes them, {len(lost)} were lost.")
+        _say(f"The last of those was sent after {max(lost, default=0):.1f} s.")
+        seconds = reset.result()
+    _say(
+        f"A connection that was open to {name} " + (f"was reset after {seconds:.0f} s." if seconds else "still hangs.")
+    )
 
 
 def run_demo(mode: str) -> None:
@@ -66,16 +84,16 @@ def run_demo(mode: str) -> None:
 
     _say("\nAn annotation is to give the canary a tenth. What will that do?")
     _write("canary.yaml", {"vipline/split": "web-canary=10"})
-    consequences, _, rules = command("diff", "-f", "canary.yaml").strip().partition("\n\n")
+    consequences, _, rules = command("diff", "-f", "canary.yaml").partition("\n\n")
+    consequences = textwrap.dedent(consequences)
     _say(f"{consequences}\n[the rules follow]\n{rules.splitlines()[-1]}")
     _say("\n$ mv canary.yaml shop.yaml", "bold")
     os.replace("canary.yaml", "shop.yaml")
-    wait_until(lambda: Path("log").read_text().count("synced 1 changed") > 1)
+    wait_until(lambda: Path("log").read_text().count("debug: synced") > 1)
     _show_traffic()
 
     _say("\nNow web-2 falls silent, as if its node had died. The manifests still call it ready.")
-    cluster.disconnect("web-2")
-    _show_traffic()
+    _show_a_death("web-2")
     wait_until(lambda: "is ejected" in Path("log").read_text())
     _say(command("explain", f"{cluster.SERVICE_ADDRESS}:80", "--source", "10.244.0.20").rstrip())
     proxy.terminate()

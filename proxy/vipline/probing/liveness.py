@@ -61,6 +61,8 @@ class Liveness:
         # By address, the parties whose signs wait for their turn.
         self._waiting: dict[str, set[str]] = {}
         self._waiting_counts: Counter[str] = Counter()
+        # Those of either that have left a SYN unanswered meanwhile. A datagram's weaker sign must not hide that.
+        self._ignore_syns: set[str] = set()
         self._datagram_pauses: dict[Sign, _Pause] = {}
         self._trial_seconds: dict[str, float] = {}
         uplink.on_cut_off = self._forget_all
@@ -97,6 +99,8 @@ class Liveness:
     def notice(self, sign: Sign) -> None:
         address = sign.address
         service = next(iter(self._roster.services_at(address)), None)
+        if not sign.is_datagram and (address in self._in_hand or address in self._waiting):
+            self._ignore_syns.add(address)
         if service is None or address in self._in_hand or address in self._roster.host_addresses:
             return
         owner = Owner(sign.client or service.partition("/")[0], service)
@@ -140,6 +144,7 @@ class Liveness:
             await self._watch_silent(address, owner)
         await self._clock.sleep(_PAUSE_SECONDS)
         self._in_hand.remove(address)
+        self._ignore_syns.discard(address)
 
     def _not_dead(self, address: str) -> list[Member]:
         return [it for it in self._roster.at(address) if not self.deaths.verdict(it)]
@@ -154,7 +159,8 @@ class Liveness:
         judged = {name: self.deaths.suspect_node(name, owner) for name in names}
         uplink = None if all(map(self._roster.is_here, members)) else self._uplink
         found = await examine(self._senses, uplink, targets_at(members), [address])
-        state = decisions.judge_address(found, by_datagrams=sign.is_datagram, from_files=not self._nodes)
+        by_datagrams = sign.is_datagram and address not in self._ignore_syns
+        state = decisions.judge_address(found, by_datagrams=by_datagrams, from_files=not self._nodes)
         if state == "dead":
             self.deaths.declare_address_dead(address, since)
         if state == "silent" and self._nodes and (name := next(filter(self._nodes.knows, judged), None)):

@@ -1,0 +1,39 @@
+"""A cluster of three nodes, with vipline and its passive health checks in place of kube-proxy.
+
+Run these as `CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents`. Each test leaves the cluster healthy.
+"""
+
+import json
+
+import pytest
+
+from runbook import follow
+from support.waiting import require
+from testbed import NODES, ROOT
+from testbed.processes import retry, run
+from workload import WEB, apply, ask, patiently, pod, service
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _cluster():
+    require(ROOT.exists() and len(NODES) == 3, "run CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents")
+    values = "mode=nftables,minReadySeconds=0,maxUnavailable=3 --set 'extraArgs={--passive-health-checks}'"
+    follow("Helm", ("--set ", f"--set {values} --set "))
+    _put_coredns_on_every_node()
+    retry("kubectl", "get", "serviceaccount", "default")
+    apply(service("web", WEB, "web"), *(pod(f"web-{it.name}", "web", it.name) for it in NODES))
+    apply(*(pod(f"client-{it.name}", "client", it.name) for it in NODES))
+    retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--all")
+    for node in NODES:
+        patiently(lambda node=node: ask(WEB, origin=node.name)[:1], [f"web-{NODES[-1].name}"])
+
+
+def _put_coredns_on_every_node():
+    apart = {"labelSelector": {"matchLabels": {"k8s-app": "kube-dns"}}, "topologyKey": "kubernetes.io/hostname"}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    strategy = {"rollingUpdate": {"maxUnavailable": "100%"}}
+    patch = {"spec": {"replicas": len(NODES), "strategy": strategy, "template": {"spec": {"affinity": affinity}}}}
+    kubectl = "kubectl", "--namespace=kube-system"
+    run(*kubectl, "patch", "deployment/coredns", "--patch", json.dumps(patch))
+    retry(*kubectl, "rollout", "status", "deployment/coredns", "--timeout=10s")
+    retry(*kubectl, "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--selector=k8s-app=kube-dns")

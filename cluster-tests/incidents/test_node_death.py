@@ -1,0 +1,59 @@
+"""The README's first promise, with a node that is really cut off."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import workload
+from testbed import DNS_ADDRESS, NODES
+from testbed.processes import TIMEOUT_SECONDS, retry, run
+from workload import WEB, ask, patiently
+
+pytestmark = pytest.mark.timeout(900)
+DEAD = NODES[-1].name
+
+
+def attempts_around_a_death():
+    """Their times count from the death."""
+    script = Path(workload.__file__).with_name("timed_client.py").read_text()
+    command = "kubectl", "exec", "client-node1", "--", "python3", "-c", script, DNS_ADDRESS, WEB, "38"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
+        assert client.stdout.readline() == "begun\n"
+        time.sleep(2)
+        run("ip", "link", "set", DEAD, "nomaster")
+        death = time.time()
+        try:
+            attempts = json.loads(client.communicate(timeout=TIMEOUT_SECONDS)[0])
+        finally:
+            run("ip", "link", "set", DEAD, "master", "lan")
+    return [it | {"start": it["start"] - death, "end": it["end"] - death} for it in attempts]
+
+
+def test_a_dead_node_costs_seconds():
+    attempts = attempts_around_a_death()
+    failed = {kind: [] for kind in ("connect", "look_up", "keep_alive")}
+    for attempt in attempts:
+        failed[attempt["kind"]] += [attempt] * bool(attempt["error"])
+    for kind, failures in failed.items():
+        last = max([(it["end" if kind == "keep_alive" else "start"]) for it in failures], default=0)
+        print(
+            f"{kind}: {len(failures)} of {sum(it['kind'] == kind for it in attempts)} failed, the last at {last:.1f} s"
+        )
+    print(
+        f"The slowest connection took {max(it['end'] - it['start'] for it in attempts if it['kind'] == 'connect'):.1f} s"
+    )
+
+    # One that had connected in the instant before the death is an open connection.
+    assert [it for it in failed["connect"] if it["start"] > 0] == []
+    assert failed["look_up"]
+    assert [it for it in failed["look_up"] if it["start"] > 4] == []
+    assert {it["error"] for it in failed["keep_alive"]} == {"ConnectionResetError"}
+    assert max(it["end"] for it in failed["keep_alive"]) < 20
+    assert len(failed["keep_alive"]) < 30
+    assert run("kubectl", "describe", "node", DEAD).count("NodeSilent") == 1
+
+    retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "nodes", "--all")
+    patiently(lambda: ask(WEB, origin="node1")[:1], [f"web-{DEAD}"])
