@@ -31,7 +31,7 @@ def _own_name(monkeypatch):
 def ask(tracker):
     async def scenario():
         server = ControlServer(
-            settings(), SimpleNamespace(status=SourceStatus("files", None, None)), tracker, History()
+            settings(), SimpleNamespace(status=SourceStatus("files", None, None)), tracker, History(tracker)
         )
         running = asyncio.create_task(server.run())
         await asyncio.sleep(0)

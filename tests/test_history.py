@@ -11,7 +11,8 @@ A, R = "10.244.1.11", "10.244.2.31"
 
 
 def following(*objects):
-    tracker, history = tracked(*objects), History()
+    tracker = tracked(*objects)
+    history = History(tracker)
 
     def sync(*changed):
         for obj in changed:

@@ -287,6 +287,13 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         """Any thread may call this, so the answer must depend on the settings alone."""
         return TrafficPath(masquerade_mark=1 << self.settings.masquerade_bit)
 
+    def lacking(self, wanted: Ruleset) -> Sequence[Line] | None:
+        """What the kernel lacks of the rules for these few frontends, at a cost that does not grow with the others.
+
+        It only looks. With None, a question about one Service compares the whole ruleset.
+        """
+        return None
+
     def lapsed_leases(self) -> Sequence[str]:
         """For `vipline doctor`: the tables that go before other programs' only under a lease, and now have none."""
         return ()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from support.tracking import feed, settings
 from vipline.backend import Backend, Line, Plan, Snapshot, WriteFailed
-from vipline.daemon.wiring import tracker_for
+from vipline.daemon.setup import tracker_for
 from vipline.runtime.clock import Clock
 from vipline.runtime.worker import Worker
 from vipline.sync.loop import SyncLoop

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vipline.addresses import Family
-from vipline.backend import Backend, ConnectionCounters, Document, Footprint, Observations, Removal
+from vipline.backend import Backend, ConnectionCounters, Document, Footprint, Line, Observations, Removal
 from vipline.config.settings import Settings
 from vipline.kernel.nftables.expressions import Expression
 from vipline.kernel.nftables.messages import delete_tables, existing_tables
@@ -65,6 +65,9 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
             total = sum(counter.number("packets") for counter in counters)
         before, self._overflows[family] = self._overflows.get(family, total), total
         return total - before if total >= before else total
+
+    def lacking(self, wanted: Ruleset) -> Sequence[Line]:
+        return self._tables.lacking(wanted)
 
     def lapsed_leases(self) -> Sequence[str]:
         return self._tables.lapsed_leases()

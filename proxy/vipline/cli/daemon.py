@@ -60,7 +60,7 @@ def _answering_questions(settings: Settings, parts: wiring.Parts) -> list[Observ
     open_counters = partial(parts.worker.call, parts.backend.open_counters)
     is_relayed = parts.backend.traffic_path().kind == "relayed"
     monitor = Monitor(settings, parts.source, parts.tracker, open_counters, beside_relay=is_relayed)
-    history = History()
+    history = History(parts.tracker)
     return [*monitor.observers, history, ControlServer(settings, parts.source, parts.tracker, history)]
 
 

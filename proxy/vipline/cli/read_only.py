@@ -13,7 +13,9 @@ from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
 
 if TYPE_CHECKING:
+    from vipline.inspection.subject import Subject
     from vipline.report.explain import Host
+    from vipline.report.status import Status
     from vipline.tracker import Tracker
 
 
@@ -51,7 +53,7 @@ def render(settings: Settings, part: str | None, output: str) -> None:
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("target", metavar="ADDRESS:PORT[/PROTOCOL] | NAMESPACE/SERVICE")
-@click.option("--source", metavar="ADDRESS", help="The client. Without it, every origin is shown.")
+@click.option("--source", metavar="ADDRESS | POD", help="The client. Without it, every origin is shown.")
 @output_option
 @repository_flags
 def explain(
@@ -62,21 +64,31 @@ def explain(
     \b
     Examples:
       sudo vipline explain 10.96.0.10:53/udp --source 10.244.1.7
+      sudo vipline explain shop/web --source cart-6f9b4-w8k2d
       vipline explain shop/web --kubeconfig ~/.kube/config
     """
+    from vipline.control.state import Question
+    from vipline.inspection.clients import pod_named, source_address
     from vipline.inspection.subject import Subject, load_offline
     from vipline.report import explain as reasons
 
-    asked, address = reasons.parse_target(target), parse_address(source) if source else None
-    if source and not address:
-        raise ConfigError(f"--source: {source!r} is not an IP address")
+    asked = reasons.parse_target(target)
+    pod = pod_named(source, asked)
+    address = parse_address(source) if source else None
+    question = Question(asked, pod=pod) if isinstance(asked, str) else Question(destination=asked, pod=pod)
     with progress("Reading"):
-        subject = subject_or_preview(settings, exclude, allow_remote)
+        subject = subject_or_preview(settings, exclude, allow_remote, question)
+        remarks: list[str] = []
         if isinstance(subject, Subject):
             tracker = load_offline(subject, warn=False)[1]
+            if pod:
+                address, remarks = source_address(subject, [tracker], pod, asked)
             report = reasons.explain(tracker, asked, address, _host(settings, tracker, address))
         else:
+            if pod:
+                address, remarks = source_address(Subject(settings), subject.trackers.values(), pod, asked)
             report, subject = reasons.explain_preview(*subject, asked, address), Subject(settings)
+    report.notes += remarks
     show_with_origin(report, subject, output)
 
 
@@ -109,22 +121,33 @@ def status(settings: Settings, service: str | None, exclude: tuple[str, ...], al
       sudo vipline status shop/web
       sudo vipline status -f manifests/
     """
-    from vipline.inspection.comparison import compare_with_kernel
-    from vipline.inspection.subject import Subject, load_offline
-    from vipline.report.plan import report_plan
-    from vipline.report.status import narrow_status, preview_status, report_status
+    from vipline.control.state import Question
+    from vipline.inspection.subject import Subject, qualified
+    from vipline.report.status import narrow_status, preview_status
 
+    service = qualified(service) if service else None
     with progress("Comparing"):
-        subject = subject_or_preview(settings, exclude, allow_remote)
+        subject = subject_or_preview(settings, exclude, allow_remote, Question(service) if service else None)
         if isinstance(subject, Subject):
-            mode = subject.settings.mode
-            try:
-                comparison = compare_with_kernel(subject, warn=False)
-                report = report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))
-            except Unavailable as error:
-                report = report_status(mode, load_offline(subject, warn=False)[1], str(error))
+            report = _compared(subject)
         else:
             report, subject = preview_status(settings.mode, *subject), Subject(settings)
     if service:
         report = narrow_status(report, service, subject.state.history if subject.state else None)
     show_with_origin(report, subject, output)
+
+
+def _compared(subject: "Subject") -> "Status":
+    from vipline.inspection.comparison import compare_one_service, compare_with_kernel
+    from vipline.inspection.subject import ask_again, load_offline
+    from vipline.report.plan import report_plan
+    from vipline.report.status import report_status
+
+    mode = subject.settings.mode
+    try:
+        comparison = compare_one_service(subject) or compare_with_kernel(
+            ask_again(subject, None) if subject.question else subject, warn=False
+        )
+    except Unavailable as error:
+        return report_status(mode, load_offline(subject, warn=False)[1], str(error))
+    return report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))

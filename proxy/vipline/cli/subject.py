@@ -12,6 +12,7 @@ from vipline.config.settings import Settings
 from vipline.report.terminal import Report, write_json, write_text
 
 if TYPE_CHECKING:
+    from vipline.control.state import Question
     from vipline.inspection.stand_ins import Preview
     from vipline.inspection.subject import Subject
     from vipline.repository.loading import Options
@@ -21,10 +22,10 @@ ALL_FLAGS = "Every flag of `vipline run` is taken too."
 ASKS = f"{ALL_FLAGS} Without any, it asks the proxy that runs in this network namespace."
 
 
-def choose_subject(settings: Settings) -> "Subject":
+def choose_subject(settings: Settings, question: "Question | None" = None) -> "Subject":
     from vipline.inspection.subject import Subject, ask_running_proxy
 
-    return Subject(settings) if were_settings_given() else ask_running_proxy(settings)
+    return Subject(settings) if were_settings_given() else ask_running_proxy(settings, question)
 
 
 def repository_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -39,11 +40,13 @@ def repository_options(settings: Settings, exclude: Sequence[str], allow_remote:
     return Options(settings.recursive, exclude, allow_remote)
 
 
-def subject_or_preview(settings: Settings, exclude: Sequence[str], allow_remote: bool) -> "Subject | Preview":
+def subject_or_preview(
+    settings: Settings, exclude: Sequence[str], allow_remote: bool, question: "Question | None" = None
+) -> "Subject | Preview":
     from vipline.inspection.subject import Subject
 
     if not settings.files:
-        return choose_subject(settings)
+        return choose_subject(settings, question)
     from vipline.inspection.stand_ins import read_manifests
 
     found = read_manifests(settings, repository_options(settings, exclude, allow_remote))

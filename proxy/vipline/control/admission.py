@@ -5,7 +5,6 @@ processes in /proc. So a command hands over a socket in TCP_REPAIR mode, which t
 alone.
 """
 
-import asyncio
 import contextlib
 import fcntl
 import os
@@ -40,6 +39,8 @@ def shares_our_files(client: socket.socket) -> bool:
 
 async def proves_net_admin(client: socket.socket) -> bool:
     """Raises OSError if the client sends nothing in time, or something that is no socket."""
+    import asyncio  # A command, which imports this module too, would take a tenth longer.
+
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(client.fileno(), readable.set)
     try:

@@ -1,19 +1,21 @@
 """A command's end of the channel."""
 
 import contextlib
+import json
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple, TypeVar, get_args
 
 import msgspec
 
 from vipline.backend import FlowGroup
 from vipline.control.admission import send_proof
-from vipline.control.state import Batch, ProxyState
+from vipline.control.state import Batch, NodesQuestion, ProxyState, Question
 from vipline.errors import Unavailable, ViplineError
 from vipline.kernel import instance, netns
 from vipline.kernel.unix_sockets import is_peer_trusted
-from vipline.kube.objects import Object
+from vipline.kube.objects import Node, Object
 from vipline.model import Endpoint
 from vipline.resolve.health import Verdict
 from vipline.tracker import Inputs
@@ -31,19 +33,34 @@ class CannotAsk(ViplineError):
 class Answer(NamedTuple):
     state: ProxyState
     inputs: Inputs
+    # It is None if the answer is about every Service.
+    question: Question | None = None
 
 
-def ask(namespace: str) -> Answer | None:
-    """Returns None if no proxy runs in the network namespace."""
+def ask(namespace: str, question: Question | None = None) -> Answer | None:
+    """Returns None if no proxy runs in the network namespace. Release 0.2.0 takes no question, and tells all."""
+    if question and instance.QUESTIONS.holders(namespace):
+        answer = _ask(instance.QUESTIONS, namespace, _receive, question)
+        return answer and answer._replace(question=question)
     return _ask(instance.CONTROL, namespace, _receive)
+
+
+def ask_nodes(namespace: str, names: list[str]) -> Mapping[str, Node | None]:
+    """The proxy reads them from its API server. None says that there is no such Node."""
+    if not instance.QUESTIONS.holders(namespace):
+        return {}
+    receive = partial(_receive_line, dict[str, Node | None])
+    return _ask(instance.QUESTIONS, namespace, receive, NodesQuestion(names)) or {}
 
 
 def ask_flows(namespace: str) -> Mapping[FlowGroup, int]:
     """The flows that the proxy's own process carries."""
-    return _ask(instance.FLOWS, namespace, _receive_flows) or {}
+    return dict(_ask(instance.FLOWS, namespace, partial(_receive_line, list[tuple[FlowGroup, int]])) or ())
 
 
-def _ask(channel: instance.Name, namespace: str, receive: Callable[[socket.socket], _T]) -> _T | None:
+def _ask(
+    channel: instance.Name, namespace: str, receive: Callable[[socket.socket], _T], question: object = None
+) -> _T | None:
     for name in sorted({holder.name for holder in channel.holders(namespace)}):
         with netns.inside(namespace):
             connection = socket.socket(socket.AF_UNIX)
@@ -53,6 +70,9 @@ def _ask(channel: instance.Name, namespace: str, receive: Callable[[socket.socke
                 connection.connect(name)
                 if is_peer_trusted(connection):
                     send_proof(connection, namespace)
+                    with contextlib.suppress(ConnectionError):
+                        if question:
+                            connection.sendall(json.dumps(msgspec.to_builtins(question)).encode() + b"\n")
                     _await_admission(connection)
                     return receive(connection)
             except (TimeoutError, BlockingIOError):
@@ -71,12 +91,12 @@ def _await_admission(connection: socket.socket) -> None:
     raise CannotAsk("the vipline that runs here answers only in its own container, or to root with CAP_NET_ADMIN")
 
 
-def _receive_flows(connection: socket.socket) -> dict[FlowGroup, int]:
+def _receive_line(kind: type[_T], connection: socket.socket) -> _T:
     with connection.makefile("rb") as lines:
         try:
-            return dict(msgspec.json.decode(lines.readline(), type=list[tuple[FlowGroup, int]]))
+            return msgspec.json.decode(lines.readline(), type=kind)
         except (ValueError, ConnectionResetError) as error:
-            raise Unavailable(f"the running proxy did not hand over its flows: {error}") from None
+            raise Unavailable(f"the running proxy's answer was cut short: {error}") from None
 
 
 def _receive(connection: socket.socket) -> Answer:

@@ -5,11 +5,14 @@ import collections
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from vipline.model import Change, Forward, Kind
 from vipline.preview.consequences import Facts, consequences
+from vipline.resolve.names import Names, named_addresses
 from vipline.runtime.clock import Clock
 from vipline.sync.observer import Observer, SyncReport
+from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,8 @@ _LINES_PER_PERIOD, _PERIOD_SECONDS = 30, 30.0
 class History(Observer):
     is_bystander = True
 
-    def __init__(self, clock: Clock | None = None) -> None:
+    def __init__(self, tracker: Tracker, clock: Clock | None = None) -> None:
+        self._tracker = tracker
         # Each event has a Unix time and a sentence. The Service that changed last comes last.
         self.events: dict[str, tuple[tuple[float, str], ...]] = {}
         self._clock = clock or Clock()
@@ -40,7 +44,8 @@ class History(Observer):
             if self._lines <= _LINES_PER_PERIOD:
                 log.log(level, "Service %s %s", service, message)
         if len(report.changes) <= _MOST_DESCRIBED_CHANGES:
-            events = [(it.service, str(it)) for it in consequences(report.changes, Facts(), Facts())]
+            named = _Named(self._tracker, report.changes)
+            events = [(it.service, str(it)) for it in consequences(report.changes, named, named)]
         else:
             services = dict.fromkeys(frontend.service for change in report.changes for frontend in change if frontend)
             events = [(service, f"{service} changed, with many others") for service in list(services)[-MOST_SERVICES:]]
@@ -59,6 +64,26 @@ class History(Observer):
                 )
             self._lines = 0
             self._period_has_begun.clear()
+
+
+class _Named(Facts):
+    """The changed slices name nearly every address that comes or goes, so few changes decode any other."""
+
+    def __init__(self, tracker: Tracker, changes: Sequence[Change]) -> None:
+        self._tracker, self._changes = tracker, changes
+
+    def name(self, address: str) -> str:
+        known = self._in_changed_slices if address in self._in_changed_slices else self._in_services
+        return known.get(address, Names()).after(address)
+
+    @cached_property
+    def _in_changed_slices(self) -> dict[str, Names]:
+        return {address: it for piece in self._tracker.collected_slices for address, it, _ in named_addresses(piece)}
+
+    @cached_property
+    def _in_services(self) -> dict[str, Names]:
+        services = {new.service for _, new in self._changes if new}
+        return {it.address: names for service in services for it, names in self._tracker.names(service).items()}
 
 
 def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, str]]:

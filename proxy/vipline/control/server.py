@@ -9,6 +9,7 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -17,14 +18,17 @@ from vipline.backend import AnyBackend
 from vipline.config.settings import Settings
 from vipline.control import admission
 from vipline.control.history import History
-from vipline.control.state import Host, ProxyState, SourceState, SyncState, pack_settings
+from vipline.control.state import Host, NodesQuestion, ProxyState, Question, SourceState, SyncState, pack_settings
 from vipline.kernel import instance
-from vipline.kube.objects import Object
+from vipline.kube.objects import Node, Object
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
 from vipline.sources import Source
 from vipline.sync.observer import Observer, SyncReport
 from vipline.tracker import Inputs, Tracker
+
+if TYPE_CHECKING:
+    from vipline.sources.api import ApiSource
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +39,12 @@ _CLIENT_SECONDS = 120.0
 _MOST_UNPROVEN_CLIENTS = 32
 _REPAIRS_KEPT = 20
 _RETRY_SECONDS = 1.0
+_LONGEST_QUESTION = 1 << 16
+_QUESTIONS: msgspec.json.Decoder[Question | NodesQuestion] = msgspec.json.Decoder(Question | NodesQuestion)
 
 
 class ControlServer(Observer):
-    """It takes no request. Whoever is admitted gets the whole state."""
+    """Whoever is admitted gets the whole state on one socket, and the part that it asks about on another."""
 
     def __init__(self, settings: Settings, source: Source, tracker: Tracker, history: History) -> None:
         self._settings, self._source, self._tracker, self._history = settings, source, tracker, history
@@ -55,13 +61,30 @@ class ControlServer(Observer):
         self._sync = SyncState(self._sync.last_success, self._sync.failures + 1, str(error))
 
     async def run(self) -> None:
-        await _serve(instance.CONTROL, self._settings.netns, self._answer)
+        async with task_group() as tasks:
+            tasks.create_task(_serve(instance.QUESTIONS, self._settings.netns, self._answer_question))
+            await _serve(instance.CONTROL, self._settings.netns, self._answer)
 
     async def _answer(self, client: socket.socket) -> None:
         inputs = self._tracker.inputs()
-        for line in _lines(self._state(inputs), inputs.objects):
-            await asyncio.get_running_loop().sock_sendall(client, line + b"\n")
-            await asyncio.sleep(0)
+        await _send(client, _lines(self._state(inputs), inputs.objects))
+
+    async def _answer_question(self, client: socket.socket) -> None:
+        question, tracker = await _receive_question(client), self._tracker
+        if isinstance(question, NodesQuestion):
+            await _send(client, [_encoded(await self._nodes(question.names))])
+        elif question:
+            services = tracker.services_at(question.destination) if question.destination else [question.service]
+            inputs = tracker.excerpt(services)
+            state = self._state(inputs)
+            state.history = {it: state.history[it] for it in services if it in state.history}
+            state.pod_addresses = tracker.find_pod(question.pod) if question.pod else {}
+            await _send(client, _lines(state, inputs.objects))
+
+    async def _nodes(self, names: Sequence[str]) -> dict[str, Node | None]:
+        if self._settings.files:
+            return {}
+        return await cast("ApiSource", self._source).read_nodes(names)
 
     def _state(self, inputs: Inputs) -> ProxyState:
         source = self._source.status
@@ -79,6 +102,7 @@ class ControlServer(Observer):
             verdicts=verdicts,
             refused=list(inputs.refused.items()),
             history=self._history.events,
+            service_count=self._tracker.service_count,
         )
 
 
@@ -126,6 +150,26 @@ async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socke
                     continue
                 tasks.create_task(answer_in_time(client))
                 await asyncio.sleep(0)  # Accepting never waits while there is a backlog.
+
+
+async def _receive_question(client: socket.socket) -> Question | NodesQuestion | None:
+    """The newline that came with the proof may still be there."""
+    received = b""
+    while not received.endswith(b"\n"):
+        piece = await asyncio.get_running_loop().sock_recv(client, _LONGEST_QUESTION)
+        received = (received + piece).lstrip()
+        if not piece or len(received) > _LONGEST_QUESTION:
+            return None
+    try:
+        return _QUESTIONS.decode(received)
+    except ValueError:
+        return None
+
+
+async def _send(client: socket.socket, lines: Iterable[bytes]) -> None:
+    for line in lines:
+        await asyncio.get_running_loop().sock_sendall(client, line + b"\n")
+        await asyncio.sleep(0)
 
 
 def _lines(state: ProxyState, objects: Sequence[tuple[type[Object], Iterable[Object]]]) -> Iterator[bytes]:

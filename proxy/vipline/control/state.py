@@ -1,5 +1,7 @@
 """What goes over the channel: one line of JSON with a `ProxyState`, one for each `Batch`, and an empty line.
 
+On the socket for questions, the command first sends a line with a `Question` or a `NodesQuestion`.
+
 A command of one release may ask a proxy of another. So fields are only ever added, and have defaults.
 """
 
@@ -14,6 +16,21 @@ from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.model import Endpoint, FrontendKey, HostFacts
 from vipline.resolve.health import Verdict
+
+
+class Question(Struct, frozen=True, tag="service"):
+    """It asks for the objects of one Service alone: the one that is named, or the one at `destination`."""
+
+    service: str = ""
+    destination: FrontendKey | None = None
+    # A Pod to look for, as namespace/name.
+    pod: str = ""
+
+
+class NodesQuestion(Struct, tag="nodes"):
+    """The answer is one line: each Node by its name, or null if there is none. One that was not read is left out."""
+
+    names: list[str]
 
 
 class SourceState(Struct):
@@ -68,6 +85,10 @@ class ProxyState(Struct):
     refused: list[tuple[FrontendKey, str]] = []
     # These are the recent changes of each Service, with their times.
     history: dict[str, tuple[tuple[float, str], ...]] = {}
+    # Of the whole cluster, also in the answer to a `Question`.
+    service_count: int = 0
+    # The addresses of the Pod in the `Question`, each with its node.
+    pod_addresses: dict[str, str | None] = {}
 
 
 class Batch(Struct):

@@ -16,10 +16,11 @@ from vipline.conntrack.markers import mark_deleted
 from vipline.conntrack.sysctls import tune_conntrack
 from vipline.daemon.handover import Handover
 from vipline.daemon.host_watcher import watching_host
+from vipline.daemon.setup import enter_and_check, tracker_for
 from vipline.daemon.takeover import Takeover
 from vipline.errors import ConfigError
 from vipline.kernel import instance, netns
-from vipline.kernel.host import old_kernel_warning, require_net_admin
+from vipline.kernel.host import old_kernel_warning
 from vipline.kernel.sysctl import restore_sysctls
 from vipline.probing.prober import Prober
 from vipline.resolve.node import localhost_warning
@@ -50,17 +51,6 @@ class Parts(NamedTuple):
 ObserverFactory = Callable[[Parts], Sequence[Observer]]
 # Background work that needs no word of syncs. `--once` does not start it.
 Chore = Callable[[Parts], Coroutine[None, None, None]]
-
-
-def tracker_for(settings: Settings, backend: AnyBackend) -> Tracker:
-    return Tracker(settings, Abilities.of(backend), backend.unsupported)
-
-
-def enter_and_check(settings: Settings, backend: AnyBackend) -> None:
-    """Move the calling thread to the namespace to be programmed, and see that the backend can work there."""
-    netns.enter(settings.netns)
-    require_net_admin()
-    backend.check()
 
 
 def initialise(settings: Settings) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from vipline.backend import Line, load_backend
 from vipline.config.settings import Settings
 from vipline.control import client
-from vipline.daemon.wiring import tracker_for
+from vipline.daemon.setup import tracker_for
 from vipline.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
 from vipline.doctor.findings import Diagnosis, Finding, Note, Results
 from vipline.doctor.scene import Scene

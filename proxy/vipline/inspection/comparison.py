@@ -4,11 +4,13 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from vipline.backend import Line, load_backend
-from vipline.daemon.wiring import enter_and_check, tracker_for
-from vipline.errors import Unavailable
-from vipline.inspection.subject import Subject, ask_running_proxy, load, log_problems
+from vipline.daemon.setup import enter_and_check, tracker_for
+from vipline.inspection.subject import Subject, ask_again, load, load_offline, log_problems
 from vipline.kernel import netns
+from vipline.kernel.host import require_net_admin
 from vipline.preview.consequences import Consequence
 from vipline.preview.kernel import consequences_in_kernel
 from vipline.tracker import Tracker
@@ -30,14 +32,37 @@ def compare_with_kernel(subject: Subject, warn: bool = True, wants_consequences:
     if not subject.answer or not first.lines:
         return first
     time.sleep(_SETTLE_SECONDS)
-    again = ask_running_proxy(subject.settings)
-    if not again.answer:
-        raise Unavailable("the running proxy has just stopped")
-    tracker, lines, found = _compare(again, False, wants_consequences)
+    tracker, lines, found = _compare(ask_again(subject, None), False, wants_consequences)
     differing = {line.service for line in set(first.lines).intersection(lines)}
     return Comparison(
         tracker, [it for it in lines if it.service in differing], [it for it in found if it.service in differing]
     )
+
+
+def compare_one_service(subject: Subject) -> Comparison | None:
+    """For the answer to a question. None says that only the whole ruleset can be compared."""
+    first = _look_up(subject)
+    if not first or not first.lines:
+        return first
+    time.sleep(_SETTLE_SECONDS)
+    second = _look_up(ask_again(subject, subject.question))
+    seen = set(first.lines)
+    return second and second._replace(lines=[it for it in second.lines if it in seen])
+
+
+def _look_up(subject: Subject) -> Comparison | None:
+    # While syncs fail, the kernel may also hold frontends that the Service no longer has.
+    if not subject.question or not subject.state or subject.state.sync.failure:
+        return None
+    (backend, tracker), service = load_offline(subject, warn=False), subject.question.service
+    own = {key: it for key, it in tracker.ruleset.frontends.items() if it.service == service}
+    try:
+        with netns.inside(subject.settings.netns):
+            require_net_admin()
+            lines = backend.lacking(replace(tracker.ruleset, frontends=own))
+    finally:
+        backend.stop()
+    return None if lines is None else Comparison(tracker, [it._replace(service=service) for it in lines], ())
 
 
 def _compare(subject: Subject, warn: bool, wants_consequences: bool) -> Comparison:

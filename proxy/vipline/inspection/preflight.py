@@ -5,8 +5,8 @@ import dataclasses
 from vipline.backend import load_backend
 from vipline.config.load import load_settings
 from vipline.config.settings import Settings
+from vipline.daemon.setup import enter_and_check, tracker_for
 from vipline.daemon.takeover import find_removable
-from vipline.daemon.wiring import enter_and_check, tracker_for
 from vipline.errors import SourceError, Unavailable
 from vipline.inspection.subject import Subject, load
 from vipline.kernel import netns

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vipline.backend import AnyBackend, load_backend
 from vipline.config.settings import Settings
-from vipline.daemon.wiring import tracker_for
+from vipline.daemon.setup import tracker_for
 from vipline.kube.objects import Endpoints, EndpointSlice, Object, Pod, Service
 from vipline.preview.cluster import Cluster
 from vipline.preview.placeholders import Placeholders, cluster_ips, fill_in_services, grant_requests

@@ -1,25 +1,29 @@
 """What a command reports on, and the one way in which it is loaded into a tracker."""
 
-import asyncio
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from vipline import __version__
 from vipline.backend import AnyBackend, load_backend
 from vipline.config.settings import Settings
 from vipline.control import client
-from vipline.control.state import ProxyState, unpack_settings
-from vipline.daemon.wiring import tracker_for
-from vipline.errors import Unavailable
+from vipline.control.state import ProxyState, Question, unpack_settings
+from vipline.daemon.setup import tracker_for
+from vipline.errors import ConfigError, Unavailable
 from vipline.kernel import netns
 from vipline.kernel.host import read_host
 from vipline.kube.objects import Object
 from vipline.sources import Sink, open_source
 from vipline.tracker import Delta, Inputs, Tracker
 
+if TYPE_CHECKING:
+    from vipline.sources.api import ApiSource
+
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 class Subject(NamedTuple):
@@ -34,6 +38,10 @@ class Subject(NamedTuple):
     def state(self) -> ProxyState | None:
         return self.answer.state if self.answer else None
 
+    @property
+    def question(self) -> Question | None:
+        return self.answer.question if self.answer else None
+
     def inputs(self) -> Inputs:
         assert self.answer
         state = self.answer.state
@@ -43,10 +51,26 @@ class Subject(NamedTuple):
         return self.answer.inputs
 
 
-def ask_running_proxy(settings: Settings) -> Subject:
+def qualified(name: str, namespace: str = "default") -> str:
+    return name if "/" in name else f"{namespace}/{name}"
+
+
+def require_service(tracker: Tracker, service: str) -> None:
+    if service not in tracker.services():
+        raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
+
+
+def ask_again(subject: Subject, question: Question | None) -> Subject:
+    again = ask_running_proxy(subject.settings, question)
+    if not again.answer:
+        raise Unavailable("the running proxy has just stopped")
+    return again
+
+
+def ask_running_proxy(settings: Settings, question: Question | None = None) -> Subject:
     """The settings are used only where no proxy runs that can be asked."""
     try:
-        answer = client.ask(settings.netns)
+        answer = client.ask(settings.netns, question)
     except client.CannotAsk as error:
         log.warning("%s. This is not its answer: give the flags that it was started with", error)
         return Subject(settings)
@@ -64,6 +88,8 @@ def subject_of(answer: client.Answer, settings: Settings) -> Subject:
 
 
 def read_source(settings: Settings, sink: Sink) -> None:
+    import asyncio
+
     asyncio.run(open_source(settings, only_looks=True).load(sink))
 
 
@@ -94,3 +120,18 @@ def load_offline(subject: Subject, warn: bool = True) -> tuple[AnyBackend, Track
     if warn:
         log_problems(tracker)
     return backend, tracker
+
+
+def read_api(settings: Settings, read: Callable[["ApiSource"], Awaitable[_T]]) -> _T:
+    """For an object that a proxy does not follow."""
+    import asyncio
+
+    from vipline.sources.api import ApiSource
+
+    async def in_session() -> _T:
+        source = ApiSource(settings, only_looks=True)
+        await source.client.credentials.current()
+        async with source.client.session(lambda _: None):
+            return await read(source)
+
+    return asyncio.run(in_session())

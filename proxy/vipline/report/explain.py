@@ -24,6 +24,7 @@ from vipline.model import (
 from vipline.preview.consequences import percent
 from vipline.report import Styled
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
+from vipline.resolve.names import Names
 from vipline.resolve.port import Grounds
 from vipline.resolve.unowned import outcome_without_frontend
 from vipline.tracker import Tracker
@@ -57,7 +58,7 @@ class Decision(Struct, rename="camel"):
     shares: dict[str, float] = {}
     scheduler: str | None = None
 
-    def text(self) -> Iterator[Styled]:
+    def text(self, names: Mapping[str, Names]) -> Iterator[Styled]:
         how = [self.action, *(["with masquerade"] if self.masquerade else [])]
         how += [f"by {self.scheduler}"] if self.scheduler else []
         how += [f"sticky for {self.affinity_seconds} s"] if self.affinity_seconds else []
@@ -69,9 +70,10 @@ class Decision(Struct, rename="camel"):
         yield Styled(f"  From {origins}: {', '.join(how)}" + (f" ({self.reason})" if self.reason else ""))
         for endpoint in self.endpoints:
             hairpin = ", hairpin, masqueraded" if endpoint in self.hairpin else ""
-            yield Styled(f"    + {endpoint}  {percent(self.shares[endpoint])}{hairpin}", "green")
+            line = f"    + {endpoint}  {percent(self.shares[endpoint])}{hairpin}  {names.get(endpoint, '')}"
+            yield Styled(line.rstrip(), "green")
         for left in self.left_out:
-            yield Styled(f"    - {left.endpoint}  {left.reason}", "dim")
+            yield Styled(f"    - {left.endpoint}  {left.reason}  {names.get(left.endpoint, '')}".rstrip(), "dim")
 
 
 class Explained(Struct, rename="camel"):
@@ -83,6 +85,7 @@ class Explained(Struct, rename="camel"):
     policy: str | None = None
     allowed_sources: list[str] | None = None
     environment: str | None = None
+    names: dict[str, Names] = {}
 
     def text(self) -> Iterator[Styled]:
         port = f", port {self.port_name}" if self.port_name else ""
@@ -93,7 +96,7 @@ class Explained(Struct, rename="camel"):
         if self.allowed_sources is not None:
             yield Styled(f"  Sources allowed: {', '.join(self.allowed_sources) or 'none'}")
         for decision in self.decisions:
-            yield from decision.text()
+            yield from decision.text(self.names)
 
 
 class Explanation(Struct):
@@ -147,6 +150,10 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         service, found = frontend.service, [frontend]
     grounds = tracker.grounds(service)
     explained = [_explain(it, grounds[it.key], tracker.ruleset.families[it.key.family], source, host) for it in found]
+    names = {str(endpoint): it for endpoint, it in tracker.names(service).items()}
+    for it in explained:
+        shown = (name for one in it.decisions for name in (*one.endpoints, *(left.endpoint for left in one.left_out)))
+        it.names = {name: names[name] for name in shown if name in names}
     problems = [problem for problem in tracker.problems() if problem.service == service]
     return Explanation(
         explained,

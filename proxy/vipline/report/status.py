@@ -13,6 +13,7 @@ from vipline.report import Styled, plural
 from vipline.report.origin import timestamp
 from vipline.report.plan import PlanReport
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
+from vipline.resolve.names import Names
 from vipline.tracker import Tracker
 
 _MOST_SHARES = 12
@@ -37,10 +38,12 @@ class FrontendStatus(Struct):
         details += (f"{origin}: {action}" for origin, action in blocked.items())
         return ", ".join([str(len(self.endpoints)), *details])
 
-    def unequal_shares(self) -> list[str]:
-        if len(set(self.shares.values())) < 2:
-            return []
-        lines = [f"  {endpoint}  {percent(share)}" for endpoint, share in self.shares.items()]
+    @property
+    def has_unequal_shares(self) -> bool:
+        return len(set(self.shares.values())) > 1
+
+    def share_lines(self, names: Mapping[str, Names]) -> list[str]:
+        lines = [f"  {it}  {percent(share)}  {names.get(it, '')}".rstrip() for it, share in self.shares.items()]
         more = len(lines) - _MOST_SHARES
         return [*lines[:_MOST_SHARES], f"  and {more} more: see `vipline explain`"] if more > 1 else lines
 
@@ -51,6 +54,7 @@ class ServiceStatus(Struct):
     # None when the kernel could not be read.
     agrees: bool | None
     environment: str | None = None
+    names: dict[str, Names] = {}
 
 
 class KernelStatus(Struct):
@@ -82,8 +86,9 @@ class Status(Struct):
                 rows.append(((name, "-", "-", "-"), style or "dim"))
             for index, it in enumerate(service.frontends):
                 rows.append((("" if index else name, it.frontend, it.kind, it.summary()), style))
-                if not index or it.shares != service.frontends[index - 1].shares:
-                    rows += ((("", "", "", line), "dim") for line in it.unequal_shares())
+                is_new = not index or it.shares != service.frontends[index - 1].shares
+                if is_new and (it.has_unequal_shares or (len(self.services) == 1 and service.names)):
+                    rows += ((("", "", "", line), "dim") for line in it.share_lines(service.names))
         widths = [max(len(cells[column]) for cells, _ in rows) for column in range(4)]
         for cells, style in rows:
             yield Styled("  ".join(map(str.ljust, cells, widths)).rstrip(), style)
@@ -114,7 +119,12 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
         kernel = KernelStatus(not plan.changes, difference if plan.changes else "The kernel agrees.")
         differing = {change.service for change in plan.changes}
     services = [
-        ServiceStatus(name, _frontends(by_service[name]), None if differing is None else name not in differing)
+        ServiceStatus(
+            name,
+            _frontends(by_service[name]),
+            None if differing is None else name not in differing,
+            names={str(endpoint): it for endpoint, it in tracker.names(name).items()},
+        )
         for name in tracker.services()
     ]
     return Status(mode, services, tracker.problems(), kernel)
@@ -138,9 +148,8 @@ def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[st
     return placeholders_in((text for it in frontends for text in (it.frontend, *it.endpoints)), placeholders)
 
 
-def narrow_status(status: Status, name: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
+def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
     """A Service that has been deleted can still be asked for, while the proxy remembers it."""
-    service = name if "/" in name else f"default/{name}"
     found = [it for it in status.services if it.service == service]
     if not found and service not in (history or {}):
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")

@@ -35,6 +35,10 @@ class Claims(Generic[K, V]):
             claims = self._claims[key] = {winner.service: winner} if winner else {}
         return claims
 
+    def claimants(self, key: K) -> list[str]:
+        winner = self.winners.get(key)
+        return list(self._claims.get(key) or ([winner.service] if winner else ()))
+
     def claim(self, key: K, value: V) -> None:
         self._open(key)[value.service] = value
 

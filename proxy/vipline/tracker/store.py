@@ -1,5 +1,6 @@
 """The objects, joined by Service. Each write notes the Services that it may affect."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from vipline.resolve.node import zone_of
 from vipline.tracker.index import Index
 from vipline.tracker.packed import Packed
 from vipline.tracker.pods import PodJoin
+
+_MOST_WRITTEN_SLICES = 32
 
 
 def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
@@ -37,7 +40,9 @@ class Store:
             ServiceCIDR: self.service_cidrs,
         }
         self.dirty: set[Key] = set()
-        self._slices_by_owner: Index[Key, Key] = Index()
+        # The slices of the last few writes, before and after. They still name the Pods that have left.
+        self.written_slices: deque[EndpointSlice] = deque(maxlen=_MOST_WRITTEN_SLICES)
+        self.slices_by_owner: Index[Key, Key] = Index()
         self._zones: dict[str, str] = {}
         self._zone_users: set[Key] = set()
         # Most proxies never see a Pod, and so never pay for the indexes.
@@ -54,6 +59,7 @@ class Store:
         else:
             objects[key] = new
         if kind is EndpointSlice:
+            self.written_slices.extend(filter(None, (old, new)))
             self._move_slice(key, owner_of(key, old), owner_of(key, new))
         elif kind is Service or kind is Endpoints:
             self.dirty.add(key)
@@ -71,15 +77,15 @@ class Store:
 
     def _move_slice(self, key: Key, old_owner: Key | None, new_owner: Key | None) -> None:
         if old_owner:
-            self._slices_by_owner.discard(old_owner, key)
+            self.slices_by_owner.discard(old_owner, key)
             self.dirty.add(old_owner)
         if new_owner:
-            self._slices_by_owner.add(new_owner, key)
+            self.slices_by_owner.add(new_owner, key)
             self.dirty.add(new_owner)
 
     def join(self, key: Key, service: Service | None) -> Sequence[EndpointSlice]:
         """A Service's slices, or failing that its Endpoints, or failing that its Pods."""
-        slices = [self.slices[name] for name in self._slices_by_owner[key]] if service else []
+        slices = [self.slices[name] for name in self.slices_by_owner[key]] if service else []
         takes_pods = not slices and key not in self.endpoints
         if service and not slices and not takes_pods:
             slices = list(slices_of_endpoints(self.endpoints[key]))

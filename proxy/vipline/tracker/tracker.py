@@ -11,14 +11,16 @@ from vipline.abilities import Abilities
 from vipline.addresses import Family, Network
 from vipline.config.settings import Settings
 from vipline.kube.objects import EndpointSlice, Key, Node, Object, ServiceCIDR, key_of
-from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts, Problem, Ruleset
+from vipline.model import Change, Endpoint, Frontend, FrontendKey, HealthCheck, HostFacts, Kind, Problem, Ruleset
 from vipline.resolve import claims, unowned
 from vipline.resolve.diagnosis import why_no_endpoint
 from vipline.resolve.health import Probes, Unhealthy
+from vipline.resolve.names import Names, endpoint_names
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
 from vipline.resolve.port import Grounds
 from vipline.resolve.service import Resolution, resolve
 from vipline.resolve.support import Refusal, Unsupported, within_limits
+from vipline.tracker import excerpts
 from vipline.tracker.claims import Claims, Settled
 from vipline.tracker.store import Store
 
@@ -52,6 +54,8 @@ class Tracker:
         self.on_change: Callable[[], None] = lambda: None
         self.event_counts: Counter[str] = Counter()
         self.pending_counts: Counter[str] = Counter()
+        # Some of the slices that the last `collect` took in, before and after their change.
+        self.collected_slices: Sequence[EndpointSlice] = ()
         self._settings, self._abilities, self._unsupported = settings, abilities, unsupported
         self._store = Store()
         self._node_key = ("", settings.node_name)
@@ -153,6 +157,8 @@ class Tracker:
         self.resolve_some(len(self._store.dirty))
         self._store.dirty.clear()  # An empty set keeps its size until it is cleared.
         self.pending_counts.clear()
+        self.collected_slices = tuple(self._store.written_slices)
+        self._store.written_slices.clear()
         frontends, checks = self._frontends.settle(), self._health_checks.settle()
         self._report_conflicts(frontends)
         self._report_conflicts(checks)
@@ -243,6 +249,30 @@ class Tracker:
             {key: refusal.reason for key, refusal in self._refused.items()},
         )
 
+    def excerpt(self, services: Iterable[str]) -> Inputs:
+        """What another tracker needs to come to the same frontends for these Services, with those that rival them."""
+        keys = set(map(_service_key, services))
+        for it in [self._resolutions[key] for key in keys if key in self._resolutions]:
+            rivals = [name for frontend in it.frontends for name in self._frontends.claimants(frontend.key)]
+            rivals += self._health_checks.claimants(it.health_check.port) if it.health_check else ()
+            keys.update(map(_service_key, rivals))
+        return Inputs(
+            excerpts.objects_of(self._store, keys, self._node_key),
+            self._host or HostFacts(),
+            # The Services that make these addresses spared are left out.
+            self.ruleset.spared_addresses,
+            {"/".join(key): self._unhealthy[key] for key in keys if key in self._unhealthy},
+            {key: it.reason for key, it in self._refused.items() if _service_key(it.frontend.service) in keys},
+        )
+
+    def services_at(self, destination: FrontendKey) -> list[str]:
+        """Those that may decide what becomes of a connection to it."""
+        found = [name for key in (destination, destination.as_node_port()) for name in self._frontends.claimants(key)]
+        if destination not in self.ruleset.frontends:
+            at_address = (it for it in self.ruleset.frontends.values() if it.key.address == destination.address)
+            found += {it.service for it in at_address if it.kind is Kind.CLUSTER_IP}
+        return found
+
     def load(self, inputs: Inputs) -> Delta:
         """Take the inputs of another tracker, and return the first `collect`."""
         for _, objects in inputs.objects:
@@ -260,6 +290,24 @@ class Tracker:
 
     def services(self) -> list[str]:
         return sorted(map("/".join, self._store.services))
+
+    @property
+    def service_count(self) -> int:
+        return len(self._store.services)
+
+    def names(self, service: str) -> dict[Endpoint, Names]:
+        key = _service_key(service)
+        return endpoint_names(self._store.join(key, self._store.services.get(key)))
+
+    def find_pod(self, pod: str) -> dict[str, str | None]:
+        """The addresses of a Pod, given as namespace/name, each with its node."""
+        return dict(excerpts.find_pod(self._store, _service_key(pod)))
+
+    def find_node(self, name: str) -> Node | None:
+        return self._store.nodes.get(("", name))
+
+    def probes(self, service: str) -> Probes | None:
+        return self._resolutions.get(_service_key(service), _NOTHING).probes
 
     def why_no_endpoint(self, frontend: Frontend) -> str | None:
         key = _service_key(frontend.service)

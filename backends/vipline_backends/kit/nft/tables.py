@@ -15,6 +15,7 @@ from vipline_backends.kit.nft import counters, lease, names, signs
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
 from vipline_backends.kit.nft.layout import Layout
+from vipline_backends.kit.nft.lookup import look_up
 from vipline_backends.kit.nft.monitor import Monitor
 from vipline_backends.kit.nft.plan import TablePlan
 from vipline_backends.kit.nft.planner import Planner
@@ -126,6 +127,12 @@ class Tables(Generic[LayoutT]):
                 planner.plan(Surroundings.of(wanted, family), frontends, held.tables[family] if held else None)
             )
         return TablesPlan(plans)
+
+    def lacking(self, wanted: Ruleset) -> list[Line]:
+        """Shared chains also hold what other frontends need, so only what is missing counts."""
+        plans = self.plan(wanted, None).tables
+        held = HeldTables({it.table.family: look_up(self.sockets.nftables, it) for it in plans})
+        return [line for line in self.plan(wanted, held).lines() if line.sign == "+" or line.service]
 
     def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         return TablesPlan(

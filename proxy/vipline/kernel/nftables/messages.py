@@ -163,6 +163,12 @@ class Nftables(Netlink):
     def sets(self, table: Table) -> list[Fields]:
         return list(self._dump(NFT_MSG_GETSET, table))
 
+    def element(self, table: Table, name: str, identity: bytes) -> bytes | None:
+        """The element with this key, as a listing would give it."""
+        selector = string(NFTA_SET_ELEM_LIST_SET, name) + nested(NFTA_SET_ELEM_LIST_ELEMENTS, identity)
+        fields = self._get(NFT_MSG_GETSETELEM, table.header() + selector)
+        return fields[NFTA_SET_ELEM_LIST_ELEMENTS] if fields else None
+
     def elements(self, table: Table, name: str) -> set[bytes]:
         """The kernel does not mark an interrupted listing of elements, so this has a check of its own.
 

@@ -1,6 +1,7 @@
 """The resources that a proxy follows."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
@@ -31,6 +32,7 @@ _SLICES = {"labelSelector": "!service.kubernetes.io/headless"}
 # ServiceCIDRs only close unused addresses, so Services are not kept waiting for them.
 _OPTIONAL_SECONDS = 2.0
 _NODES, _MOST_READ_BYTES = "/api/v1/nodes", 8 << 20
+_MOST_NODES, _NODES_SECONDS = 10, 3.0
 
 T = TypeVar("T")
 
@@ -113,6 +115,18 @@ class ApiSource:
     async def read_node(self, name: str) -> Node | None:
         """From the server's cache. None says that there is no such Node."""
         return await self._read(f"{_NODES}/{quote(name, safe='')}", {"resourceVersion": 0}, Node)
+
+    async def read_nodes(self, names: Sequence[str]) -> dict[str, Node | None]:
+        """The first few, one after another. Those that cannot be read soon are left out."""
+        found = {}
+        with contextlib.suppress(SourceError, TimeoutError):
+            async with asyncio.timeout(_NODES_SECONDS):
+                for name in names[:_MOST_NODES]:
+                    found[name] = await self.read_node(name)
+        return found
+
+    async def read_pod(self, namespace: str, name: str) -> Pod | None:
+        return await self._read(f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}", {}, Pod)
 
     async def some_nodes(self, most: int) -> list[Node]:
         """With resourceVersion=0, the server would ignore the limit."""

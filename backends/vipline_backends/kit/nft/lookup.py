@@ -1,0 +1,26 @@
+"""Reading just those parts of a table that a plan from an empty kernel would write, each by its name or key."""
+
+from vipline.kernel.nftables.messages import NFT_TABLE_F_DORMANT, NFTA_TABLE_FLAGS, Nftables
+from vipline_backends.kit.nft import elements
+from vipline_backends.kit.nft.decompiler import decompile
+from vipline_backends.kit.nft.objects import Chain, Member, Set
+from vipline_backends.kit.nft.plan import TablePlan
+from vipline_backends.kit.nft.reader import HeldTable
+
+
+def look_up(nftables: Nftables, wanted: TablePlan) -> HeldTable | None:
+    table = wanted.table
+    if not wanted.creates_table or (fields := nftables.table(table)) is None:
+        return None
+    sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if it.name in wanted.sets}
+    held = HeldTable({}, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))
+    for name in (it.name for _, it in wanted.items if isinstance(it, Chain)):
+        if found := nftables.chain(table, name):
+            rules = tuple(decompile(rule, table.family) for rule in nftables.rules(table, name))
+            held.chains[name] = Chain.parse(found, rules)
+    listed = [(it.set, it.packed) for _, it in wanted.items if isinstance(it, Member)]
+    listed += ((name, packed) for group in wanted.groups for name, added in group.added.items() for packed in added)
+    for name, packed in listed:
+        if element := nftables.element(table, name, elements.identity(packed)):
+            held.elements.setdefault(name, set()).add(element)
+    return held
