@@ -82,6 +82,32 @@ def test_round_robin_follows_the_weights_exactly(proxy):
     assert proxy.agrees()
 
 
+@pytest.mark.modes(NFTABLES, IPTABLES_NFT, IPVS, USERSPACE)
+def test_round_robin_reaches_every_endpoint_of_a_pool_that_keeps_changing(proxy):
+    web, pool = annotated(service("web", IP), scheduler="round-robin"), [f"10.244.2.{n}" for n in range(40, 47)]
+    seen = set()
+    for change in range(12):
+        proxy.serve(web, endpoint_slice("web", pool[: 6 + change % 2]))
+        seen.update(one_by_one(proxy.lab, IP, 2))
+    assert seen >= set(pool[:6])
+    assert proxy.agrees()
+
+
+@pytest.mark.parametrize("annotations", [{}, {"split": "web-canary=20"}, {"scheduler": "flow-hash"}])
+def test_a_port_range_is_served_and_reported_as_one(proxy, annotations):
+    pods = pod_endpoint("web-1", V4.r), pod_endpoint("web-canary-1", V4.s)
+    web = annotated(service("web", IP, port=79), port_range="tcp=70-80", **annotations)
+    proxy.serve(web, endpoint_slice("web", pods, port=8079))
+    assert proxy.lab.reached(IP, times=100) == {V4.r, V4.s}
+    if "split" in annotations:
+        assert shares(proxy.lab, IP) == pytest.approx({V4.r: 80, V4.s: 20}, abs=10)
+    assert proxy.agrees()
+    assert proxy.command("status").stdout.count(f"{IP}:70-80/tcp") == 1
+    assert f"+ {V4.r}:8080" in proxy.command("explain", f"{IP}:80").stdout
+    proxy.serve(web, endpoint_slice("web", pods[:1], port=8079))
+    assert (proxy.lab.reached(IP), proxy.agrees()) == ({V4.r}, True)
+
+
 def by_client(lab, address):
     return [one_by_one(lab, address, 1, origin="outside", source=f"172.20.0.{n}")[0] for n in range(1, 151)]
 

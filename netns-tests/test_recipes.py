@@ -1,6 +1,7 @@
 """The commands of docs/recipes.md, as they are written there."""
 
 import collections
+import json
 import os
 import re
 import shlex
@@ -57,6 +58,28 @@ def test_a_canary(cluster):
     assert percent_to_the_canary(lab) == pytest.approx(10, abs=8)
     kubectl(end)
     assert percent_to_the_canary(lab) == pytest.approx(33.3, abs=8)
+
+
+def test_a_media_server(cluster):
+    lab, kubectl = cluster
+    (begin,) = commands("A media server")
+    media, piece = service("media", "10.96.0.11"), endpoint_slice("media", [V4.r, V4.s, CANARY])
+    media["spec"]["ports"] = [
+        {"name": name, "protocol": "UDP", "port": n} for name, n in (("sip", 5060), ("rtp", 10000))
+    ]
+    # The lab's Pods listen on port 8080, which is where port 10500 now leads.
+    piece["ports"] = [{"name": name, "protocol": "UDP", "port": n} for name, n in (("sip", 8080), ("rtp", 7580))]
+    (lab.folder / "media.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": [media, piece]}))
+    kubectl(f"kubectl apply -f {lab.folder}/media.json")
+    kubectl(begin)
+    lab.sh("ip route add local 172.20.0.0/24 dev lo", "outside")
+
+    def by_client(port):
+        how = {"port": port, "protocol": "udp", "origin": "outside", "times": 1}
+        return [lab.reached("10.96.0.11", source=f"172.20.0.{n}", **how).pop() for n in range(1, 41)]
+
+    eventually(lambda: by_client(10500) == by_client(5060))
+    assert set(by_client(10500)) == {V4.r, V4.s, CANARY}
 
 
 def test_draining_a_backend(cluster):

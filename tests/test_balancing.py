@@ -75,7 +75,7 @@ def test_weight_0_gets_no_connection_and_keeps_its_flows(abilities):
 def test_if_every_weight_is_0_they_are_ignored():
     tracker = tracked(web(), weighted("0", R, S))
     assert brief(frontend(tracker, IP).pod) == f"{R} {S}"
-    assert messages(tracker) == ["every endpoint of a pool has weight 0, so the weights are ignored"]
+    assert messages(tracker) == ["every endpoint of a pool is drained or has weight 0, so all of them serve"]
 
 
 def test_the_pool_is_chosen_before_the_weights_apply():

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from support.tracking import tracked
 from vipline.control.history import History
 from vipline.sync.observer import Observer, notify, run_observer
 
@@ -17,7 +18,7 @@ class Broken(Observer):
 
 
 def test_a_bug_in_the_history_is_logged_once_and_the_others_still_hear(caplog):
-    history, heard = History(), []
+    history, heard = History(tracked()), []
     other = type("Other", (Observer,), {"synced": heard.append})()
     for _ in range(4):
         notify([history, other], lambda observer: observer.synced("no report"))

@@ -61,7 +61,7 @@ def test_one_that_has_to_stay_is_reported():
     tracker = checked([R], "tcp")
     judge(tracker, {R: FAILING})
     assert [it.message for it in tracker.problems()] == [
-        f"endpoint {R}:8080 stays, since no other endpoint passes, though why"
+        f"endpoint {R}:8080 (on node-2) stays, since no other endpoint passes, though why"
     ]
 
 

@@ -42,9 +42,8 @@ def test_a_dead_node_costs_seconds():
         print(
             f"{kind}: {len(failures)} of {sum(it['kind'] == kind for it in attempts)} failed, the last at {last:.1f} s"
         )
-    print(
-        f"The slowest connection took {max(it['end'] - it['start'] for it in attempts if it['kind'] == 'connect'):.1f} s"
-    )
+    slowest = max(it["end"] - it["start"] for it in attempts if it["kind"] == "connect")
+    print(f"The slowest connection took {slowest:.1f} s")
 
     # One that had connected in the instant before the death is an open connection.
     assert [it for it in failed["connect"] if it["start"] > 0] == []

@@ -15,6 +15,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     drops_unused_service_addresses: bool = True
     supports_weights: bool = True
     schedulers: Collection[Scheduler] = frozenset(Scheduler)
+    hashes_alike_on_all_ports: bool = True
     notices_unanswered: bool = True
 
     @classmethod

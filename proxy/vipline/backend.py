@@ -211,6 +211,8 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     limits: ClassVar[Sequence[str]] = ()
     supports_weights: ClassVar[bool] = False
     schedulers: ClassVar[Collection[Scheduler]] = ()
+    # Whether a hash follows `Forward.hashing`. If not, the owner of a Service with several target ports is told.
+    hashes_alike_on_all_ports: ClassVar[bool] = False
     # Whether `observe_traffic` reports the endpoints of monitored pools that do not answer.
     notices_unanswered: ClassVar[bool] = False
     offers_loopback_node_ports: ClassVar[bool] = False

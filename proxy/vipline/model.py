@@ -4,7 +4,7 @@ Addresses are canonical text (see `vipline.addresses`), so they are safe inside 
 Names are users' text: a backend must escape them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from ipaddress import ip_address
 from typing import Literal, NamedTuple, TypeVar
@@ -76,6 +76,19 @@ class Scheduler(StrEnum):
 MOST_WEIGHT = 65535
 
 
+class Hashing(Struct, frozen=True, gc=False):
+    """All that a hash may depend on. Ports that have the same Pods have the same value, and so agree on each client."""
+
+    # For each endpoint: the same Pod's endpoint for the Service's first port.
+    names: tuple[Endpoint, ...]
+    # For each endpoint: its weight within its group. There are none if all are equal.
+    weights: tuple[int, ...] = ()
+    # These are a split's percentages, also of groups that have no endpoint now...
+    percentages: tuple[float, ...] = ()
+    # ...and for each endpoint the place of its group among them. One past the last is the group of all the rest.
+    groups: tuple[int, ...] = ()
+
+
 class Forward(Struct, frozen=True, gc=False):
     """Send the connection to one of `endpoints`: sorted, never empty, and of the frontend's family.
 
@@ -93,6 +106,12 @@ class Forward(Struct, frozen=True, gc=False):
     drained: tuple[Endpoint, ...] = ()
     # The backend is to report endpoints that leave a SYN or a datagram unanswered. Set only if the backend can.
     is_monitored: bool = False
+    # It is set for a scheduler that hashes.
+    hashing: Hashing | None = None
+    # The Service has so many frontends that they should share a table of weights or of a hash.
+    shares_table: bool = False
+    # Where round robin starts. The core leaves it None: it is for backends whose rules count afresh after a change.
+    first_turn: Endpoint | None = None
 
     def shares(self) -> dict[Endpoint, float]:
         """Each endpoint's share of new connections, from 0 to 1."""
@@ -144,6 +163,18 @@ def match_frontend(by_key: Mapping[FrontendKey, _T], destination: FrontendKey, *
     return by_key.get(destination.as_node_port()) if found is None and has_node_ports else found
 
 
+class PortRange(Struct, frozen=True, gc=False):
+    """Each of its ports is a frontend, so a backend need not know of it."""
+
+    first: int
+    last: int
+    # This one is in the Service's `spec.ports`.
+    listed: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
+
+
 class Frontend(Struct, frozen=True, gc=False):
     """One address, protocol and port, and what becomes of a new connection to it.
 
@@ -167,9 +198,34 @@ class Frontend(Struct, frozen=True, gc=False):
     # For TCP only: connections to these addresses hang, and are to be reset. The core resets those that the kernel
     # translates. A backend must drop any state of its own that keeps them on their way.
     dead_addresses: tuple[str, ...] = ()
+    port_range: PortRange | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the Service lists this very port. That one stands for its range in reports."""
+        return self.port_range is None or self.port_range.listed == self.key.port
+
+    @property
+    def label(self) -> str:
+        """Its key as text, with the whole range in place of the port."""
+        address, protocol, port = self.key
+        return f"{host_port(address, port).rpartition(':')[0]}:{self.port_range or port}/{protocol}"
 
     def outcome(self, origin: Origin) -> Outcome:
         return self.pod if origin is Origin.POD else self.node if origin is Origin.NODE else self.outside
+
+
+def one_for_each_range(frontends: Iterable[Frontend]) -> list[Frontend]:
+    """Of a range, the listed port or, if another Service has won that, the lowest."""
+    plain, of_range = [], dict[tuple[str, str], Frontend]()
+    for it in frontends:
+        if it.port_range is None:
+            plain.append(it)
+            continue
+        known = of_range.setdefault((it.service, it.label), it)
+        if (not it.is_listed, it.key) < (not known.is_listed, known.key):
+            of_range[it.service, it.label] = it
+    return [*plain, *of_range.values()]
 
 
 class PodInterface(Struct, frozen=True):
@@ -270,9 +326,13 @@ class HealthCheck(Struct, frozen=True):
     local_endpoints: Mapping[Family, int]
 
 
-class Problem(Struct, frozen=True, order=True):
+class Problem(Struct, frozen=True, order=True, omit_defaults=True, rename="camel"):
     """A part of a Service that is not served, or not as it asks, and why."""
 
     service: str  # namespace/name
     kind: Literal["skipped", "conflict", "degraded", "ejected"]
     message: str
+    # It comes of this node's health checks, and the Service's owner has made no mistake.
+    is_of_health: bool = False
+    # It is also what a canary looks like that is scaled to zero.
+    may_be_meant: bool = False

@@ -113,7 +113,7 @@ class Translator:
         is_external = frontend.kind in (Kind.EXTERNAL_IP, Kind.LOAD_BALANCER)
         if _fits_in_leaf(inner) and not differs and not is_external and frontend.allowed_sources is None:
             return FrontendRules(spell(steps), blocks, skip_node_port)
-        name = f"{PREFIX}SVC-{_digest(str(key))}"
+        name = own_chain(key)
         entries = [_Rule(f"-g {name}", source) for source in allowed]
         if self._counts and frontend.allowed_sources is not None:
             entries.append(_count(key, Block.DROP))
@@ -173,6 +173,10 @@ class Translator:
             return ""
         name = PREFIX + _digest(f"{pool.affinity.group} {endpoint}")
         return f"-m recent {verb} --name {name} --mask {self._whole_address} --rsource"
+
+
+def own_chain(key: FrontendKey) -> str:
+    return f"{PREFIX}SVC-{_digest(str(key))}"
 
 
 def _fits_in_leaf(outcome: Outcome) -> bool:

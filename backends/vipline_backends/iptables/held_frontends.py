@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from vipline.addresses import Family, parse_address, parse_network
 from vipline.model import MOST_WEIGHT, Block, Endpoint, Frontend, FrontendKey, Kind, Outcome
 from vipline_backends.iptables.fixed import OTHER_PORTS
+from vipline_backends.iptables.frontends import own_chain
 from vipline_backends.iptables.syntax import NAT, ChainId, Chains, frontend_of, owners, target_of
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 from vipline_backends.kit.rules import held_pool
@@ -42,6 +43,11 @@ def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
             Kind.NODE_PORT if key.is_node_port else Kind.CLUSTER_IP if key.address in cluster_ips else Kind.EXTERNAL_IP
         )
         yield Frontend(key, kind, service, "", inner, inner, outside, allowed)
+
+
+def first_turn(chains: Chains, frontend: Frontend, is_outside: bool) -> Endpoint | None:
+    rules = chains.get(ChainId(NAT, own_chain(frontend.key)), ())
+    return next(iter(_shares(it for it in rules if (_FROM_OUTSIDE in it) == is_outside)), None)
 
 
 def _shares(rules: Iterable[str]) -> Counter[Endpoint]:

@@ -2,16 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
+from functools import partial
 
 from vipline.addresses import Family
 from vipline.backend import Action
 from vipline.model import Change, FamilyRules, Forward, Frontend, FrontendKey, Kind
 from vipline_backends.iptables.fixed import MARK_CHAIN, MARK_CHAIN_WAS_FOUND, Options, fixed_chains
 from vipline_backends.iptables.frontends import FrontendRules, Translator, counting_chains
+from vipline_backends.iptables.held_frontends import first_turn
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.syntax import BUILT_IN, FILTER, NAT, ChainId, Chains, Rules, comment, is_ours, target_of
 from vipline_backends.iptables.tables import Held
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS, Path, path_to
+from vipline_backends.kit.turns import FirstTurns
 
 
 class Planner:
@@ -32,10 +35,12 @@ class Planner:
         self._skips: dict[FrontendKey, set[str]] = defaultdict(set)
         self._health_check_ports: Set[int] | None = None
         self._owned: Counter[str] = Counter()
+        self._turns = FirstTurns()
 
     def plan(self, frontends: Iterable[Frontend], health_check_ports: Set[int], held: Held) -> FamilyPlan:
         """Plan from `held` to these frontends. It is called once, and `plan_changes` goes on from its result."""
-        plan = self.plan_changes((Change(None, frontend) for frontend in frontends), health_check_ports)
+        frontends = self._turns.adopt(frontends, partial(first_turn, held.chains))
+        plan = self._plan_changes((Change(None, frontend) for frontend in frontends), health_check_ports)
         ours = dict(self._ours(held.chains))
         kept = {chain for chain in held.pinned if chain in ours}
         is_first_start = not any(chain.table == NAT and is_ours(chain.name) for chain in ours)
@@ -58,6 +63,9 @@ class Planner:
                 yield chain, rules
 
     def plan_changes(self, changes: Iterable[Change], health_check_ports: Set[int]) -> FamilyPlan:
+        return self._plan_changes(map(self._turns.advance, changes), health_check_ports)
+
+    def _plan_changes(self, changes: Iterable[Change], health_check_ports: Set[int]) -> FamilyPlan:
         plan = FamilyPlan(self.family, owned=self._owned)
         if self.rules is None:
             return plan

@@ -32,6 +32,8 @@ def server_options(pool: Forward | None, default: str, missing: Collection[str])
     name, hashes_port = default, default == "mh"  # kube-proxy, too, puts the source port into that hash.
     if pool and pool.scheduler:
         name, hashes_port = BY_ANNOTATION[pool.scheduler], pool.scheduler is Scheduler.FLOW_HASH
+        if name == "wrr" and not pool.weights and default == "rr":
+            name = default  # It keeps its place when the pool changes, where wrr starts again.
     elif pool and pool.weights and default not in _FOLLOW_WEIGHTS:
         name = _WITH_WEIGHTS.get(default, "wrr")
     flags, seconds = OURS, pool.affinity.seconds if pool and pool.affinity else 0

@@ -3,19 +3,14 @@
 The order depends on the pool alone, so that every node, a restart and `diff` all find the same.
 """
 
-import math
-import sys
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from zlib import crc32
 
-from vipline.model import Endpoint, Forward, Scheduler
+from vipline.model import Endpoint, Forward, Hashing, Scheduler
+from vipline_backends.kit.hashing import hash_table, table_size
 
-# With this many, a hash gives each of ten endpoints 8 to 12% of the clients.
-HASH_SLOTS = 1021
-# It is fixed, so that every node and every restart computes the same.
-HASH_SEED = 1
 # Weights that add up to more are rounded, to a tenth of a percent or to a tenth of an average endpoint's share.
 _MOST_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT = 1000, 10
 
@@ -26,24 +21,49 @@ def is_hashed(pool: Forward) -> bool:
 
 def slot_count(pool: Forward) -> int:
     if is_hashed(pool):
-        return HASH_SLOTS
+        return table_size(_hashing(pool))
     return sum(slots_for_each(pool.weights)) if pool.weights else len(pool.endpoints)
 
 
 def pool_slots(pool: Forward) -> Sequence[Endpoint]:
     """An endpoint with a larger weight is in more of them."""
     if is_hashed(pool):
-        return _rendezvous(pool.endpoints, pool.weights)
+        return list(map(pool.endpoints.__getitem__, table_of(pool)))
+    in_order = _slots_in_order(pool)
+    first = in_order.index(pool.first_turn) if pool.first_turn else 0
+    return [*in_order[first:], *in_order[:first]] if first else in_order
+
+
+def table_of(pool: Forward) -> "array[int]":
+    """For a pool with a hash or weights: the slots, each as the place of its endpoint in the pool."""
+    return hash_table(_hashing(pool)) if is_hashed(pool) else _weighted_table(pool.weights)
+
+
+def _hashing(pool: Forward) -> Hashing:
+    return pool.hashing or Hashing(pool.endpoints, pool.weights)
+
+
+@lru_cache(64)
+def _weighted_table(weights: tuple[int, ...]) -> "array[int]":
+    return array("H", [place for place, count in enumerate(slots_for_each(weights)) for _ in range(count)])
+
+
+def _slots_in_order(pool: Forward) -> Sequence[Endpoint]:
     if not pool.weights:
         return slots(pool.endpoints)
-    copies = [
-        (it, copy, count)
-        for it, count in zip(pool.endpoints, slots_for_each(pool.weights), strict=True)
-        for copy in range(count)
-    ]
-    if pool.scheduler is Scheduler.ROUND_ROBIN:  # Each endpoint's turns are spread evenly over the round.
-        return [endpoint for endpoint, _, _ in sorted(copies, key=lambda it: (it[1] + 0.5) / it[2])]
-    return _placed([(crc32(it.address.encode(), it.port + (copy << 16)), it) for it, copy, _ in copies])
+    if pool.scheduler is Scheduler.ROUND_ROBIN:
+        return list(map(pool.endpoints.__getitem__, weighted_turns(pool.weights)))
+    counts = zip(pool.endpoints, slots_for_each(pool.weights), strict=True)
+    copies = [(it, copy) for it, count in counts for copy in range(count)]
+    return _placed([(crc32(it.address.encode(), it.port + (copy << 16)), it) for it, copy in copies])
+
+
+@lru_cache(64)
+def weighted_turns(weights: tuple[int, ...]) -> list[int]:
+    """A round of turns, as places in the pool. Each endpoint's turns are spread evenly over it."""
+    counts = enumerate(slots_for_each(weights))
+    turns = [((turn + 0.5) / count, place) for place, count in counts for turn in range(count)]
+    return [place for _, place in sorted(turns)]
 
 
 @lru_cache(64)
@@ -81,26 +101,3 @@ def _placed(hashed: list[tuple[int, Endpoint]]) -> list[Endpoint]:
             probe += step
         taken[slot] = endpoint
     return [taken[slot] for slot in range(count)]
-
-
-# A change needs the old pool's slots as well as the new one's. Each result that is kept takes 8 kB.
-@lru_cache(1024)
-def _rendezvous(endpoints: tuple[Endpoint, ...], weights: tuple[int, ...]) -> list[Endpoint]:
-    """Each slot goes to the endpoint that draws the highest number for it, so one that leaves moves no other's slot."""
-    draws: list[Sequence[float]] = list(map(_draws, endpoints))
-    if weights:
-        # The logarithm of a uniform draw, divided by the weight, is highest as often as that weight's share.
-        draws = [
-            [math.log((draw + 1) / 2**32) / weight for draw in row] for row, weight in zip(draws, weights, strict=True)
-        ]
-    columns = list(zip(*draws, strict=True))
-    return [endpoints[winner] for winner in map(tuple.index, columns, map(max, columns))]
-
-
-def _draws(endpoint: Endpoint) -> "array[int]":
-    from hashlib import shake_128
-
-    draws = array("I", shake_128(str(endpoint).encode()).digest(4 * HASH_SLOTS))
-    if sys.byteorder == "big":
-        draws.byteswap()
-    return draws

@@ -21,6 +21,7 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     node_ports_default_to_primary = True
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN, Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH
+    hashes_alike_on_all_ports = True
     notices_unanswered = True
     footprint = Footprint(nftables_tables=[DnatLayout.table_name])
 

@@ -4,19 +4,22 @@ The slot's number rides in `meta priority`, from the shape's chain to just after
 do: its bits belong to network plug-ins.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from array import array
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 
 from vipline.addresses import Family
 from vipline.config.settings import Settings
-from vipline.model import Forward, Frontend, Scheduler
+from vipline.model import FamilyRules, Forward, Frontend, Scheduler
+from vipline_backends.kit.hashing import HASH_SEED
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import datatypes, elements, matches, names, signs
+from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, Surroundings, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import INNER, OUTSIDE, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
-from vipline_backends.kit.nft.shapes import PoolShape, Shape
+from vipline_backends.kit.nft.shapes import PoolShape, Shape, table_name
 from vipline_backends.kit.nft.statements import DROP, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
 from vipline_backends.kit.nft.values import (
     CT_STATUS,
@@ -32,11 +35,11 @@ from vipline_backends.kit.nft.values import (
     Value,
     concatenate,
 )
-from vipline_backends.kit.slots import HASH_SEED, pool_slots, slot_count
+from vipline_backends.kit.slots import is_hashed, pool_slots, slot_count, table_of
 from vipline_backends.nftables import affinity
 
 _TRANSLATE = {False: "translate", True: "translate-node-port"}
-_METHODS = {
+_METHODS: Mapping[Scheduler | None, str] = {
     Scheduler.RANDOM: "pick",
     Scheduler.ROUND_ROBIN: "turns",
     Scheduler.SOURCE_HASH: "srchash",
@@ -54,16 +57,31 @@ class DnatLayout(Layout):
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
         seconds = pool.affinity.seconds if pool.affinity else 0
-        if pool.scheduler is None or len(pool.endpoints) == 1:
+        if (pool.scheduler is None and not pool.shares_table) or len(pool.endpoints) == 1:
             return PoolShape(slot_count(pool), seconds, "pick", "", pool.is_monitored)
         key = frontend.key
         takes_turns = pool.scheduler is Scheduler.ROUND_ROBIN
         owner = f"{key.address.replace(':', '_')}-{key.protocol}{key.port}" if takes_turns else ""
         # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
-        return PoolShape(slot_count(pool), seconds, _METHODS.get(pool.scheduler, "pick"), owner, pool.is_monitored)
+        method, table = _METHODS.get(pool.scheduler, "pick"), table_of(pool).tobytes() if _shares_table(pool) else b""
+        return PoolShape(slot_count(pool), seconds, method, owner, pool.is_monitored, table)
+
+    def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
+        for side, pool in (INNER, shape.inner), (OUTSIDE, shape.outside):
+            if isinstance(pool, PoolShape) and pool.table:
+                name, base = table_name(pool.table), SLOT_BASES[side]
+                yield Set(name, (datatypes.CLASSID,), (datatypes.CLASSID,))
+                for number, slot in enumerate(array("H", pool.table), base):
+                    yield Member(name, elements.element(host_u32(number), elements.value(host_u32(base + slot))))
+        yield from super().shape_items(shape, rules)
 
     def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
-        choose: Rule = Assign(PRIORITY, self._slot(pool, SLOT_BASES[side])), goto(_TRANSLATE[shape.is_node_port])
+        look_up = [Assign(PRIORITY, Mapped(PRIORITY, table_name(pool.table)))] if pool.table else []
+        choose: Rule = (
+            Assign(PRIORITY, self._slot(pool, SLOT_BASES[side])),
+            *look_up,
+            goto(_TRANSLATE[shape.is_node_port]),
+        )
         recall = jump(affinity.recall_chain(side, shape.is_node_port))
         return [(recall,), choose] if pool.affinity_seconds else [choose]
 
@@ -122,11 +140,17 @@ class DnatLayout(Layout):
         self._groups.release(name)
 
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
-        endpoints = pool_slots(pool)
+        endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
         self.add_slots(entries, frontend, key, side, endpoints)
         if pool.affinity:
             group = self._groups.numbers[pool.affinity.group]
             affinity.add_entries(entries, key, side, group, pool.affinity.seconds, endpoints)
+
+
+def _shares_table(pool: Forward) -> bool:
+    """Turns have a chain for each frontend, and each chain would bring the whole table along."""
+    has_table = is_hashed(pool) or bool(pool.weights)
+    return pool.shares_table and has_table and pool.scheduler is not Scheduler.ROUND_ROBIN
 
 
 def _with_fallbacks(translate: Statement) -> tuple[Rule, ...]:

@@ -65,6 +65,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     )
     supports_weights = True
     schedulers = tuple(Scheduler)
+    hashes_alike_on_all_ports = True
     notices_unanswered = True
     footprint = Footprint(nftables_tables=[RelayLayout.table_name])
     outlives_process = False

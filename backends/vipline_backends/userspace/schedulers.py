@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from vipline.addresses import pack
 from vipline.model import Endpoint, Forward, Scheduler
+from vipline_backends.kit.hashing import HASH_SEED
 from vipline_backends.kit.nft.jhash import jhash
-from vipline_backends.kit.slots import HASH_SEED, is_hashed, pool_slots
+from vipline_backends.kit.slots import is_hashed, table_of, weighted_turns
 
 
 class Schedule:
@@ -19,19 +20,27 @@ class Schedule:
         """It goes on from the `earlier` one's turn, or a pool that keeps changing would favour its first endpoint."""
         self.pool = pool
         self.turn: int = earlier.turn if earlier else -1
-        self._slots: Sequence[Endpoint] = pool.endpoints
-        if is_hashed(pool) or (pool.weights and pool.scheduler is not Scheduler.LEAST_CONNECTIONS):
-            self._slots = pool_slots(pool)
+        # Each slot is the place of an endpoint in the pool, so that the ports of a Service share one table.
+        self._slots: Sequence[int] = range(len(pool.endpoints))
+        if is_hashed(pool) or (pool.weights and pool.scheduler is Scheduler.RANDOM):
+            self._slots = table_of(pool)
+        elif pool.weights and pool.scheduler is not Scheduler.LEAST_CONNECTIONS:
+            self._slots = weighted_turns(pool.weights)
 
     def pick(
         self, allowed: Sequence[Endpoint], client: tuple[str, int], load: Counter[Endpoint], *, is_retry: bool
     ) -> Endpoint:
         """`allowed` is all or a part of the pool, and `load` counts the open connections to each endpoint."""
-        slots, scheduler = self._slots, self.pool.scheduler
-        if len(allowed) < len(self.pool.endpoints):
+        endpoints, slots = self.pool.endpoints, self._slots
+        if len(allowed) < len(endpoints):
             kept = set(allowed)
+            places = {place for place, it in enumerate(endpoints) if it in kept}
             # A small weight may have won no slot of a hash.
-            slots = [it for it in slots if it in kept] or allowed
+            slots = [it for it in slots if it in places] or sorted(places)
+        return endpoints[self._pick(slots, client, load, is_retry)]
+
+    def _pick(self, slots: Sequence[int], client: tuple[str, int], load: Counter[Endpoint], is_retry: bool) -> int:
+        scheduler = self.pool.scheduler
         if scheduler is Scheduler.RANDOM:
             return random.choice(slots)
         if scheduler in (Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH):
@@ -44,10 +53,10 @@ class Schedule:
         self.turn += not is_retry
         return slots[self.turn % len(slots)]
 
-    def _least_loaded(self, endpoints: Sequence[Endpoint], load: Counter[Endpoint]) -> Sequence[Endpoint]:
+    def _least_loaded(self, places: Sequence[int], load: Counter[Endpoint]) -> Sequence[int]:
         """A tie is drawn by weight, so that short connections, which leave all endpoints idle, follow the weights."""
-        weights = dict(zip(self.pool.endpoints, self.pool.weights, strict=False))
-        loads = [load[it] / weights.get(it, 1) for it in endpoints]
+        endpoints, weights = self.pool.endpoints, self.pool.weights
+        loads = [load[endpoints[it]] / (weights[it] if weights else 1) for it in places]
         least = min(loads)
-        tied = [endpoint for endpoint, its_load in zip(endpoints, loads, strict=True) if its_load == least]
+        tied = [place for place, its_load in zip(places, loads, strict=True) if its_load == least]
         return random.choices(tied, [weights[it] for it in tied]) if weights else tied

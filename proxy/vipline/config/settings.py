@@ -108,6 +108,17 @@ class Settings:
     passive_health_checks: bool = setting(
         False, of.BOOLEAN, "Eject the dead endpoints of every Service, as `vipline/health-check: passive` does.",
         "--passive-health-checks")
+    annotations: bool = setting(True, of.BOOLEAN, "Obey the `vipline/` annotations.", "--annotations")
+    annotation_namespaces: tuple[str, ...] = setting(
+        (), of.NAMES, "Obey them only in these namespaces.", "--annotation-namespaces")
+    max_annotated_size: int = setting(
+        25_000, of.integer(1), "Past this many ports times addresses times endpoints, a Service's costly annotations "
+        "are ignored.", "--max-annotated-size")
+    max_range_ports: int = setting(
+        2048, of.integer(0, 65535), "The most ports in all the port ranges of one Service.", "--max-range-ports")
+    port_range_addresses: tuple[Network, ...] = setting(
+        (), of.NETWORKS, "Port ranges also cover the external and load-balancer addresses inside these.",
+        "--port-range-addresses")
 
     iptables_localhost_node_ports: bool = setting(
         True, of.BOOLEAN, "Let node ports answer on 127.0.0.1, in iptables mode.",

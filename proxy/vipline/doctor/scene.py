@@ -14,7 +14,7 @@ from vipline.control.state import ProxyState
 from vipline.doctor.rules.ownership import Ownership, installed_ownership
 from vipline.kernel import host, routing
 from vipline.kernel.routing import Router
-from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol
+from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, one_for_each_range
 from vipline.tracker import Tracker
 
 # These are reserved for documentation, so the route to them is the default one. Nothing is sent to them.
@@ -50,7 +50,7 @@ class Scene:
 
     @cached_property
     def frontends(self) -> list[Frontend]:
-        return sorted(self.tracker.ruleset.frontends.values(), key=lambda it: (it.service, it.key))
+        return sorted(one_for_each_range(self.tracker.ruleset.frontends.values()), key=lambda it: (it.service, it.key))
 
     @cached_property
     def families(self) -> list[Family]:

@@ -51,5 +51,5 @@ def _find(subject: Subject, trackers: Collection[Tracker], pod: str) -> Mapping[
     if not found and not subject.answer and not subject.settings.files:
         with suppress(SourceError):
             if read := read_api(subject.settings, lambda api: api.read_pod(*pod.split("/"))):
-                return dict.fromkeys(pod_addresses(read), read.spec and read.spec.node_name)
+                return dict.fromkeys(pod_addresses(read), read.spec.node_name if read.spec else None)
     return found

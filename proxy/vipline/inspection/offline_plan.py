@@ -13,6 +13,7 @@ from vipline.inspection.subject import Subject, log_problems, read_source
 from vipline.kube.objects import Key, Pod, Service
 from vipline.model import Change
 from vipline.preview import overlay
+from vipline.preview.annotations import annotation_mistakes, unread_weights
 from vipline.preview.cluster import Cluster
 from vipline.preview.consequences import consequences
 from vipline.preview.facts import TrackerFacts
@@ -118,4 +119,6 @@ def _plan(
         for tracker, cluster in zip(trackers, (before, after), strict=True)
     )
     found = [*judged, *consequences(pairs, was, now, unknown={it.service for it in judged if not it.port})]
+    found += annotation_mistakes(*trackers)
+    found += () if settings.watch_pods else unread_weights(before, after)
     return report_plan(settings.mode, plan.lines(), found, placeholders.addresses)

@@ -4,9 +4,12 @@ msgspec decodes straight into these and skips the rest. They mirror the wire: al
 null, and an enumeration may hold a value that we do not know. `vipline.resolve` applies the defaults.
 """
 
+import re
 from typing import Any, ClassVar, Protocol
 
 from msgspec import UNSET, Struct, UnsetType, field
+
+_LIKE_OURS = re.compile("v[iy]p[-_.e]?l|vpil|vilp|vipin|vpline|viline|ivpl", re.IGNORECASE)
 
 
 class Slim(Struct, frozen=True, gc=False, kw_only=True, rename="camel", omit_defaults=True):
@@ -27,26 +30,24 @@ class ProxyLabels(Slim, frozen=True):
     headless: str | UnsetType | None = field(default=UNSET, name="service.kubernetes.io/headless")
 
 
-class ProxyAnnotations(Slim, frozen=True):
-    trigger_time: str | None = field(default=None, name="endpoints.kubernetes.io/last-change-trigger-time")
-    # These take any type, so that a wrong one costs only its own effect, and not the whole object.
-    weight: Any = field(default=None, name="vipline/weight")
-    split: Any = field(default=None, name="vipline/split")
-    scheduler: Any = field(default=None, name="vipline/scheduler")
-    health_check: Any = field(default=None, name="vipline/health-check")
-    health_check_path: Any = field(default=None, name="vipline/health-check-path")
-    health_check_port: Any = field(default=None, name="vipline/health-check-port")
-    health_check_interval: Any = field(default=None, name="vipline/health-check-interval")
-    health_check_timeout: Any = field(default=None, name="vipline/health-check-timeout")
+TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
+# These take any type, so that a wrong one costs only its own effect, and not the whole object.
+Annotations = dict[Any, Any]
 
 
-class PodAnnotations(Slim, frozen=True):
-    weight: Any = field(default=None, name="vipline/weight")
+def drop_foreign(annotations: Annotations | None) -> None:
+    """Others' annotations can be large. Keys that may be ours, misspelt, stay for `vipline.resolve` to report."""
+    if annotations and (len(annotations) > 1 or TRIGGER_TIME not in annotations):
+        for key in [it for it in annotations if it != TRIGGER_TIME and not _LIKE_OURS.search(str(it))]:
+            del annotations[key]
 
 
 class ProxyMetadata(Metadata, frozen=True):
     labels: ProxyLabels | None = None
-    annotations: ProxyAnnotations | None = None
+    annotations: Annotations | None = None
+
+    def __post_init__(self) -> None:
+        drop_foreign(self.annotations)
 
     @property
     def is_hidden(self) -> bool:
@@ -64,7 +65,10 @@ class LabelledMetadata(Metadata, frozen=True):
 
 
 class PodMetadata(LabelledMetadata, frozen=True):
-    annotations: PodAnnotations | None = None
+    annotations: Annotations | None = None
+
+    def __post_init__(self) -> None:
+        drop_foreign(self.annotations)
 
 
 class ServicePort(Slim, frozen=True):

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import ClassVar
 
-from vipline.kube.objects import Metadata, Named, Object, PodAnnotations, PodSpec, Slim
+from vipline.kube.objects import Annotations, Metadata, Named, Object, PodSpec, Slim
 
 
 class OwnedMetadata(Metadata, frozen=True):
@@ -12,7 +12,7 @@ class OwnedMetadata(Metadata, frozen=True):
 
 class TemplateMetadata(Slim, frozen=True):
     labels: dict[str, str | None] | None = None
-    annotations: PodAnnotations | None = None
+    annotations: Annotations | None = None
 
 
 class PodTemplate(Slim, frozen=True):

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable
 from zlib import crc32
 
+from vipline.monitoring.owners import LOOK_SECONDS, Owners
+from vipline.runtime.tasks import task_group
 from vipline.sources.api import ApiSource
 from vipline.sources.api.events import Event
 from vipline.sync.observer import Observer, SyncReport
+from vipline.tracker import Tracker
 
 _MOST_WAITING = 100
 # Only a node whose clients use a dead one notices it, so one speaker would often stay silent.
@@ -19,8 +23,8 @@ class Events(Observer):
 
     is_bystander = True
 
-    def __init__(self, api: ApiSource | None, own_node: str) -> None:
-        self._api, self._own_node = api, own_node
+    def __init__(self, api: ApiSource | None, own_node: str, tracker: Tracker) -> None:
+        self._api, self._own_node, self._tracker = api, own_node, tracker
         self._waiting: asyncio.Queue[Event] = asyncio.Queue(_MOST_WAITING)
         self._has_synced = asyncio.Event()
 
@@ -39,5 +43,15 @@ class Events(Observer):
 
     async def run(self) -> None:
         await self._has_synced.wait()  # By then the API server is known to answer.
-        while self._api:
-            await self._api.post_event(await self._waiting.get())
+        if self._api:
+            async with task_group() as tasks:
+                tasks.create_task(self._tell_owners())
+                while True:
+                    await self._api.post_event(await self._waiting.get())
+
+    async def _tell_owners(self) -> None:
+        owners = Owners(self._tracker, self._own_node)
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            for event in owners.due(time.monotonic()):
+                self.post(event)

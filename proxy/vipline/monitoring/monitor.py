@@ -53,7 +53,7 @@ class Monitor(Observer):
         ports = HealthCheckPorts(
             settings.netns, self._health, self._report_health_check_port, beside_relay=beside_relay
         )
-        self._events = Events(self._api, settings.node_name)
+        self._events = Events(self._api, settings.node_name, tracker)
         self.observers: list[Observer] = [self, ports, self._metrics, self._events]
         if settings.service_metrics:
             self.observers.append(self._service_metrics)

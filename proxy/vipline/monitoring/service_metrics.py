@@ -99,5 +99,5 @@ class ServiceMetrics(Observer):
 
 def _prefix(frontend: Frontend) -> str:
     namespace, _, name = _escaped(frontend.service).partition("/")
-    port = f'port="{frontend.key.port}",protocol="{frontend.key.protocol}"'
+    port = f'port="{frontend.port_range or frontend.key.port}",protocol="{frontend.key.protocol}"'
     return f'{NAME}{{namespace="{namespace}",service="{name}",{port},outcome="'

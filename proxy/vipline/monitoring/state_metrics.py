@@ -25,7 +25,7 @@ class StateMetrics(Collector):
             yield GaugeMetricFamily(
                 f"{SYNC}_{noun}_changes_pending", f"{kind} changes waiting", tracker.pending_counts[kind]
             )
-        problems = collections.Counter(problem.kind for problem in tracker.problems())
+        problems = collections.Counter(problem.kind for problem in tracker.problems() if not problem.may_be_meant)
         yield GaugeMetricFamily("vipline_skipped_objects", "Parts of Services that are not served", problems["skipped"])
         yield GaugeMetricFamily("vipline_conflicts", "Claims that another Service won", problems["conflict"])
         yield GaugeMetricFamily("vipline_degraded", "Annotations that do not have their effect", problems["degraded"])

@@ -26,6 +26,10 @@ class Consequence(Struct, frozen=True):
     # The overlay, chart or folder, where manifests hold several.
     environment: str | None = None
 
+    @property
+    def is_of_a_range(self) -> bool:
+        return "-" in self.port
+
     def __str__(self) -> str:
         subject = f"{self.service}:{self.port}" if self.port else self.service
         return f"{subject} {self.text}"
@@ -81,15 +85,36 @@ def consequences(
             by_port[frontend.service, frontend.port_name, frontend.key.protocol].append(change)
     found: dict[Consequence, None] = {}
     for (service, _, protocol), listed in sorted(by_port.items(), key=lambda item: item[0]):
+        found |= dict.fromkeys(_range_changes(service, listed))
+        listed = [it for it in listed if _is_listed(it)]
         listed.sort(key=lambda it: (list(Kind).index(_either(it).kind), it.new is not None, it.key))
         number = next((it.key.port for it in listed if not it.key.is_node_port), None)
         said: set[_Sentence] = set()
         for change in listed:
             key = change.key
-            port = f"{number if key.is_node_port else key.port}{f'/{protocol}' * (protocol != 'tcp')}" if number else ""
+            ports = number if key.is_node_port else _either(change).port_range or key.port
+            port = f"{ports}{f'/{protocol}' * (protocol != 'tcp')}" if number else ""
             for sentence in _Comparison(before, after, said, service in unknown).sentences(change):
                 found[Consequence(service, port, *sentence)] = None
     return sorted(found, key=lambda it: not it.breaks)
+
+
+def _is_listed(change: Change) -> bool:
+    return any(it and it.is_listed for it in change)
+
+
+def _range_changes(service: str, changes: Sequence[Change]) -> Iterator[Consequence]:
+    """A range's listed port speaks for its endpoints. What is left to say is which of its other ports come or go."""
+    ports: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
+    # One that comes or goes with its listed port needs no word.
+    whole = {it.key.address for it in changes if _is_listed(it) and None in it}
+    for it in changes:
+        if None in it and not _is_listed(it) and it.key.address not in whole:
+            ports[it.key.address, it.key.protocol, it.new is None].append(it.key.port)
+    for (address, protocol, is_lost), numbers in sorted(ports.items()):
+        span = f"{min(numbers)}-{max(numbers)}{f'/{protocol}' * (protocol != 'tcp')}"
+        text = f"{'no longer' if is_lost else 'now'} has {len(numbers)} of these ports on {address}"
+        yield Consequence(service, span, text, is_lost)
 
 
 def _either(change: Change) -> Frontend:

@@ -20,12 +20,14 @@ from vipline.model import (
     Origin,
     PodInterface,
     match_frontend,
+    one_for_each_range,
 )
 from vipline.preview.consequences import percent
 from vipline.report import Styled
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.resolve.names import Names
 from vipline.resolve.port import Grounds
+from vipline.resolve.ranges import grounds_at
 from vipline.resolve.unowned import outcome_without_frontend
 from vipline.tracker import Tracker
 
@@ -139,7 +141,9 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         if target not in tracker.services():
             raise ConfigError(f"there is no Service {target}: `vipline status` lists them")
         service = target
-        found = [frontends[key] for key in sorted(frontends) if frontends[key].service == target]
+        found = sorted(
+            one_for_each_range(it for it in frontends.values() if it.service == target), key=lambda it: it.key
+        )
         found = [it for it in found if source is None or it.key.family == family_of(source)]
     else:
         if source and family_of(source) != target.family:
@@ -149,11 +153,11 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
             return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
         service, found = frontend.service, [frontend]
     grounds = tracker.grounds(service)
-    explained = [_explain(it, grounds[it.key], tracker.ruleset.families[it.key.family], source, host) for it in found]
-    names = {str(endpoint): it for endpoint, it in tracker.names(service).items()}
-    for it in explained:
-        shown = (name for one in it.decisions for name in (*one.endpoints, *(left.endpoint for left in one.left_out)))
-        it.names = {name: names[name] for name in shown if name in names}
+    explained = [
+        _explain(it, grounds_at(it, grounds), tracker.ruleset.families[it.key.family], source, host) for it in found
+    ]
+    for it, frontend in zip(explained, found, strict=True):
+        it.frontend = frontend.label if isinstance(target, str) else it.frontend
     problems = [problem for problem in tracker.problems() if problem.service == service]
     return Explanation(
         explained,
@@ -217,8 +221,17 @@ def _explain(frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: s
         else:
             decisions.append(decision)
     sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
+    names = {str(it.endpoint): Names(it.pod_name or None, it.node or None) for it in grounds.candidates}
+    names = {endpoint: it for endpoint, it in names.items() if it}
     return Explained(
-        str(frontend.key), decisions, frontend.service, frontend.port_name, frontend.kind, grounds.policy, sources
+        str(frontend.key),
+        decisions,
+        frontend.service,
+        frontend.port_name,
+        frontend.kind,
+        grounds.policy,
+        sources,
+        names=names,
     )
 
 

@@ -15,6 +15,7 @@ from vipline.runtime.logs import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_MARKDOWN, _MOST_MARKDOWN_REMARKS = 28_000, 6_000
+_MOST_RULES_OF_A_RANGE = 10
 
 
 class Rule(Struct):
@@ -56,12 +57,16 @@ class PlanReport(Struct):
         yield Styled(self._summary(), "bold")
 
     def _rules(self) -> Iterator[Styled]:
+        with_ranges = {it.service for it in self.consequences if it.is_of_a_range}
         for change in self.changes:
             yield Styled(
                 tag(change.environment) + (f"Service {change.service}" if change.service else "Shared rules"), "bold"
             )
-            for rule in change.rules:
+            shown = change.rules[:_MOST_RULES_OF_A_RANGE] if change.service in with_ranges else change.rules
+            for rule in shown:
                 yield Styled(f"{rule.sign} {rule.text}", "green" if rule.sign == "+" else "red")
+            if more := len(change.rules) - len(shown):
+                yield Styled(f"  and {more:,} more for its port range, which `-o json` lists", "dim")
             yield Styled("")
         yield from placeholders_text(self.placeholders)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vipline.errors import ConfigError
-from vipline.model import Forward, Frontend, Kind, Origin, Problem
+from vipline.model import Forward, Frontend, Kind, Origin, Problem, one_for_each_range
 from vipline.preview.consequences import percent
 from vipline.report import Styled, plural
 from vipline.report.origin import timestamp
@@ -163,11 +163,11 @@ def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[t
 
 def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
     statuses = []
-    for frontend in sorted(frontends, key=lambda it: (list(Kind).index(it.kind), it.key)):
+    for frontend in sorted(one_for_each_range(frontends), key=lambda it: (list(Kind).index(it.kind), it.key)):
         outcomes = {origin: frontend.outcome(origin) for origin in Origin}
         endpoints = {it for outcome in outcomes.values() if isinstance(outcome, Forward) for it in outcome.endpoints}
         actions = {origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()}
-        status = FrontendStatus(str(frontend.key), frontend.kind, list(map(str, sorted(endpoints))), actions)
+        status = FrontendStatus(frontend.label, frontend.kind, list(map(str, sorted(endpoints))), actions)
         if isinstance(pool := frontend.pod, Forward):
             shares = pool.shares() | dict.fromkeys(pool.drained, 0.0)
             status.shares, status.scheduler = {str(it): shares[it] for it in sorted(shares)}, pool.scheduler

@@ -10,8 +10,8 @@ from vipline.config.stream import Content
 from vipline.errors import SourceError
 from vipline.kube.objects import Metadata, Service, key_of
 from vipline.kube.workloads import WORKLOADS, AddressRequest, Manifest, Workload, workload_kind
+from vipline.near_names import probably_meant
 from vipline.sources.files.manifests import KINDS, convert, describe, objects_in
-from vipline.sources.files.spelling import probably_meant
 
 Identity = tuple[type[Any], tuple[str, str]]
 

@@ -1,21 +1,30 @@
 """Reading the `vipline/` annotations. One that makes no sense is named and ignored: it never takes a Service down."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
 
 from vipline.abilities import Abilities
+from vipline.addresses import parse_address
 from vipline.config.values import parse_duration
-from vipline.kube.objects import ProxyAnnotations
+from vipline.kube.objects import TRIGGER_TIME, Annotations
 from vipline.model import Scheduler
+from vipline.near_names import probably_meant
 from vipline.resolve.node import NodeView
 
 DEFAULT_WEIGHT, HEAVIEST_WEIGHT = 100, 10_000
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.5, 3600
 _MOST_SPLITS, _LONGEST_PATH, _LONGEST_QUOTE = 16, 1024, 80
+_MOST_DRAINED, _MOST_MISTAKES = 1000, 5
+_PREFIX, _WEIGHT = "vipline/", "weight"
+_CHECK_OPTIONS = tuple(f"health-check-{it}" for it in ("path", "port", "interval", "timeout"))
+_OF_A_SERVICE = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
+_SEPARATOR = re.compile(r"[,;\n]")
 _SPLIT = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,3}(?:\.[0-9]{1,3})?)\s*%?")
 # These are what a mode that lacks a scheduler uses instead, the nearest first.
 _NEAREST: Mapping[Scheduler, tuple[Scheduler, ...]] = {
@@ -48,6 +57,13 @@ class Balancing(Struct, frozen=True, gc=False):
     # These are prefixes of Pod names, the longest first, each with its percentage.
     split: tuple[tuple[str, Fraction], ...] = ()
     check: Check | None = None
+    # These are names of Pods, and canonical addresses.
+    drain: frozenset[str] = frozenset()
+    port_ranges: str = ""
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.scheduler in (Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH)
 
 
 PLAIN, _PASSIVE = Balancing(), Check("passive")
@@ -58,30 +74,79 @@ def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
+def items_of(text: str) -> list[str]:
+    return [it.strip() for it in _SEPARATOR.split(text) if it.strip()]
+
+
+def quoted(text: str) -> str:
+    return repr(text[:_LONGEST_QUOTE])
+
+
 def _ignored(name: str, text: str, expected: str) -> str:
-    return f"the annotation vipline/{name} is ignored: {text[:_LONGEST_QUOTE]!r} is not {expected}"
+    return f"the annotation vipline/{name} is ignored: {quoted(text)} is not {expected}"
 
 
-def read_weight(value: object, notes: list[str]) -> int | None:
-    text = _text(value)
-    if re.fullmatch("[0-9]{1,5}", text) and int(text) <= HEAVIEST_WEIGHT:
+def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, notes: list[str]) -> dict[str, str]:
+    """The text of each of the `known` annotations. Any other that looks like one of ours is noted."""
+    found, mistakes = {}, list[str]()
+    for key, value in annotations.items():
+        prefix, _, name = str(key).rpartition("/")
+        if f"{prefix}/" == _PREFIX and name in known:
+            found[name] = _text(value)
+        elif key != TRIGGER_TIME and len(mistakes) < _MOST_MISTAKES and (mistake := _mistake(str(key), known)):
+            mistakes.append(mistake)
+    if is_obeyed:
+        notes += mistakes
+        return found
+    if found:
+        notes.append("its vipline/ annotations are ignored: the operator has not turned them on for this namespace")
+    return {}
+
+
+@lru_cache(256)
+def _mistake(key: str, known: tuple[str, ...]) -> str | None:
+    prefix, _, name = key.rpartition("/") if "/" in key else (key[:7], "", key[8:])
+    if not any(probably_meant(part, ["vipline"]) for part in prefix.split(".")[:4]):
+        return None
+    meant = probably_meant(name, (_WEIGHT, *_OF_A_SERVICE))
+    if meant in known:
+        return f"the annotation {quoted(key)} is ignored: did you mean {_PREFIX}{meant}?"
+    if meant:
+        place = "an EndpointSlice, Endpoints or Pod" if meant == _WEIGHT else "the Service"
+        return f"the annotation {_PREFIX}{meant} is ignored: it belongs on {place}"
+    return f"the annotation {quoted(key)} is ignored: it is not one of {', '.join(_PREFIX + it for it in known[:5])}"
+
+
+def read_weight(annotations: Annotations, is_obeyed: bool, notes: list[str]) -> int | None:
+    """Of a slice or a Pod."""
+    text = _ours(annotations, (_WEIGHT,), is_obeyed, notes).get(_WEIGHT, "")
+    if text and re.fullmatch("[0-9]{1,5}", text) and int(text) <= HEAVIEST_WEIGHT:
         return int(text)
     if text:
-        notes.append(_ignored("weight", text, f"a whole number from 0 to {HEAVIEST_WEIGHT}"))
+        notes.append(_ignored(_WEIGHT, text, f"a whole number from 0 to {HEAVIEST_WEIGHT}"))
     return None
 
 
-def read_balancing(annotations: ProxyAnnotations | None, node: NodeView, notes: list[str]) -> Balancing:
+def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeView, notes: list[str]) -> Balancing:
     default_check = _PASSIVE if node.checks_passively and node.abilities.notices_unanswered else None
-    if annotations is None:
+    if not annotations:
         return Balancing(check=default_check) if default_check else PLAIN
-    if annotations.weight is not None:
-        notes.append("the annotation vipline/weight is ignored: it belongs on an EndpointSlice, Endpoints or Pod")
+    texts = defaultdict(str, _ours(annotations, _OF_A_SERVICE, is_obeyed, notes))
     return Balancing(
-        _scheduler(_text(annotations.scheduler), node, notes),
-        _split(_text(annotations.split), notes),
-        _check(annotations, default_check, node, notes),
+        _scheduler(texts["scheduler"], node, notes),
+        _split(texts["split"], notes),
+        _check(texts, default_check, node, notes),
+        _drain(texts["drain"], notes),
+        texts["port-range"],
     )
+
+
+def _drain(text: str, notes: list[str]) -> frozenset[str]:
+    names = [name for item in items_of(text) for name in item.split()]
+    if len(names) > _MOST_DRAINED:
+        notes.append(_ignored("drain", text, f"a list of up to {_MOST_DRAINED} Pod names or addresses"))
+        return frozenset()
+    return frozenset(parse_address(it) or it for it in names)
 
 
 def nearest_scheduler(wanted: Scheduler, abilities: Abilities) -> Scheduler | None:
@@ -103,7 +168,7 @@ def _scheduler(text: str, node: NodeView, notes: list[str]) -> Scheduler | None:
 
 
 def _split(text: str, notes: list[str]) -> tuple[tuple[str, Fraction], ...]:
-    parts = [_SPLIT.fullmatch(part.strip()) for part in re.split(r"[,;\n]", text) if part.strip()]
+    parts = [_SPLIT.fullmatch(part) for part in items_of(text)]
     shares = {part[1]: Fraction(part[2]) for part in parts if part}
     if len(shares) < len(parts) or len(shares) > _MOST_SPLITS or sum(shares.values()) > 100:
         expected = f"up to {_MOST_SPLITS} distinct PREFIX=PERCENT, like web-canary=10, that add up to 100 at most"
@@ -112,9 +177,9 @@ def _split(text: str, notes: list[str]) -> tuple[tuple[str, Fraction], ...]:
     return tuple(sorted(shares.items(), key=lambda share: (-len(share[0]), share[0])))
 
 
-def _check(annotations: ProxyAnnotations, default: Check | None, node: NodeView, notes: list[str]) -> Check | None:
+def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, notes: list[str]) -> Check | None:
     check = default
-    match kind := _text(annotations.health_check).lower():
+    match kind := texts["health-check"].lower():
         case "":
             pass
         case "none":
@@ -127,21 +192,23 @@ def _check(annotations: ProxyAnnotations, default: Check | None, node: NodeView,
         case _:
             notes.append(_ignored("health-check", kind, "one of passive, tcp, http, none"))
     if check is None:
+        if not kind and (unused := [it for it in _CHECK_OPTIONS if texts[it]]):
+            notes.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
         return None
-    path, port = _text(annotations.health_check_path) or check.path, _text(annotations.health_check_port) or "0"
+    path, port = texts["health-check-path"] or check.path, texts["health-check-port"] or "0"
     if not re.fullmatch(f"/[!-~]{{0,{_LONGEST_PATH}}}", path):
         notes.append(_ignored("health-check-path", path, "a path like /healthz, without spaces"))
         path = check.path
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         notes.append(_ignored("health-check-port", port, "a port number"))
         port = "0"
-    interval = _seconds("health-check-interval", annotations.health_check_interval, check.interval, notes)
-    timeout = _seconds("health-check-timeout", annotations.health_check_timeout, check.timeout, notes)
+    interval = _seconds("health-check-interval", texts, check.interval, notes)
+    timeout = _seconds("health-check-timeout", texts, check.timeout, notes)
     return Check(check.kind, path, int(port), interval, timeout)
 
 
-def _seconds(name: str, value: object, default: float, notes: list[str]) -> float:
-    text = _text(value)
+def _seconds(name: str, texts: Mapping[str, str], default: float, notes: list[str]) -> float:
+    text = texts[name]
     try:
         if len(text) < _LONGEST_QUOTE and _SHORTEST_SECONDS <= (seconds := parse_duration(text)) <= _LONGEST_SECONDS:
             return seconds

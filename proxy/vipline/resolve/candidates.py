@@ -1,15 +1,15 @@
 """The endpoints that a Service's slices offer, for each family and port."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from ipaddress import ip_address
 
 from msgspec import Struct
 
 from vipline.addresses import Family, parse_address
-from vipline.kube.objects import Conditions, EndpointSlice, Hints, Key, Pod, TargetRef
+from vipline.kube.objects import Annotations, Conditions, EndpointSlice, Hints, Key, Pod, TargetRef
 from vipline.model import Endpoint
-from vipline.resolve.annotations import DEFAULT_WEIGHT, read_weight
+from vipline.resolve.annotations import DEFAULT_WEIGHT
 
 ADDRESS_TYPES: Mapping[str | None, Family] = {"IPv4": 4, "IPv6": 6}
 # The family, the port's name, and its protocol as the API spells it.
@@ -32,6 +32,7 @@ class Candidate(Struct, frozen=True, gc=False):
     # It is empty where the slice names no Pod.
     pod_name: str = ""
     node: str = ""
+    hashed_as: Endpoint | None = None
 
     @property
     def is_draining(self) -> bool:
@@ -64,7 +65,11 @@ def is_unroutable(address: str) -> bool:
 
 
 def gather(
-    slices: Iterable[EndpointSlice], node_name: str, pods: Mapping[Key, Pod], complaints: list[str], notes: list[str]
+    slices: Iterable[EndpointSlice],
+    node_name: str,
+    pods: Mapping[Key, Pod],
+    complaints: list[str],
+    weight_in: Callable[[Annotations], int | None],
 ) -> dict[PortKey, list[Candidate]]:
     """Each list is sorted, with one candidate for an address and port."""
     found: dict[PortKey, dict[tuple[str, int], Candidate]] = {}
@@ -80,7 +85,7 @@ def gather(
             if port.port and 0 < port.port < 65536
         ]
         annotations = piece.metadata.annotations
-        slice_weight = read_weight(annotations.weight, notes) if annotations else None
+        slice_weight = weight_in(annotations) if annotations else None
         slice_weight = DEFAULT_WEIGHT if slice_weight is None else slice_weight
         for listed in piece.endpoints or ():
             if not listed.addresses:
@@ -91,7 +96,7 @@ def gather(
                 continue
             reference, weight, terminal = listed.target_ref, slice_weight, False
             if pods and (pod := _named_pod(reference, piece, address, pods)):
-                own_weight = read_weight(pod.metadata.annotations.weight, notes) if pod.metadata.annotations else None
+                own_weight = weight_in(pod.metadata.annotations) if pod.metadata.annotations else None
                 weight, terminal = weight if own_weight is None else own_weight, is_terminal(pod)
             name, node = (reference and reference.name) or "", sys.intern(listed.node_name or "")
             conditions = listed.conditions or _NO_CONDITIONS

@@ -108,6 +108,6 @@ def to_eject(pool: Sequence[Endpoint], verdicts: Unhealthy) -> tuple[Endpoint, .
     return tuple(sorted(set(pool) - left))
 
 
-def why_it_stays(endpoint: Endpoint, verdict: Verdict) -> str:
+def why_it_stays(endpoint: str, verdict: Verdict) -> str:
     rule = "at most half of a pool is ejected for silence" if verdict.state == "silent" else "no other endpoint passes"
     return f"endpoint {endpoint} stays, since {rule}, though {verdict.reason}"

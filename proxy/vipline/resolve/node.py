@@ -27,6 +27,14 @@ class NodeView(Struct, frozen=True):
     serves_external_ips: bool
     checks_passively: bool
     abilities: Abilities
+    # With None, annotations count in every namespace.
+    annotation_namespaces: frozenset[str] | None
+    max_annotated_size: int
+    max_range_ports: int
+    port_range_addresses: tuple[Network, ...]
+
+    def obeys_annotations_in(self, namespace: str) -> bool:
+        return self.annotation_namespaces is None or namespace in self.annotation_namespaces
 
 
 def zone_of(node: Node | None) -> str | None:
@@ -54,6 +62,12 @@ def view_node(settings: Settings, abilities: Abilities, host: HostFacts, node: N
         serves_external_ips=dict(settings.feature_gates).get("AllowServiceExternalIPs", True),
         checks_passively=settings.passive_health_checks,
         abilities=abilities,
+        annotation_namespaces=(frozenset(settings.annotation_namespaces) or None)
+        if settings.annotations
+        else frozenset(),
+        max_annotated_size=settings.max_annotated_size,
+        max_range_ports=settings.max_range_ports,
+        port_range_addresses=settings.port_range_addresses,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vipline.model import Endpoint
+from vipline.model import Endpoint, Hashing
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.node import NodeView
 
@@ -21,6 +21,7 @@ class Pool(Struct, frozen=True, gc=False):
     weights: tuple[int, ...] = ()
     drained: tuple[Endpoint, ...] = ()
     ejected: tuple[Endpoint, ...] = ()
+    hashing: Hashing | None = None
 
     def reason_against(self, candidate: Candidate) -> str:
         """Why a candidate is not among the endpoints."""
@@ -40,7 +41,7 @@ class Pool(Struct, frozen=True, gc=False):
 
 
 def cluster_pool(candidates: Sequence[Candidate], node: NodeView, unhealthy: Container[Endpoint] = ()) -> Pool:
-    """Health comes before hints: those that lead only to unhealthy endpoints are passed over."""
+    """Health comes before hints: those that lead only to unhealthy or drained endpoints are passed over."""
     ready = [candidate for candidate in candidates if candidate.ready]
     if not ready:
         return _draining("Cluster", candidates)
@@ -70,5 +71,6 @@ def _hinted(ready: Sequence[Candidate], field: str, name: str, unhealthy: Contai
         if not targets:
             return ()
         if any(target.name == name for target in targets):
-            chosen.append(candidate.endpoint)
-    return () if all(it in unhealthy for it in chosen) else tuple(chosen)
+            chosen.append(candidate)
+    is_usable = any(it.weight and it.endpoint not in unhealthy for it in chosen)
+    return tuple([it.endpoint for it in chosen]) if is_usable else ()

@@ -1,5 +1,6 @@
 """The policy for one port of a Service, in one family: what each origin gets at each of its addresses."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from vipline.resolve.annotations import Balancing
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.exposure import Exposure
 from vipline.resolve.health import PortEndpoints, Probes, Unhealthy, verdicts_on
+from vipline.resolve.names import Names
 from vipline.resolve.node import NodeView
 from vipline.resolve.pools import Pool, Scope, cluster_pool, local_pool
 from vipline.resolve.shares import balance
@@ -69,6 +71,10 @@ class PortPolicy:
 
     def endpoints(self) -> PortEndpoints:
         return PortEndpoints(self._protocol, tuple({it for pool in self._pools.values() for it in pool.endpoints}))
+
+    def named(self, endpoint: Endpoint) -> str:
+        found = self._candidates[bisect_left(self._candidates, endpoint, key=lambda it: it.endpoint)]
+        return Names(found.pod_name or None, found.node or None).after(endpoint)
 
     def heed(self, probes: Probes, unhealthy: Unhealthy) -> None:
         """It may widen the pool, and so call for more probes."""
@@ -159,6 +165,7 @@ class PortPolicy:
             balancing.scheduler,
             pool.drained,
             balancing.check is not None and self._protocol != "sctp" and abilities.notices_unanswered,
+            pool.hashing,
         )
 
     def _affinity(self, scope: Scope) -> Affinity | None:

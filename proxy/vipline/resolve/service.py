@@ -1,21 +1,22 @@
 """From one Service and its slices to its frontends."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from vipline.addresses import Family
+from vipline.addresses import FAMILIES, Family
 from vipline.kube.objects import EndpointSlice, Key, Pod, Service, ServicePort, ServiceSpec, key_of
-from vipline.model import Frontend, FrontendKey, HealthCheck, Problem
-from vipline.resolve.annotations import DEFAULT_WEIGHT, Balancing, Check, read_balancing
+from vipline.model import Frontend, FrontendKey, HealthCheck, Problem, Scheduler
+from vipline.resolve.annotations import DEFAULT_WEIGHT, Balancing, Check, read_balancing, read_weight
 from vipline.resolve.candidates import Candidate, PortKey, gather
 from vipline.resolve.exposure import Exposure, exposures
 from vipline.resolve.health import Probes, Unhealthy, probes_for, why_it_stays
+from vipline.resolve.mistakes import unmatched_names
 from vipline.resolve.node import NodeView
 from vipline.resolve.port import PROTOCOLS, Grounds, PortPolicy
-
-# A hash's table has about a thousand slots, which is too few to share evenly among more.
-_MOST_HASHED_ENDPOINTS = 128
+from vipline.resolve.ranges import read_ranges
+from vipline.resolve.shares import name_for_hashes, with_drains
+from vipline.resolve.size import within_size
 
 
 class Resolution(Struct, frozen=True, gc=False):
@@ -36,12 +37,17 @@ def resolve(
     """`grounds`, if given, is filled with the reasons behind each frontend."""
     spec, name = service.spec or ServiceSpec(), "/".join(key_of(service))
     # Complaints are about what is not served at all, and notes about what is served otherwise than was asked.
-    complaints, notes, ejections = list[str](), list[str](), list[str]()
+    complaints, notes, problems = list[str](), list[str](), list[Problem]()
     exposed = exposures(service, spec, node, complaints)
     if not exposed:
         return Resolution(problems=tuple(Problem(name, "skipped", it) for it in sorted(set(complaints))))
-    candidates = gather(slices, node.name, pods, complaints, notes)
-    balancing = read_balancing(service.metadata.annotations, node, notes)
+    is_obeyed = node.obeys_annotations_in(service.metadata.namespace or "default")
+    candidates = gather(slices, node.name, pods, complaints, lambda it: read_weight(it, is_obeyed, notes))
+    balancing = read_balancing(service.metadata.annotations, is_obeyed, node, notes)
+    if balancing.split or balancing.drain or balancing.scheduler:
+        unmatched = unmatched_names(balancing, [it for offered in candidates.values() for it in offered])
+        problems += (Problem(name, "degraded", it, may_be_meant=True) for it in unmatched)
+        candidates = _as_annotated(candidates, spec, balancing, node, notes)
     policies = []
     for exposure in exposed:
         for index, port in enumerate(spec.ports or ()):
@@ -55,20 +61,47 @@ def resolve(
     is_weighted = any([it.weight != DEFAULT_WEIGHT for offered in candidates.values() for it in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
         for policy in policies:
-            _balance(policy, balancing, notes, ejections)
+            policy.balance(notes)
+            problems += _health_problems(name, policy) if policy.verdicts else ()
 
     frontends: dict[FrontendKey, Frontend] = {}
     for policy in policies:
         for frontend in policy.frontends(unhealthy):
             if frontends.setdefault(frontend.key, frontend) is frontend and grounds is not None:
                 grounds[frontend.key] = policy.grounds(frontend.kind)
+    if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
+        spans = read_ranges(balancing.port_ranges, spec.ports or (), node, notes)
+        frontends = within_size(frontends, spans, node, notes)
     if probes and probes.check.kind != "passive" and not probes.targets and any(candidates.values()):
         notes.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
-    problems = [Problem(name, "skipped", it) for it in complaints]
-    if notes or ejections:
-        problems += [Problem(name, "degraded", it) for it in notes] + [Problem(name, "ejected", it) for it in ejections]
+    if complaints or notes:
+        problems += [Problem(name, "skipped", it) for it in complaints] + [
+            Problem(name, "degraded", it) for it in notes
+        ]
     health_check = _health_check(name, spec, exposed, candidates)
     return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes)
+
+
+def _as_annotated(
+    candidates: Mapping[PortKey, list[Candidate]],
+    spec: ServiceSpec,
+    balancing: Balancing,
+    node: NodeView,
+    notes: list[str],
+) -> dict[PortKey, list[Candidate]]:
+    found = {key: with_drains(offered, balancing) for key, offered in candidates.items()}
+    if balancing.is_hashed:
+        keys = [(family, it.name or "", it.protocol or "TCP") for it in spec.ports or () for family in FAMILIES]
+        ports = [found[key] for key in keys if key in found]
+        name_for_hashes(ports)
+        has_other_ports = balancing.port_ranges or any(it.hashed_as != it.endpoint for port in ports for it in port)
+        if (
+            has_other_ports
+            and balancing.scheduler is Scheduler.SOURCE_HASH
+            and not node.abilities.hashes_alike_on_all_ports
+        ):
+            notes.append("this mode hashes each target port by itself, so a client may get another Pod on each")
+    return found
 
 
 def _apply_check(
@@ -86,16 +119,13 @@ def _apply_check(
     return probes
 
 
-def _balance(policy: PortPolicy, balancing: Balancing, notes: list[str], ejections: list[str]) -> None:
-    policy.balance(notes)
+def _health_problems(name: str, policy: PortPolicy) -> Iterator[Problem]:
     in_use = set(policy.endpoints().endpoints)
     for endpoint, verdict in policy.verdicts.items():
         if endpoint in policy.ejected:
-            ejections.append(f"endpoint {endpoint} is ejected: {verdict.reason}")
+            yield Problem(name, "ejected", f"endpoint {policy.named(endpoint)} is ejected: {verdict.reason}")
         elif endpoint in in_use:
-            notes.append(why_it_stays(endpoint, verdict))
-    if balancing.scheduler and balancing.scheduler.endswith("-hash") and len(in_use) > _MOST_HASHED_ENDPOINTS:
-        notes.append(f"a hash shares clients unevenly among more than {_MOST_HASHED_ENDPOINTS} endpoints")
+            yield Problem(name, "degraded", why_it_stays(policy.named(endpoint), verdict), is_of_health=True)
 
 
 def _port_problem(port: ServicePort, index: int) -> str | None:
@@ -117,5 +147,7 @@ def _health_check(
     local: dict[Family, set[str]] = {exposure.family: set() for exposure in exposed}
     for (family, _, _), offered in candidates.items():
         if family in local:
-            local[family].update(c.endpoint.address for c in offered if c.ready and c.local)
+            # Drained endpoints turn the load balancer away, as long as it has somewhere else to go.
+            ready = [c for c in offered if c.ready and c.weight] or [c for c in offered if c.ready]
+            local[family].update(c.endpoint.address for c in ready if c.local)
     return HealthCheck(port, name, {family: len(addresses) for family, addresses in local.items()})

@@ -26,15 +26,15 @@ def within_limits(
     frontends, complaints = [], []
     for frontend in resolution.frontends:
         if reason := unsupported(frontend):
-            complaints.append(f"{frontend.key} is rejected: {reason}")
+            complaints.append(f"{frontend.label} is rejected: {reason}")
             frontend = _rejecting(frontend)
         if (refusal := refusals.get(frontend.key)) and refusal.frontend == frontend:
-            complaints.append(f"{frontend.key} is left out: {refusal.reason}")
+            complaints.append(f"{frontend.label} is left out: {refusal.reason}")
         else:
             frontends.append(frontend)
     if not complaints:
         return resolution
-    problems = (Problem(resolution.frontends[0].service, "skipped", message) for message in complaints)
+    problems = (Problem(resolution.frontends[0].service, "skipped", message) for message in dict.fromkeys(complaints))
     return replace(resolution, frontends=tuple(frontends), problems=(*resolution.problems, *problems))
 
 

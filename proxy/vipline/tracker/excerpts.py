@@ -1,12 +1,15 @@
 """The few objects that a question about one Service or one Pod needs, out of the whole store."""
 
 from collections.abc import Iterable, Iterator
+from heapq import nsmallest
 
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR
 from vipline.resolve.candidates import pod_addresses, referenced_pod
 from vipline.resolve.derived import slices_of_endpoints
 from vipline.resolve.names import named_addresses
 from vipline.tracker.store import Store
+
+_MOST_STAND_INS = 20
 
 
 def objects_of(store: Store, services: Iterable[Key], node: Key) -> list[tuple[type[Object], Iterable[Object]]]:
@@ -28,9 +31,25 @@ def objects_of(store: Store, services: Iterable[Key], node: Key) -> list[tuple[t
 def find_pod(store: Store, pod: Key) -> Iterator[tuple[str, str | None]]:
     """Its addresses, each with its node. Most proxies hold no Pods, and know only those that a slice names."""
     if found := store.pods.get(pod):
-        yield from ((address, found.spec and found.spec.node_name) for address in pod_addresses(found))
+        yield from ((address, found.spec.node_name if found.spec else None) for address in pod_addresses(found))
         return
     derived = (piece for key, it in store.endpoints.items() if key[0] == pod[0] for piece in slices_of_endpoints(it))
     listed = (store.slices[key] for key in store.slices.that_may_hold(pod[1]) if key[0] == pod[0])
     for piece in *listed, *derived:
         yield from ((address, names.node) for address, names, _ in named_addresses(piece) if names.pod == pod[1])
+
+
+def speaker_for(store: Store, service: Key) -> str | None:
+    """The node of its first ready endpoint or, without one, of the cluster's DNS or of another Service."""
+
+    def in_turn() -> Iterator[Key]:
+        yield from (service, ("kube-system", "kube-dns"))
+        yield from nsmallest(_MOST_STAND_INS, store.services)
+
+    for key in in_turn():
+        pieces = store.join(key, store.services.get(key))
+        listed = (it for piece in pieces for it in piece.endpoints or () if it.node_name and it.addresses)
+        ready = [(it.addresses, it.node_name) for it in listed if not it.conditions or it.conditions.ready is not False]
+        if ready:
+            return min(ready)[1]
+    return None

@@ -10,7 +10,7 @@ from msgspec import Struct
 from vipline.abilities import Abilities
 from vipline.addresses import Family, Network
 from vipline.config.settings import Settings
-from vipline.kube.objects import EndpointSlice, Key, Node, Object, ServiceCIDR, key_of
+from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object, Service, ServiceCIDR, key_of
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, HealthCheck, HostFacts, Kind, Problem, Ruleset
 from vipline.resolve import claims, unowned
 from vipline.resolve.diagnosis import why_no_endpoint
@@ -78,8 +78,8 @@ class Tracker:
 
     def put(self, obj: Object) -> None:
         if self._write(type(obj), key_of(obj), obj) and isinstance(obj, EndpointSlice):
-            time = obj.metadata.annotations.trigger_time if obj.metadata.annotations else None
-            if time and len(self._trigger_times) < _MOST_TRIGGER_TIMES:
+            time = obj.metadata.annotations.get(TRIGGER_TIME) if obj.metadata.annotations else None
+            if isinstance(time, str) and len(self._trigger_times) < _MOST_TRIGGER_TIMES:
                 self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))
 
     def holds(self, obj: Object) -> bool:
@@ -170,7 +170,8 @@ class Tracker:
         self.ruleset = Ruleset(
             self._families, self._frontends.winners, ports, self._host, self.route_ranges, self._spared
         )
-        delta = Delta(changes, health_checks, self._new_problems, self._trigger_times, self._changed_probes)
+        new_problems = list(dict.fromkeys(self._new_problems))  # The ports of a range share theirs.
+        delta = Delta(changes, health_checks, new_problems, self._trigger_times, self._changed_probes)
         self._new_problems, self._trigger_times, self._changed_probes = [], [], {}
         return delta
 
@@ -206,7 +207,7 @@ class Tracker:
         host = self._host or HostFacts()
         return unowned.spared_addresses(self.route_ranges, host, self._api_addresses, api_frontends, theirs)
 
-    def _rank(self, claim: Frontend | HealthCheck) -> tuple[bool, str, str]:
+    def _rank(self, claim: Frontend | HealthCheck) -> tuple[bool, bool, str, str]:
         return claims.rank(claim, self._store.services.get(_service_key(claim.service)))
 
     def _report_conflicts(self, settled: Iterable[Settled[Any, Any]]) -> None:
@@ -237,7 +238,7 @@ class Tracker:
         return [service for service, probes in self._changed_probes.items() if probes]
 
     def problems(self) -> list[Problem]:
-        return sorted(problem for problems in self._problems.values() for problem in problems)
+        return sorted({problem for problems in self._problems.values() for problem in problems})
 
     def inputs(self) -> Inputs:
         """All that another tracker needs to come to the same result. No object is copied, so this is quick."""
@@ -302,6 +303,13 @@ class Tracker:
     def find_pod(self, pod: str) -> dict[str, str | None]:
         """The addresses of a Pod, given as namespace/name, each with its node."""
         return dict(excerpts.find_pod(self._store, _service_key(pod)))
+
+    def find_service(self, service: str) -> Service | None:
+        return self._store.services.get(_service_key(service))
+
+    def speaker_for(self, service: str) -> str | None:
+        """The one node that posts the Service's Events."""
+        return excerpts.speaker_for(self._store, _service_key(service))
 
     def find_node(self, name: str) -> Node | None:
         return self._store.nodes.get(("", name))

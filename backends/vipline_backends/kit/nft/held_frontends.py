@@ -1,16 +1,21 @@
 """Reading frontends back from a table's elements, so that `diff` can say what a plan changes for clients."""
 
+import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property
 from ipaddress import ip_network
 
 from vipline.addresses import Network, unpack
 from vipline.kernel.nftables.expressions import unpack_verdict
 from vipline.model import Block, Endpoint, Frontend, FrontendKey, Kind, Outcome
 from vipline_backends.kit.nft import elements, names
+from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.reader import HeldTable
 from vipline_backends.kit.rules import held_pool
+
+_SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 
 # It gives the endpoints, each with its weight, that one side of a frontend gets.
 Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
@@ -18,7 +23,7 @@ Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
 
 def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Frontend]:
     """Without `pools`, the endpoints are those in the table's maps."""
-    pools, sources, owners = pools or _pools_in_maps(table), _sources(table), table.owners()
+    sources, owners = _sources(table), table.owners()
     rejected, cluster_ips = (
         set(map(elements.key_of, table.elements.get(it, ()))) for it in (names.REJECTED, names.CLUSTER_IPS)
     )
@@ -26,10 +31,10 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
         elements.key_of(it): unpack_verdict(elements.fields_of(it).get(elements.NFTA_SET_ELEM_DATA, b""))[1]
         for it in table.elements.get(names.SHAPES, ())
     }
-    for packed in (
-        it for name in (names.FRONTEND_SHAPES, names.NODE_PORT_SHAPES) for it in table.elements.get(name, ())
-    ):
-        packed_key, chain = elements.key_of(packed), chains.get(elements.value_of(packed))
+    dispatch = (it for name in (names.FRONTEND_SHAPES, names.NODE_PORT_SHAPES) for it in table.elements.get(name, ()))
+    chain_of = {elements.key_of(it): chains.get(elements.value_of(it)) for it in dispatch}
+    pools = pools or _pools_in_maps(table, chain_of)
+    for packed_key, chain in chain_of.items():
         key = elements.unpack_key(packed_key)
         if key is None or key not in owners or chain is None:
             continue
@@ -48,15 +53,53 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
         yield Frontend(key, kind, owners[key], "", inner, inner, outside, allowed)
 
 
-def _pools_in_maps(table: HeldTable) -> Pools:
-    sides = {base: side for side, base in names.SLOT_BASES.items()}
-    found: dict[tuple[bytes, str | None], Counter[Endpoint]] = defaultdict(Counter)
+class FirstSlots:
+    def __init__(self, table: HeldTable) -> None:
+        self._table = table
+
+    @cached_property
+    def _by_key(self) -> dict[bytes, bytes]:
+        firsts = tuple(map(host_u32, names.SLOT_BASES.values()))
+        return {key: value for key, value in _slots(self._table) if key.endswith(firsts)}
+
+    def of(self, frontend: Frontend, is_outside: bool) -> Endpoint | None:
+        slot = host_u32(names.SLOT_BASES[names.OUTSIDE if is_outside else names.INNER])
+        value = self._by_key.get(elements.pack_key(frontend.key) + slot)
+        return elements.unpack_endpoint(value) if value else None
+
+
+def _slots(table: HeldTable) -> Iterator[tuple[bytes, bytes]]:
+    """The key of each, which ends in its number, and its packed endpoint."""
     for name in *names.ENDPOINT_MAPS, names.NODE_PORT_ENDPOINTS:
         for packed in table.elements.get(name, ()):
-            key, value = elements.key_of(packed), elements.value_of(packed)
-            if len(value) in (8, 20):
-                side = sides.get(int.from_bytes(key[-4:], sys.byteorder) & names.SLOT_SIDE_MASK)
-                found[key[:-4], side][elements.unpack_endpoint(value)] += 1
+            if len(value := elements.value_of(packed)) in (8, 20):
+                yield elements.key_of(packed), value
+
+
+def _pools_in_maps(table: HeldTable, chain_of: Mapping[bytes, str | None]) -> Pools:
+    """A slot counts once or, where the frontend's chain names a shared table, as often as that leads to it."""
+    sides = {base: side for side, base in names.SLOT_BASES.items()}
+    found: dict[tuple[bytes, str | None], Counter[Endpoint]] = defaultdict(Counter)
+
+    @cache
+    def shared_counts(chain: str) -> Counter[bytes]:
+        inner, _, outside = chain.partition("-outside-")
+        return Counter(
+            slot
+            for side, part in ((names.INNER, inner), (names.OUTSIDE, outside))
+            for name in _SLOT_TABLE.findall(part)
+            for slot in map(elements.value_of, table.elements.get(name, ()))
+            if side_of(slot) == side
+        )
+
+    def side_of(slot: bytes) -> str | None:
+        return sides.get(int.from_bytes(slot, sys.byteorder) & names.SLOT_SIDE_MASK)
+
+    for key, value in _slots(table):
+        frontend, slot = key[:-4], key[-4:]
+        found[frontend, side_of(slot)][elements.unpack_endpoint(value)] += (
+            shared_counts(chain_of.get(frontend) or "")[slot] or 1
+        )
     return lambda key, side: found[elements.pack_key(key), side]
 
 

@@ -17,6 +17,8 @@ SAME_NIBBLE, ENDPOINT_PARTS, SPARED = "same-nibble", "endpoint-parts", "spared-"
 # several, by the last bits of the frontend's address.
 ENDPOINT_MAPS = [f"endpoints-{part}" for part in range(16)]
 NODE_PORT_ENDPOINTS = "node-port-endpoints"
+# The name of a map that leads from a picked number to a slot starts with this. Its content gives the rest.
+SLOT_TABLE = "slots-"
 
 # A side is the clients that share a pool. These are what the names of its sets and chains start with.
 INNER, OUTSIDE = "", "outside-"
@@ -41,4 +43,4 @@ def has_fixed_content(set_name: str) -> bool:
 
 def holds_members(set_name: str) -> bool:
     """Whether its elements belong to the table's structure, and not to frontends."""
-    return set_name == SHAPES or set_name.startswith(SPARED) or has_fixed_content(set_name)
+    return set_name == SHAPES or set_name.startswith((SPARED, SLOT_TABLE)) or has_fixed_content(set_name)

@@ -7,12 +7,14 @@ from vipline.model import Change, Frontend, FrontendKey
 from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
+from vipline_backends.kit.nft.held_frontends import FirstSlots
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.plan import Group, TablePlan
 from vipline_backends.kit.nft.reader import HeldTable
 from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.structure import ItemChanges, Structure, count, item_id
+from vipline_backends.kit.turns import FirstTurns
 
 _SharedElement = tuple[str, bytes]
 
@@ -24,11 +26,14 @@ class Planner:
         self.layout = layout
         self.structure = Structure(layout)
         self._shared: Counter[_SharedElement] = Counter()
+        self._turns = FirstTurns()
 
     def plan(
         self, surroundings: Surroundings | None, frontends: Sequence[Frontend], held: HeldTable | None
     ) -> TablePlan:
         """Plan from what the kernel holds, which this consumes. Call it once, before any `plan_changes`."""
+        if held:
+            frontends = self._turns.adopt(frontends, FirstSlots(held).of)
         shapes = list(map(self.layout.shape, frontends))
         self._acquire(frontends, set(shapes))
         self.structure.update(surroundings, Counter(shapes))
@@ -114,7 +119,7 @@ class Planner:
         plan = TablePlan(self.layout.table, old_sets)
         shape_steps: Counter[Shape] = Counter()
         if changes:
-            plan.groups = self._changed_groups(changes, shape_steps)
+            plan.groups = self._changed_groups(list(map(self._turns.advance, changes)), shape_steps)
         plan.items = self.structure.update(surroundings, shape_steps)
         if surroundings is None:
             return TablePlan(self.layout.table, deletes_table=had_table)

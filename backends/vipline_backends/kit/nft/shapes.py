@@ -1,8 +1,17 @@
 """A frontend's shape: all that its chain depends on. Frontends of one shape share one chain."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from vipline.model import Block, Origin
+from vipline_backends.kit.nft.names import SLOT_TABLE
+
+
+@lru_cache(64)
+def table_name(table: bytes) -> str:
+    from hashlib import shake_128
+
+    return SLOT_TABLE + shake_128(table).hexdigest(8)
 
 
 class PoolShape(NamedTuple):
@@ -14,11 +23,14 @@ class PoolShape(NamedTuple):
     # A chain has one counter of turns, so each frontend that takes turns needs a shape of its own.
     owner: str = ""
     is_monitored: bool = False
+    # Where frontends share a table, this is it: for each number that is picked, an endpoint's slot in 16 bits.
+    table: bytes = b""
 
     def __str__(self) -> str:
         sticky = f"sticky{self.affinity_seconds}" if self.affinity_seconds else ""
         method = f"{self.method}{self.slots}" if self.slots else "forward"
-        return "-".join(filter(None, (method, self.owner, sticky, "monitored" * self.is_monitored)))
+        table = table_name(self.table) if self.table else ""
+        return "-".join(filter(None, (method, self.owner, table, sticky, "monitored" * self.is_monitored)))
 
 
 class Shape(NamedTuple):

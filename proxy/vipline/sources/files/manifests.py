@@ -15,7 +15,8 @@ from vipline.config.stream import NO_BREAK_SPACE_HINT, display_name
 from vipline.errors import SourceError
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, key_of
 from vipline.kube.workloads import Manifest
-from vipline.sources.files.spelling import Misspelt, check_spelling, probably_meant
+from vipline.near_names import probably_meant
+from vipline.sources.files.spelling import Misspelt, check_spelling
 
 # By API group, since Knative and others have a Service of their own.
 KINDS: dict[tuple[str, str], type[Object]] = {

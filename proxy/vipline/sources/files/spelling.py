@@ -4,8 +4,7 @@ We know only the fields that a proxy reads, so an unknown field is no mistake. O
 """
 
 import re
-from collections.abc import Collection, Iterable
-from difflib import get_close_matches
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, get_args
 
@@ -14,6 +13,7 @@ from msgspec.structs import fields
 
 from vipline.config.stream import NO_BREAK_SPACE_HINT
 from vipline.kube import objects
+from vipline.near_names import letters_of, probably_meant
 
 _PROTOCOLS, _POLICIES = ("TCP", "UDP", "SCTP"), ("Cluster", "Local")
 _ENUMERATIONS: dict[type[Struct], dict[str, tuple[str, ...]]] = {
@@ -34,10 +34,8 @@ _ENUMERATIONS: dict[type[Struct], dict[str, tuple[str, ...]]] = {
 }
 # These are or were real fields of Kubernetes that resemble one of ours beside them.
 _REAL_FIELDS = {"appProtocol", "ipFamily", "restartPolicyRules"}
-# Anybody may invent a label or an annotation, so only letter case and punctuation count as a mistake in one.
-_FREE_FORM = objects.ProxyLabels, objects.ProxyAnnotations
-_LEAST_SIMILARITY = 0.8
-_LONGEST_NAME = 80
+# Anybody may invent a label, so only letter case and punctuation count as a mistake in one.
+_FREE_FORM = (objects.ProxyLabels,)
 _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 
 
@@ -71,20 +69,6 @@ def schema_of(struct: type[Struct]) -> _Schema:
     )
 
 
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text)).lower()
-
-
-def probably_meant(written: str, names: Collection[str]) -> str | None:
-    """The name that `written` is, but for letter case, punctuation, a swap of letters or another small slip."""
-    if len(written) > _LONGEST_NAME:
-        return None
-    letters, by_letters = _letters(written), {_letters(name): name for name in sorted(names)}
-    swapped = [it for it in by_letters if sorted(it) == sorted(letters)]
-    close = swapped or get_close_matches(letters, by_letters, 1, _LEAST_SIMILARITY)
-    return by_letters[close[0]] if close else None
-
-
 @lru_cache(4096)
 def field_mistake(struct: type[Struct], key: str) -> str | None:
     """What is wrong with a key that is not a field of the struct, if anything."""
@@ -92,7 +76,7 @@ def field_mistake(struct: type[Struct], key: str) -> str | None:
         return f"unknown field {key!r} ({NO_BREAK_SPACE_HINT})"
     schema = schema_of(struct)
     meant = None if key in _REAL_FIELDS else probably_meant(key, schema.names)
-    if meant and (struct not in _FREE_FORM or _letters(key) == _letters(meant)):
+    if meant and (struct not in _FREE_FORM or letters_of(key) == letters_of(meant)):
         return f"unknown field {key!r}: did you mean {meant!r}?"
     if "metadata" in schema.names and key != "kind":
         for name, child in schema.children:

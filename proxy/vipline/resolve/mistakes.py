@@ -1,0 +1,42 @@
+"""Names in `vipline/split` and `vipline/drain` that match no endpoint, and so do nothing."""
+
+from collections.abc import Collection, Iterator
+
+from vipline.near_names import probably_meant
+from vipline.resolve.annotations import Balancing, quoted
+from vipline.resolve.candidates import Candidate
+from vipline.resolve.shares import has_prefix
+
+# Comparing names is slow, and these bound it for a Service of any size.
+_MOST_NAMED, _MOST_COMPARED = 5, 200
+
+
+def unmatched_names(balancing: Balancing, candidates: Collection[Candidate]) -> Iterator[str]:
+    if not candidates:
+        return
+    pods = {it.pod_name for it in candidates} - {""}
+    for prefix, _ in balancing.split:
+        if not pods:
+            yield "the annotation vipline/split does nothing: the endpoints name no Pods"
+        elif not any(has_prefix(it, prefix) for it in pods):
+            starts = {start for it in pods for start in _starts(it, prefix.count("-") + 1)}
+            yield (
+                f"no Pod matches {quoted(prefix)} in vipline/split, so its share goes to the others. "
+                f"That is as it should be if it is scaled to zero{_nearest(prefix, starts)}"
+            )
+    known = pods | {it.endpoint.address for it in candidates} if balancing.drain else pods
+    for name in sorted(balancing.drain - known)[:_MOST_NAMED]:
+        yield (
+            f"no endpoint has the name or address {quoted(name)} in vipline/drain. "
+            f"That is as it should be if it has gone{_nearest(name, known)}"
+        )
+
+
+def _starts(pod_name: str, words: int) -> set[str]:
+    parts = pod_name.split("-")
+    return {"-".join(parts[:count]) for count in (words, words + 1)}
+
+
+def _nearest(written: str, names: Collection[str]) -> str:
+    meant = probably_meant(written, sorted(names)[:_MOST_COMPARED])
+    return f", or did you mean {quoted(meant)}?" if meant else ""
