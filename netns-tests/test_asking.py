@@ -162,6 +162,6 @@ def test_status_of_one_service_shows_its_recent_changes(proxy):
     proxy.serve(*serving("recent", "10.96.0.9", [V4.r], protocols=["TCP"]), *WEB)
     status = json.loads(proxy.ask("status", "default/recent", "-o", "json").stdout)
     assert [it["service"] for it in status["services"]] == ["default/recent"]
-    assert status["history"][-1]["text"] == f"default/recent:80 loses {V4.s}; 1 remains"
+    assert status["history"][-1]["text"] == f"default/recent:80 loses {V4.s} (on node-2); 1 remains"
     assert f"{status['history'][-1]['time']}  default/recent:80 loses" in proxy.ask("status", "recent").stdout
     assert proxy.ask("status", "default/absent").returncode == 2

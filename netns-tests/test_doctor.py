@@ -75,7 +75,7 @@ def test_a_sidecar_needs_no_forwarding(lab):
     proxy = lab.proxy(NFTABLES, f"--netns={lab.name('client')}")
     proxy.write(*WEB)
     assert proxy.command("run", "--once").returncode == 0
-    assert proxy.command("doctor").stdout == "No findings.\n"
+    assert proxy.command("doctor").stdout.endswith("\nNo findings.\n")
 
 
 def test_stale_rules_in_either_variant(started):

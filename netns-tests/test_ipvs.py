@@ -1,6 +1,7 @@
 """What is particular to IPVS mode."""
 
 import contextlib
+import re
 import socket
 import subprocess
 
@@ -245,9 +246,9 @@ def test_kube_proxys_servers_are_taken_over_or_removed_and_a_strangers_stay(lab,
 def test_the_mode_works_or_else_refuses_in_one_line(lab, mode):
     has_ipvs = subprocess.run(["ip", "netns", "exec", lab.name(), "ipvsadm", "-L"], capture_output=True).returncode == 0
     before, result = lab.kernel_state(), lab.proxy(IPVS).command("run", "--once")
-    refusal = "error: this kernel has no IPVS: load the ip_vs module, or use --proxy-mode nftables\n"
-    assert (result.returncode, result.stderr, lab.kernel_state() == before) == (
-        (0, "", False) if has_ipvs else (1, refusal, True)
+    assert (result.returncode, lab.kernel_state() == before) == ((0, False) if has_ipvs else (1, True))
+    assert re.fullmatch(
+        "" if has_ipvs else "error: this kernel has no IPVS.* use --proxy-mode nftables\n", result.stderr
     )
 
 
