@@ -117,7 +117,7 @@ def test_an_endpoint_that_never_answers(proxy):
         proxy.lab.enter_context(traffic.dial(proxy.lab, "client", "10.96.0.7", 80, "tcp"))
     found = findings(proxy)
     assert found.keys() == {"endpoint"}
-    assert found["endpoint"].summary == "Endpoint 10.244.9.9:8080/tcp of default/half never answers"
+    assert found["endpoint"].summary == "Endpoint 10.244.9.9:8080/tcp (on node-2) of default/half never answers"
 
 
 def test_closed_ports_are_found_on_request_and_silent_udp_by_comparison(started):

@@ -6,12 +6,12 @@ import pytest
 
 from vipline.control.state import SyncState
 from vipline.doctor.capacity import judge_capacity
-from vipline.doctor.findings import Finding, Note
 from vipline.doctor.proxy import check_syncs
 from vipline.doctor.rules.listing import nft_command
 from vipline.doctor.rules.model import Table
 from vipline.doctor.services import kubectl
 from vipline.model import FrontendKey
+from vipline.report.diagnosis import Finding, Note
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ def examine(proxy, probes_all=False):
     settings = load_settings({"--netns": proxy.lab.name()}, "nftables")[0]
     diagnosis = Examination(settings, probes_all=probes_all).run(asks_proxy=True)
     assert not [it for it in diagnosis.notes if "could not" in it.text]
+    diagnosis.notes = [it for it in diagnosis.notes if it.check != "not-tried"]
     return diagnosis
 
 

@@ -93,9 +93,9 @@ class Network(contextlib.ExitStack):
         assert result.returncode == 0, f"{script}: {result.stderr}"
         return result.stdout
 
-    def spawn(self, *command, **options):
-        """Start a process on the node. It ends with the network."""
-        with self.inside():
+    def spawn(self, *command, host="node", **options):
+        """Start a process. It ends with the network."""
+        with self.inside(host):
             process = subprocess.Popen(command, **options)
         self.callback(process.wait)
         self.callback(process.kill)

@@ -2,6 +2,7 @@
 
 import click
 
+from vipline.cli.all_nodes import Reach, finish, reach_flags
 from vipline.cli.flags import Command, switch, were_settings_given
 from vipline.cli.subject import ASKS, SHOWN, choose_subject, show_with_origin
 from vipline.config.settings import Settings
@@ -9,40 +10,58 @@ from vipline.report.terminal import output_option, progress
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
+@click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 @switch("--probe", "Connect to every TCP endpoint, and not only to those that have left a client waiting.")
 @output_option
-def doctor(settings: Settings, probe: bool, output: str) -> None:
-    """Say what on this node harms Service traffic, and how to fix it.
+@reach_flags
+def doctor(settings: Settings, service: str | None, probe: bool, output: str, reach: Reach) -> None:
+    """Say what harms Service traffic, and how to fix it.
 
-    It exits with 0 if it finds nothing, 1 if it finds something, and 2 on an error.
+    With a Service, it looks at that one alone, and probes its endpoints. It exits with 0 if it finds nothing, 1 if it
+    finds something, and 2 on an error or if it ran out of time.
 
     \b
     Examples:
       sudo vipline doctor
-      kubectl -n kube-system exec POD -- vipline doctor -o json
+      kubectl -n kube-system exec POD -- vipline doctor shop/web -o json
+      vipline doctor --all-nodes shop/web
     """
+    service = service and reach.qualified(settings, service)
+    if reach.all_nodes:
+        from vipline.fleet.doctor import diagnose
+
+        finish(diagnose(reach.fleet(settings), service, probe), output)
+
     from vipline.doctor.examination import Examination
 
-    examination = Examination(settings, probes_all=probe)
+    examination = Examination(settings, probes_all=probe, service=service or "")
     with progress("Examining"):
         diagnosis = examination.run(asks_proxy=not were_settings_given())
     show_with_origin(diagnosis, examination.subject, output)
-    click.get_current_context().exit(1 if diagnosis.findings else 0)
+    click.get_current_context().exit(diagnosis.exit_status)
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("service", metavar="NAMESPACE/SERVICE")
 @output_option
-def connections(settings: Settings, service: str, output: str) -> None:
+@reach_flags
+def connections(settings: Settings, service: str, output: str, reach: Reach) -> None:
     """Count a Service's flows through this node, by endpoint and state.
 
     \b
     Example:
       sudo vipline connections shop/web
     """
+    service = reach.qualified(settings, service)
+    if reach.all_nodes:
+        from vipline.fleet.connections import count_connections
+
+        finish(count_connections(reach.fleet(settings), service), output)
+
+    from vipline.control.state import Question
     from vipline.doctor.connections import report_connections
 
     with progress("Counting"):
-        subject = choose_subject(settings)
+        subject = choose_subject(settings, Question(service))
         report = report_connections(subject, service)
     show_with_origin(report, subject, output)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vipline.addresses import parse_address
+from vipline.cli.all_nodes import Reach, finish, reach_flags
 from vipline.cli.flags import Command
 from vipline.cli.subject import ALL_FLAGS, ASKS, SHOWN, repository_flags, show_with_origin, subject_or_preview
 from vipline.config.settings import Settings
@@ -56,8 +57,15 @@ def render(settings: Settings, part: str | None, output: str) -> None:
 @click.option("--source", metavar="ADDRESS | POD", help="The client. Without it, every origin is shown.")
 @output_option
 @repository_flags
+@reach_flags
 def explain(
-    settings: Settings, target: str, source: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str
+    settings: Settings,
+    target: str,
+    source: str | None,
+    exclude: tuple[str, ...],
+    allow_remote: bool,
+    output: str,
+    reach: Reach,
 ) -> None:
     """Say what happens to a connection, and why.
 
@@ -72,8 +80,16 @@ def explain(
     from vipline.inspection.subject import Subject, load_offline
     from vipline.report import explain as reasons
 
+    if (reach.namespace or reach.all_nodes) and ":" not in target:
+        target = reach.qualified(settings, target)
     asked = reasons.parse_target(target)
     pod = pod_named(source, asked)
+    if reach.all_nodes:
+        from vipline.fleet.explain import explain_from
+
+        words = [f"--output={output}", *[f"--source={source}"] * bool(source and not pod)]
+        write([explain_from(reach.fleet(settings), pod, words, target)])
+        return
     address = parse_address(source) if source else None
     question = Question(asked, pod=pod) if isinstance(asked, str) else Question(destination=asked, pod=pod)
     with progress("Reading"):
@@ -110,7 +126,10 @@ def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 @output_option
 @repository_flags
-def status(settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str) -> None:
+@reach_flags
+def status(
+    settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str, reach: Reach
+) -> None:
     """List the Services, and check the kernel against them.
 
     For one Service, it also shows the recent changes that the running proxy has made.
@@ -121,11 +140,16 @@ def status(settings: Settings, service: str | None, exclude: tuple[str, ...], al
       sudo vipline status shop/web
       sudo vipline status -f manifests/
     """
+    service = service and reach.qualified(settings, service)
+    if reach.all_nodes:
+        from vipline.fleet.status import compare_status
+
+        finish(compare_status(reach.fleet(settings), service), output)
+
     from vipline.control.state import Question
-    from vipline.inspection.subject import Subject, qualified
+    from vipline.inspection.subject import Subject
     from vipline.report.status import narrow_status, preview_status
 
-    service = qualified(service) if service else None
     with progress("Comparing"):
         subject = subject_or_preview(settings, exclude, allow_remote, Question(service) if service else None)
         if isinstance(subject, Subject):
@@ -138,16 +162,14 @@ def status(settings: Settings, service: str | None, exclude: tuple[str, ...], al
 
 
 def _compared(subject: "Subject") -> "Status":
-    from vipline.inspection.comparison import compare_one_service, compare_with_kernel
-    from vipline.inspection.subject import ask_again, load_offline
+    from vipline.inspection.comparison import compare
+    from vipline.inspection.subject import load_offline
     from vipline.report.plan import report_plan
     from vipline.report.status import report_status
 
     mode = subject.settings.mode
     try:
-        comparison = compare_one_service(subject) or compare_with_kernel(
-            ask_again(subject, None) if subject.question else subject, warn=False
-        )
+        comparison = compare(subject)
     except Unavailable as error:
         return report_status(mode, load_offline(subject, warn=False)[1], str(error))
     return report_status(mode, comparison.tracker, report_plan(mode, comparison.lines))

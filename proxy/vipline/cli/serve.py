@@ -104,18 +104,26 @@ def cleanup(settings: Settings, keep_kube_proxy: bool, timeout: str | None) -> N
 
 
 @click.command(cls=Command, shown=("netns",))
-def ready(settings: Settings) -> None:
+@click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
+def ready(settings: Settings, service: str | None) -> None:
     """Succeed if a running proxy has its rules in.
 
-    It is for probes, and needs no privilege.
+    It is for probes, and needs no privilege. With a Service, which takes root, one of its endpoints must also answer
+    this host now.
 
     \b
-    Example:
+    Examples:
       until vipline ready; do sleep 1; done
+      vipline ready shop/web
     """
-    is_ready = instance.is_ready(settings.netns)
-    write(["ready\n" if is_ready else "not ready\n"])
-    raise click.exceptions.Exit(not is_ready)
+    is_ready, reason = instance.is_ready(settings.netns), None
+    if is_ready and service:
+        from vipline.doctor.readiness import why_not_ready
+        from vipline.inspection.subject import qualified
+
+        reason = why_not_ready(settings, qualified(service))
+    write([f"not ready: {reason}\n" if reason else "ready\n" if is_ready else "not ready\n"])
+    raise click.exceptions.Exit(bool(reason) or not is_ready)
 
 
 @click.command(cls=Command, shown=("mode",), fails_with=1)

@@ -4,9 +4,9 @@ import socket
 from collections import Counter
 
 from vipline.conntrack.entries import NFGENMSG
-from vipline.doctor.findings import Finding, Note, Results
 from vipline.kernel.netlink import NETLINK_NETFILTER, NLM_F_DUMP, Netlink, each_attribute
 from vipline.kernel.sysctl import read_sysctl
+from vipline.report.diagnosis import Finding, Note, Results
 
 _IPCTNL_MSG_CT_GET_STATS_CPU = 0x104
 _CTA_STATS_INSERT_FAILED, _CTA_STATS_DROP, _CTA_STATS_EARLY_DROP = 9, 10, 11

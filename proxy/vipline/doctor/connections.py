@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from vipline.addresses import unpack
 from vipline.backend import FlowGroup
@@ -14,8 +15,9 @@ from vipline.doctor.scene import endpoints_of
 from vipline.errors import ConfigError, Unavailable
 from vipline.inspection.subject import Subject, load_offline
 from vipline.kernel import host, netns
-from vipline.model import Endpoint, Frontend, FrontendKey, Protocol, match_frontend
+from vipline.model import Endpoint, Frontend, FrontendKey, Protocol, match_frontend, one_for_each_range
 from vipline.report import Styled, plural
+from vipline.resolve.names import Names
 
 
 class EndpointFlows(Struct, rename="camel"):
@@ -26,6 +28,8 @@ class EndpointFlows(Struct, rename="camel"):
     flows: int
     states: dict[str, int]
     frontends: dict[str, int]
+    pod: str | None = None
+    node: str | None = None
 
 
 class Connections(Struct):
@@ -37,7 +41,9 @@ class Connections(Struct):
     def text(self) -> Iterator[Styled]:
         rows = [("ENDPOINT", "FLOWS", "STATES")]
         for it in self.endpoints:
-            name = f"{it.endpoint}/{it.protocol}" + " (not in the pool)" * (not it.in_pool)
+            name = f"{it.endpoint}/{it.protocol} {Names(it.pod, it.node)}".rstrip() + " (not in the pool)" * (
+                not it.in_pool
+            )
             rows.append((name, f"{it.flows:,}", ", ".join(f"{n:,} {state}" for state, n in it.states.items())))
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         for index, (name, flows, states) in enumerate(rows):
@@ -70,7 +76,9 @@ def report_connections(subject: Subject, name: str) -> Connections:
         return match_frontend(ruleset.frontends, destination, has_node_ports=has_node_ports)
 
     ours = {it: count for it, count in counts.items() if (found := owner(it.destination)) and found.service == service}
-    return Connections(service, source, sum(ours.values()), _by_endpoint(frontends.values(), ours))
+    return Connections(
+        service, source, sum(ours.values()), _by_endpoint(frontends.values(), ours, tracker.names(service))
+    )
 
 
 def _count_in_conntrack(keys: Collection[FrontendKey]) -> dict[FlowGroup, int]:
@@ -90,16 +98,32 @@ def _count_in_conntrack(keys: Collection[FrontendKey]) -> dict[FlowGroup, int]:
     return groups
 
 
-def _by_endpoint(frontends: Collection[Frontend], counts: Mapping[FlowGroup, int]) -> list[EndpointFlows]:
-    pool = {(endpoint, it.key.protocol) for it in frontends for endpoint in endpoints_of(it)}
+def _by_endpoint(
+    frontends: Collection[Frontend], counts: Mapping[FlowGroup, int], names: Mapping[Endpoint, Names]
+) -> list[EndpointFlows]:
+    by_key = {it.key: it for it in frontends}
+    pool = {(endpoint, it.key.protocol) for it in one_for_each_range(frontends) for endpoint in endpoints_of(it)}
     states: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     destinations: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     for (destination, endpoint, state), count in sorted(counts.items()):
+        label = str(destination)
+        if (frontend := by_key.get(destination)) and frontend.port_range:
+            # The ports of a range count as the listed one.
+            endpoint, label = (
+                Endpoint(endpoint.address, endpoint.port - destination.port + frontend.port_range.listed),
+                frontend.label,
+            )
         states[endpoint, destination.protocol][state] += count
-        destinations[endpoint, destination.protocol][str(destination)] += count
+        destinations[endpoint, destination.protocol][label] += count
     return [
         EndpointFlows(
-            str(it[0]), it[1], it in pool, states[it].total(), dict(states[it].most_common()), dict(destinations[it])
+            str(it[0]),
+            it[1],
+            it in pool,
+            states[it].total(),
+            dict(states[it].most_common()),
+            dict(destinations[it]),
+            *astuple(names.get(it[0], Names())),
         )
         for it in sorted(pool | states.keys(), key=lambda it: (it[1], it[0]))
     ]

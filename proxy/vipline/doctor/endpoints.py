@@ -1,25 +1,28 @@
-"""Endpoints that never answer. Conntrack names the suspects, and a connection from this node confirms each."""
+"""Endpoints that do not answer as they should. Conntrack names suspects, and connections from this node try them."""
 
-import asyncio
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
+from ipaddress import ip_address
 
-from vipline.addresses import pack
+from vipline.addresses import family_of, pack, parse_address
 from vipline.conntrack.entries import flow_of, identity_of, route_of
 from vipline.conntrack.table import FlowTable
-from vipline.doctor.findings import Finding, Note, Results, some
-from vipline.doctor.scene import Scene, endpoints_of
+from vipline.doctor import trials
+from vipline.doctor.culprits import Evidence
+from vipline.doctor.scene import FAR_AWAY, Scene, endpoints_of
 from vipline.doctor.services import list_endpoints
+from vipline.doctor.trials import Result, Target
+from vipline.kernel import routing
+from vipline.kube.objects import Node
 from vipline.model import Endpoint, Protocol
-from vipline.probing.probe import Failure, probe
-from vipline.report import plural
-from vipline.resolve.annotations import Check
+from vipline.report import plural, some
+from vipline.report.diagnosis import Finding, Note, Results, Trial
+from vipline.resolve.names import Names
 
-# This is long enough for one lost SYN to be sent again.
-_PROBE = Check("tcp", timeout=1.5)
-_PROBES_AT_ONCE, _PROBING_SECONDS = 256, 20
 _LEAST_UDP_FLOWS = 3
+FindNodes = Callable[[list[str]], Mapping[str, Node | None]]
 
 
 def _entries(
@@ -38,49 +41,117 @@ def _answered(scene: Scene, table: FlowTable, targets: Collection[Endpoint]) -> 
     return {(endpoint, identity_of(entry)) for endpoint, entry in entries if flow_of(entry).is_answered}
 
 
-async def _probe_all(targets: Collection[Endpoint]) -> dict[Endpoint, Failure | None]:
-    """Those that were not tried in time are left out."""
-    results, remaining = {}, iter(targets)
-
-    async def work() -> None:
-        for target in remaining:
-            with suppress(OSError):
-                results[target] = await probe("", target, _PROBE)
-
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_PROBING_SECONDS):
-            await asyncio.gather(*(work() for _ in range(_PROBES_AT_ONCE)))
-    return results
-
-
-def _finding(scene: Scene, endpoint: Endpoint, protocol: Protocol, evidence: list[str]) -> Finding:
-    services = sorted(scene.endpoints[endpoint, protocol])
-    fix = f"{list_endpoints(services[0])}  # mend or delete its Pod, or correct the targetPort"
-    return Finding(
-        "endpoint", f"Endpoint {endpoint}/{protocol} of {some(services)} never answers", evidence, fix, services
+def _waiting(scene: Scene, table: FlowTable, targets: Collection[Target]) -> Counter[Target]:
+    """A client's connection was translated, unless the relay made it. Any other may be an earlier probe."""
+    entries = _entries(scene, table, "tcp", [it for it, protocol in targets if protocol == "tcp"], only_waiting=True)
+    return Counter(
+        (endpoint, "tcp")
+        for endpoint, entry in entries
+        if scene.path.kind == "relayed" or route_of(entry)[:2] != route_of(entry)[2:]
     )
 
 
-def check_tcp_endpoints(scene: Scene, probes_all: bool) -> Results:
-    endpoints = [it for it, protocol in scene.endpoints if protocol == "tcp" and scene.router.towards(it.address)]
+def check_suspects(scene: Scene, probes_all: bool, find_nodes: FindNodes) -> Results:
+    """Without a Service."""
+    targets = {it: services for it, services in scene.endpoints.items() if it[1] == "tcp"}
+    # `check_routes` reports those that have no route.
+    targets = {it: services for it, services in targets.items() if scene.router.towards(it[0].address)}
+    yield from _check(scene, targets, find_nodes, [], tries_all=probes_all)
+    if targets and not probes_all:
+        yield Note(
+            "not-tried",
+            "only endpoints that have left a client waiting were probed. To try all of a Service's, for refusals, "
+            "slowness and MTU too: vipline doctor NAMESPACE/SERVICE",
+        )
+
+
+def check_service(
+    scene: Scene, find_nodes: FindNodes, still_ready: Callable[[], Collection[Target]], tried: list[Trial]
+) -> Results:
+    """It fills `tried`. An endpoint that fails, and has left the pool a moment later, was part of a rollout."""
+    results = list(
+        _check(scene, dict.fromkeys(scene.ready_endpoints(), (scene.service,)), find_nodes, tried, tries_all=True)
+    )
+    if failed := [it for it in tried if it.state != "ok"]:
+        ready = {(str(endpoint), protocol) for endpoint, protocol in still_ready()}
+        for gone in (it for it in failed if (it.endpoint, it.protocol) not in ready):
+            tried.remove(gone)
+            results = [it for it in results if f" {gone} " not in (it.summary if isinstance(it, Finding) else it.text)]
+    yield from results
+
+
+def _check(
+    scene: Scene,
+    targets: Mapping[Target, Collection[str]],
+    find_nodes: FindNodes,
+    tried: list[Trial],
+    *,
+    tries_all: bool,
+) -> Results:
     with closing(FlowTable()) as table:
-        entries = _entries(scene, table, "tcp", endpoints, only_waiting=True)
-        waiting = Counter(endpoint for endpoint, _ in entries)
-        suspects = sorted(endpoints if probes_all else waiting)
-        if not suspects:
-            return
-        before = _answered(scene, table, suspects)
-        results = asyncio.run(_probe_all(suspects))
-        failures = {endpoint: failure for endpoint, failure in results.items() if failure}
+        waiting = _waiting(scene, table, targets)
+        suspects = sorted(targets if tries_all else waiting)
+        over_tcp = [it for it, protocol in suspects if protocol == "tcp"]
+        before = _answered(scene, table, over_tcp)
+        results = trials.each(suspects, trials.try_well if scene.service else trials.try_once)
+        failed = [it for it in over_tcp if results.get((it, "tcp"), Result()).failure]
         # A NetworkPolicy may stop this node and some clients, while other clients get through.
-        alive = {endpoint for endpoint, _ in _answered(scene, table, failures) - before}
-    for endpoint in sorted(failures.keys() - alive):
-        evidence = [f"{plural(waiting[endpoint], 'connection')} got no reply to the SYN."] * (endpoint in waiting)
-        yield _finding(scene, endpoint, "tcp", [*evidence, f"From this node, {failures[endpoint].reason}."])
-    if partly := sorted(it for it in waiting if it in alive or (it in results and it not in failures)):
+        alive = {(endpoint, "tcp") for endpoint, _ in _answered(scene, table, failed) - before}
+    evidence = _gather(scene, {it: results[it] for it in results.keys() - alive}, targets, waiting, find_nodes)
+    for target in sorted(evidence.results):
+        trial, result = evidence.judge(target, targets[target])
+        tried.append(trial)
+        yield from filter(None, [result])
+    if partly := sorted(it[0] for it in results if it in alive or (it in waiting and not results[it].failure)):
         yield Note("endpoint", f"some connections to {some(partly)} got no reply, but others do")
+    if scene.service and (unsized := sorted(it[0] for it, r in results.items() if r.full_size and not r.passing_size)):
+        yield Note("not-tried", f"the MTU on the way to {some(unsized)} was not tried, since no ping came back")
     if untried := len(suspects) - len(results):
-        yield Note("endpoint", f"{plural(untried, 'endpoint')} could not be probed in {_PROBING_SECONDS} s")
+        yield Note("endpoint", f"{plural(untried, 'endpoint')} could not be probed in {trials.SECONDS} s", True)
+
+
+def _gather(
+    scene: Scene,
+    results: Mapping[Target, Result],
+    services: Mapping[Target, Collection[str]],
+    waiting: Mapping[Target, int],
+    find_nodes: FindNodes,
+) -> Evidence:
+    known = {
+        it: names
+        for service in {min(services[it]) for it in results}
+        for it, names in scene.tracker.names(service).items()
+    }
+    names, own_node = {it: known.get(it[0], Names()) for it in results}, scene.settings.node_name
+    silent = [it for it, result in results.items() if result.failure and result.failure.is_silence]
+    nodes = sorted({names[it].node or own_node for it in silent} - {own_node})
+    addresses = {
+        name: address for name, it in (find_nodes(nodes) if nodes else {}).items() if (address := _address_of(it))
+    }
+    answers = trials.each(set(addresses.values()), trials.answers)
+    node_answers = {name: answers[address] for name, address in addresses.items() if address in answers}
+    faults = {it.address: fault for it, _ in silent if (fault := _route_fault(scene, it.address))}
+    return Evidence(own_node, results, names, node_answers, waiting, faults, bool(scene.settings.files))
+
+
+def _address_of(node: Node | None) -> str | None:
+    listed = node.status.addresses or () if node and node.status else ()
+    return next((address for it in listed if (address := parse_address(it.address or ""))), None)
+
+
+def _route_fault(scene: Scene, address: str) -> str | None:
+    """Where the network routes Pods, as some clouds do, no node has a route for another's."""
+    if scene.router.towards(address) is None:
+        return f"This node has no route to {address}."
+    pods = [it for it in scene.settings.cluster_cidrs if ip_address(address) in it]
+    routes = routing.read_routes([it.supernet() for it in pods])
+    if any(ip_address(address) in it for it in routes):
+        return None
+    default = scene.router.towards(FAR_AWAY[family_of(address)])
+    for network in sorted(it for it in routes if any(map(it.overlaps, pods))):
+        if (route := scene.router.towards(str(network[-1]))) and route.gateway and route != default:
+            return f"This node has a route to the Pods in {network}, but only its default route leads to {address}."
+    return None
 
 
 def check_udp_endpoints(scene: Scene) -> Results:
@@ -95,4 +166,7 @@ def check_udp_endpoints(scene: Scene) -> Results:
             silent |= {it: witness for it in pool if not flows[it][True] and flows[it][False] >= _LEAST_UDP_FLOWS}
     for endpoint, witness in sorted(silent.items()):
         evidence = [f"None of its {flows[endpoint][False]:,} flows has had a reply, while those to {witness} have."]
-        yield _finding(scene, endpoint, "udp", evidence)
+        services = sorted(scene.endpoints[endpoint, "udp"])
+        named = scene.tracker.names(services[0]).get(endpoint, Names()).after(f"{endpoint}/udp")
+        fix = f"{list_endpoints(services[0])}  # then try it: vipline doctor {shlex.quote(services[0])}"
+        yield Finding("endpoint", f"Endpoint {named} of {some(services)} never answers", evidence, fix, services)

@@ -3,58 +3,65 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from vipline.backend import Line, load_backend
 from vipline.config.settings import Settings
 from vipline.control import client
+from vipline.control.state import Question
 from vipline.daemon.setup import tracker_for
 from vipline.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
-from vipline.doctor.findings import Diagnosis, Finding, Note, Results
-from vipline.doctor.scene import Scene
+from vipline.doctor.scene import Scene, ready_endpoints
+from vipline.doctor.trials import Target
 from vipline.errors import SourceError, Unavailable, ViplineError
-from vipline.inspection.comparison import compare_with_kernel
-from vipline.inspection.subject import Subject, load_offline, subject_of
+from vipline.inspection.comparison import compare
+from vipline.inspection.subject import Subject, ask_again, load_offline, read_api, require_service, subject_of
 from vipline.kernel import netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
 from vipline.kernel.routing import Router
+from vipline.kube.objects import Node
+from vipline.report.diagnosis import Diagnosis, Finding, Note, Results, Trial
 from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
 # The kernel's counts of drops are watched for at least this long.
 _WATCH_SECONDS = 0.3
+# A Pod that stops may close its port this long before its slice says so.
+_ROLLOUT_SECONDS = 2.0
 _NO_SERVICES = Note("proxy", "the Services are not known, so most checks were left out")
 
 
 class Examination:
-    def __init__(self, settings: Settings, *, probes_all: bool) -> None:
+    def __init__(self, settings: Settings, *, probes_all: bool, service: str = "") -> None:
         self.subject = Subject(settings)
-        self._probes_all = probes_all
+        self._probes_all, self._service = probes_all, service
+        self._tried: list[Trial] = []
         self._results: list[Finding | Note] = []
 
     def run(self, *, asks_proxy: bool) -> Diagnosis:
         with netns.inside(self.subject.settings.netns):
             require_net_admin()
         tracker, lines = self._load() if not asks_proxy or self._ask() else (None, ())
+        if tracker and self._service:
+            require_service(tracker, self._service)
         settings = self.subject.settings
         backend = load_backend(settings.mode, settings)
         with netns.inside(settings.netns), Netlink(NETLINK_ROUTE) as netlink:
             known = tracker or tracker_for(settings, backend)
             here = dataclasses.replace(settings, netns="")
-            scene = Scene(
-                here, backend.traffic_path(), known, self.subject.state, Router(netlink), backend.footprint is not None
-            )
+            path, has_footprint = backend.traffic_path(), backend.footprint is not None
+            scene = Scene(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
             self._check_all(scene, lines, knows_services=tracker is not None)
         notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
-        return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes))
+        return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes), self._tried)
 
     def _ask(self) -> bool:
         try:
-            answer = client.ask(self.subject.settings.netns)
+            answer = client.ask(self.subject.settings.netns, Question(self._service) if self._service else None)
         except client.CannotAsk as error:
             self._results.append(Note("proxy", f"{error}: give the flags that it was started with"))
             return False
@@ -76,7 +83,7 @@ class Examination:
             return None, ()
         try:
             try:
-                tracker, lines, _ = compare_with_kernel(subject, warn=False)
+                tracker, lines, _ = compare(subject)
             except Unavailable as error:
                 self._results.append(Note("drift", f"our rules were not compared with the Services: {error}"))
                 return load_offline(subject, warn=False)[1], ()
@@ -85,7 +92,7 @@ class Examination:
                 raise
             self._results.append(proxy.unreachable_api([str(error)]))
             return None, ()
-        return tracker, lines
+        return tracker, [it for it in lines if not self._service or it.service in (None, self._service)]
 
     def _check_all(self, scene: Scene, lines: Sequence[Line], *, knows_services: bool) -> None:
         started, conntrack_drops, path_drops = time.monotonic(), 0, 0
@@ -100,13 +107,34 @@ class Examination:
         if knows_services:
             for name, check in _OF_SERVICES:
                 self._check(name, partial(check, scene))
-            self._check("endpoint", partial(endpoints.check_tcp_endpoints, scene, self._probes_all))
+            self._check("endpoint", partial(self._check_endpoints, scene))
         else:
             self._results.append(_NO_SERVICES)
         time.sleep(max(0, started + _WATCH_SECONDS - time.monotonic()))
         has_silent_endpoints = any(it.check == "endpoint" for it in self._findings())
         self._check("rp-filter", partial(reverse_path.check_reverse_path, scene, path_drops, has_silent_endpoints))
         self._check("conntrack", partial(capacity.check_capacity, conntrack_drops))
+
+    def _check_endpoints(self, scene: Scene) -> Results:
+        def find_nodes(names: list[str]) -> Mapping[str, Node | None]:
+            if scene.settings.files:
+                return {name: scene.tracker.find_node(name) for name in names}
+            with suppress(ViplineError):
+                if self.subject.answer:
+                    return client.ask_nodes("", names)
+                return read_api(scene.settings, lambda api: api.read_nodes(names))
+            return {}
+
+        def still_ready() -> set[Target]:
+            if scene.settings.files or not self.subject.answer:
+                return scene.ready_endpoints()
+            time.sleep(_ROLLOUT_SECONDS)
+            again = ask_again(Subject(scene.settings), Question(scene.service))
+            return ready_endpoints(load_offline(again, warn=False)[1], scene.service)
+
+        if scene.service:
+            return endpoints.check_service(scene, find_nodes, still_ready, self._tried)
+        return endpoints.check_suspects(scene, self._probes_all, find_nodes)
 
     def _findings(self) -> list[Finding]:
         return [it for it in self._results if isinstance(it, Finding)]

@@ -8,18 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vipline.doctor.findings import Finding, Note, Results
 from vipline.doctor.journeys import Journey, Journeys, Stage
 from vipline.doctor.marks import check_marks
 from vipline.doctor.rules.listing import list_tables, nft_command
 from vipline.doctor.rules.model import CT_STATUSES, NFPROTO, Hook, Packet, Table
+from vipline.doctor.rules.programs import TOO_SLOW
 from vipline.doctor.rules.walk import Place, Walk
 from vipline.doctor.scene import Scene
 from vipline.doctor.services import kubectl
 from vipline.model import PROTOCOL_NAMES, Kind
+from vipline.report.diagnosis import Finding, Note, Results
 
 _NF_IP_PRI_CONNTRACK, _NF_IP_PRI_NAT_DST = -200, -100
-_SECONDS = 4.0
+# The search ends sooner once it has a finding to show.
+_SECONDS, _SECONDS_WITH_A_FINDING = 30.0, 4.0
 # What these chains and tables drop, a NetworkPolicy has asked them to.
 _NETWORK_POLICY = re.compile("cali-|calico|KUBE-(ROUTER|POD-FW|NWPLCY)-|WEAVE-NPC|AZURE-NPM|ANTREA-|.*network-policies")
 _FAMILIES = {"ip": [NFPROTO[4]], "ip6": [NFPROTO[6]]}
@@ -41,20 +43,22 @@ class _Case:
 
 def check_rules(scene: Scene) -> Results:
     tables, troubles = list_tables(scene.ownership)
-    yield from (Note("firewall", it) for it in troubles)
+    yield from (Note("firewall", it, TOO_SLOW in it) for it in troubles)
     chains = _base_chains(tables)
     cases: dict[object, _Case] = {}
-    deadline = time.monotonic() + _SECONDS
+    started, seconds = time.monotonic(), _SECONDS
     for count, journey in enumerate(Journeys(scene) if chains else ()):
-        if time.monotonic() > deadline:
-            yield Note("firewall", f"other programs' rules were tried on the first {count:,} connections only")
+        if time.monotonic() > started + seconds:
+            yield Note("firewall", f"other programs' rules were tried on the first {count:,} connections only", True)
             break
         frontend = journey.frontend
         for harm, place, packet in _follow(journey, chains, scene.path.masquerade_mark):
             # Each port that another rule translates is a finding of its own.
             key = harm, id(place.table), id(place.rule) if place.rule else place.path, harm == "translated" and frontend
-            case = cases.setdefault(key, _Case(harm, place, journey, packet))
-            case.services.update([frontend.service] if frontend else [])
+            if key not in cases:
+                cases[key] = _Case(harm, place, journey, packet)
+                seconds = _SECONDS_WITH_A_FINDING if isinstance(_judge(scene, cases[key]), Finding) else seconds
+            cases[key].services.update([frontend.service] if frontend else [])
     for result in *(_judge(scene, case) for case in cases.values()), *check_marks(scene, tables):
         yield result if scene.has_footprint else _in_doubt(result, scene.settings.mode)
 

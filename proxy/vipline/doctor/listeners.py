@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vipline.addresses import FAMILIES, Family, host_port, parse_address, unpack
-from vipline.doctor.findings import Finding, Results
 from vipline.doctor.scene import Scene, endpoints_of
 from vipline.doctor.services import kubectl
 from vipline.kernel.unix_sockets import process_with_socket
 from vipline.model import NODE_PORT_ADDRESS, FrontendKey, Protocol
+from vipline.report.diagnosis import Finding, Results
 
 # These are TCP_LISTEN, and TCP_CLOSE, which is the state of a UDP socket that is not connected.
 _WAITING: dict[Protocol, str] = {"tcp": "0A", "udp": "07"}

@@ -5,10 +5,10 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from vipline.doctor.findings import Finding, Results
 from vipline.doctor.rules.model import Table
 from vipline.doctor.scene import Scene
 from vipline.kernel.routing import list_rules
+from vipline.report.diagnosis import Finding, Results
 
 # The portmap plug-in can be given our bit, and then means by it what we do.
 _COOPERATING_CHAIN = "CNI-HOSTPORT-SETMARK"

@@ -6,10 +6,11 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from vipline.addresses import Family, family_of
-from vipline.doctor.findings import Finding, Results, some
 from vipline.doctor.scene import Scene, endpoints_of
 from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Kind
+from vipline.report import some
+from vipline.report.diagnosis import Finding, Results
 
 # The bridge, kubenet and kube-router plug-ins give their bridges these names.
 _POD_BRIDGES = "cni0", "cbr0", "kube-bridge"

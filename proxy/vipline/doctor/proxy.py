@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from vipline.backend import Line, backend_names, load_backend
 from vipline.daemon.takeover import find_leftovers, removals
-from vipline.doctor.findings import Finding, Note, Results, some
 from vipline.doctor.scene import Scene
-from vipline.report import plural
+from vipline.kube.objects import Node
+from vipline.report import plural, some
+from vipline.report.diagnosis import Finding, Note, Results
 from vipline.report.origin import ago, timestamp
 
 RESTART = "kubectl -n kube-system delete pod POD  # or: systemctl restart vipline"
@@ -36,8 +37,14 @@ def check_source(scene: Scene) -> Results:
         yield unreachable_api([source.failure, f"Last heard: {_since(source.last_contact)}."])
 
 
+def _names_other_nodes(scene: Scene) -> bool:
+    return any(kind is Node and any(True for _ in objects) for kind, objects in scene.tracker.inputs().objects)
+
+
 def check_node(scene: Scene) -> Results:
     tracker, name = scene.tracker, scene.settings.node_name
+    if scene.settings.files and tracker.node is None and not _names_other_nodes(scene):
+        return  # A plain host needs no Node.
     if tracker.node is None and (tracker.node_warning or (scene.serves_others and not scene.settings.files)):
         evidence = ["No endpoint counts as local, so Services with a Local policy drop their traffic."]
         evidence += filter(None, [tracker.node_warning])

@@ -4,10 +4,11 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from vipline.addresses import family_of
-from vipline.doctor.findings import Finding, Note, Results, some
 from vipline.doctor.network import interface_setting, service_interfaces, set_on_interfaces
 from vipline.doctor.scene import FAR_AWAY, Scene
 from vipline.kernel.routing import read_routes
+from vipline.report import some
+from vipline.report.diagnosis import Finding, Note, Results
 
 _STRICT, _LOOSE = 1, 2
 _ATF_COM = 0x2

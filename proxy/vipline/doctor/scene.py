@@ -39,6 +39,11 @@ class Scene:
     router: Router
     # Whether the mode's backend says which rules are its own.
     has_footprint: bool
+    # The one Service to look at, if any. The tracker may then hold little else.
+    service: str = ""
+
+    def ready_endpoints(self) -> set[tuple[Endpoint, Protocol]]:
+        return ready_endpoints(self.tracker, self.service)
 
     @cached_property
     def ownership(self) -> Ownership:
@@ -50,7 +55,8 @@ class Scene:
 
     @cached_property
     def frontends(self) -> list[Frontend]:
-        return sorted(one_for_each_range(self.tracker.ruleset.frontends.values()), key=lambda it: (it.service, it.key))
+        ours = (it for it in self.tracker.ruleset.frontends.values() if self.service in ("", it.service))
+        return sorted(one_for_each_range(ours), key=lambda it: (it.service, it.key))
 
     @cached_property
     def families(self) -> list[Family]:
@@ -118,6 +124,13 @@ class Scene:
 
     def interfaces_with(self, address: str) -> list[str]:
         return [socket.if_indextoname(it.interface_index) for it in host.interface_addresses() if it.address == address]
+
+
+def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Protocol]]:
+    """Those in this node's pools, and those that are ejected from them."""
+    grounds = tracker.grounds(service).items() if tracker.find_service(service) else ()
+    pools = ((key, pool) for key, it in grounds for pool in it.pools.values() if pool.basis != "terminating")
+    return {(it, key.protocol) for key, pool in pools for it in (*pool.endpoints, *pool.ejected)}
 
 
 def endpoints_of(frontend: Frontend) -> set[Endpoint]:

@@ -3,9 +3,10 @@
 import shlex
 from collections import defaultdict
 
-from vipline.doctor.findings import Finding, Note, Results, some
 from vipline.doctor.scene import Scene, endpoints_of
 from vipline.model import Frontend, Kind
+from vipline.report import some
+from vipline.report.diagnosis import Finding, Note, Results
 
 
 def kubectl(service: str, verb: str, after: str = "") -> str:
@@ -43,12 +44,19 @@ def check_problems(scene: Scene) -> Results:
     others = set()
     for problem in scene.tracker.problems():
         service = problem.service
+        if scene.service not in ("", service):
+            continue
         if problem.kind == "ejected":
-            fix = f"{list_endpoints(service)}  # mend or delete its Pod, and it comes back by itself"
+            fix = f"vipline doctor {shlex.quote(service)}  # it comes back by itself once it answers"
+            if scene.service:
+                yield Note("ejected", problem.message)
+                continue
             yield Finding("ejected", f"Service {service} has an ejected endpoint", [problem.message], fix, [service])
         elif problem.kind == "conflict":
             summary = f"Service {service} claims what another Service has"
             yield Finding("conflict", summary, [problem.message], kubectl(service, "edit service"), [service])
+        elif scene.service:
+            yield Note("services", problem.message)
         else:
             others.add(service)
     if others:

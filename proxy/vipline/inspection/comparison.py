@@ -39,7 +39,13 @@ def compare_with_kernel(subject: Subject, warn: bool = True, wants_consequences:
     )
 
 
-def compare_one_service(subject: Subject) -> Comparison | None:
+def compare(subject: Subject) -> Comparison:
+    """Of one Service alone, if the proxy was asked about one and its mode can do that."""
+    found = _compare_one_service(subject)
+    return found or compare_with_kernel(ask_again(subject, None) if subject.question else subject, warn=False)
+
+
+def _compare_one_service(subject: Subject) -> Comparison | None:
     """For the answer to a question. None says that only the whole ruleset can be compared."""
     first = _look_up(subject)
     if not first or not first.lines:

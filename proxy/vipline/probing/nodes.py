@@ -19,7 +19,7 @@ from vipline.probing.senses import Attempt, Senses, any_answers, insist
 log = logging.getLogger(__name__)
 
 # The proxy's health port and the kubelet's, which firewalls between nodes are the most likely to let through.
-_PORTS = 10256, 10250
+NODE_PORTS = 10256, 10250
 _READS_PER_SECOND, _READ_SECONDS = 10, 3.0
 _REMEMBERED_SECONDS, _RETRY_SECONDS = 600.0, 5.0
 _MOST_OTHERS = 4
@@ -50,7 +50,7 @@ def _targets(node: Node | None) -> tuple[Endpoint, ...] | None:
     listed = node.status.addresses or () if node.status else ()
     texts = [it.address or "" for kind in ("InternalIP", "ExternalIP") for it in listed if it.type == kind]
     first = {family_of(it): it for it in filter(None, map(parse_address, reversed(texts)))}
-    return tuple(Endpoint(address, port) for port in _PORTS for address in first.values()) or None
+    return tuple(Endpoint(address, port) for port in NODE_PORTS for address in first.values()) or None
 
 
 class Nodes:

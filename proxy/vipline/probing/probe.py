@@ -47,6 +47,20 @@ async def probe(namespace: str, target: Endpoint, check: Check) -> Failure | Non
         return failure if failure or check.kind != "http" else await _get(sock, target, check, deadline)
 
 
+async def connect(target: Endpoint, seconds: float) -> socket.socket | Failure:
+    """From this thread's namespace. The caller closes the socket. OSError is as for `probe`."""
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(_open("", target))
+        try:
+            async with asyncio.timeout(seconds):
+                failure = await _connect(sock, target)
+        except TimeoutError:
+            failure = Failure(f"it gives no answer to a probe in {seconds:g} s", is_silence=True)
+        if failure is None:
+            stack.pop_all()
+        return failure or sock
+
+
 async def knock(namespace: str, target: Endpoint) -> bool:
     """Whether the address answers, be it with a refusal. The caller sets the deadline. OSError is as for `probe`."""
     with _open(namespace, target) as sock:

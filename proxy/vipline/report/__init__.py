@@ -16,3 +16,10 @@ Text = Iterable[Styled]
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few, and a count of the rest."""
+    listed = list(map(str, names))
+    more = len(listed) - most
+    return ", ".join(listed[:most]) + f" and {more:,} more" * (more > 0)

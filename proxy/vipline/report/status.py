@@ -55,6 +55,8 @@ class ServiceStatus(Struct):
     agrees: bool | None
     environment: str | None = None
     names: dict[str, Names] = {}
+    # It is the same on all nodes that know the same Service and endpoints.
+    revision: str = ""
 
 
 class KernelStatus(Struct):
@@ -124,6 +126,7 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
             _frontends(by_service[name]),
             None if differing is None else name not in differing,
             names={str(endpoint): it for endpoint, it in tracker.names(name).items()},
+            revision=tracker.revision(name),
         )
         for name in tracker.services()
     ]

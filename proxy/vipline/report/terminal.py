@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import click
@@ -62,7 +62,7 @@ def show(report: Report, output: str, *, on_one_line: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress(doing: str) -> Iterator[None]:
+def progress(doing: str | Callable[[], str]) -> Iterator[None]:
     """Silent unless the work is slow and somebody is watching."""
     if not sys.stderr.isatty():
         yield
@@ -73,7 +73,12 @@ def progress(doing: str) -> Iterator[None]:
         if done.wait(_QUIET_SECONDS):
             return
         while not done.is_set():
-            print(f"{doing}... {time.monotonic() - started:.0f} s", end="\r", file=sys.stderr, flush=True)
+            print(
+                f"{doing if isinstance(doing, str) else doing()}... {time.monotonic() - started:.0f} s",
+                end="\r",
+                file=sys.stderr,
+                flush=True,
+            )
             done.wait(0.5)
         print("\x1b[K", end="", file=sys.stderr, flush=True)
 

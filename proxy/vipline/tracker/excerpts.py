@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from heapq import nsmallest
+from zlib import crc32
+
+import msgspec
 
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR
 from vipline.resolve.candidates import pod_addresses, referenced_pod
@@ -53,3 +56,8 @@ def speaker_for(store: Store, service: Key) -> str | None:
         if ready:
             return min(ready)[1]
     return None
+
+
+def revision_of(store: Store, service: Key) -> str:
+    slices = sorted(store.join(service, store.services[service]), key=lambda it: it.metadata.name)
+    return f"{crc32(msgspec.msgpack.encode([store.services[service], slices])):08x}"

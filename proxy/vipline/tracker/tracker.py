@@ -300,6 +300,9 @@ class Tracker:
         key = _service_key(service)
         return endpoint_names(self._store.join(key, self._store.services.get(key)))
 
+    def revision(self, service: str) -> str:
+        return excerpts.revision_of(self._store, _service_key(service))
+
     def find_pod(self, pod: str) -> dict[str, str | None]:
         """The addresses of a Pod, given as namespace/name, each with its node."""
         return dict(excerpts.find_pod(self._store, _service_key(pod)))

@@ -8,6 +8,7 @@ from vipline.doctor.rules import model
 from vipline.doctor.rules.ipsets import Ipsets
 from vipline.doctor.rules.model import (
     ALL_BITS,
+    Among,
     Condition,
     Hook,
     Prefix,
@@ -15,7 +16,6 @@ from vipline.doctor.rules.model import (
     Table,
     Verdict,
     always,
-    among,
     masked,
     read,
 )
@@ -171,7 +171,7 @@ def _any(conditions: list[Condition]) -> Condition:
 
 
 def _has_bit(name: str, bits: int) -> Condition:
-    return among(masked(read(name), bits), [0], negated=True)
+    return Among(masked(read(name), bits), [0], negated=True)
 
 
 def _bits(names: Mapping[str, int], text: str) -> int:
@@ -188,18 +188,18 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
         return always(option not in _UNMET and (match, option) != ("rpfilter", "--invert"))
     if option.endswith("-range"):
         first, last = (int(ip_address(it)) for it in text.split("-"))
-        return among(read(_ADDRESSES[option]), [range(first, last + 1)])
+        return Among(read(_ADDRESSES[option]), [range(first, last + 1)])
     if option in _ADDRESSES:
-        return among(read(_ADDRESSES[option]), [model.addresses_in(text)])
+        return Among(read(_ADDRESSES[option]), [model.addresses_in(text)])
     if option in _PORTS:
-        return among(read(_PORTS[option]), _ports(text))
+        return Among(read(_PORTS[option]), _ports(text))
     match option:
         case "-i" | "-o":
-            return among(read(f"{option[1]}ifname"), [Prefix(text[:-1]) if text.endswith("+") else text])
+            return Among(read(f"{option[1]}ifname"), [Prefix(text[:-1]) if text.endswith("+") else text])
         case "-p" | "--ctproto":
-            return among(read("l4proto"), [model.protocol_number(text)])
+            return Among(read("l4proto"), [model.protocol_number(text)])
         case "--ports":
-            return _any([among(read(it), _ports(text)) for it in ("sport", "dport")])
+            return _any([Among(read(it), _ports(text)) for it in ("sport", "dport")])
         case "--ctstate" | "--state":
             names = text.lower().split(",")
             states, statuses = (sum(bits.get(it, 0) for it in names) for bits in (model.CT_STATES, model.CT_STATUSES))
@@ -207,14 +207,14 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
         case "--ctstatus":
             return _has_bit("ct status", _bits(model.CT_STATUSES, text))
         case "--ctdir":
-            return among(read("ct direction"), [int(text == "REPLY")])
+            return Among(read("ct direction"), [int(text == "REPLY")])
         case "--tcp-flags":
-            return among(masked(read("flags"), _bits(model.TCP_FLAGS, text)), [_bits(model.TCP_FLAGS, values[1])])
+            return Among(masked(read("flags"), _bits(model.TCP_FLAGS, text)), [_bits(model.TCP_FLAGS, values[1])])
         case "--mark":
             value, mask = _value_and_mask(text)
-            return among(masked(read("mark" if match == "mark" else "ct mark"), mask), [value])
+            return Among(masked(read("mark" if match == "mark" else "ct mark"), mask), [value])
         case "--src-type" | "--dst-type":
-            return among(read(f"{option[2]}addr type"), text.lower().split(","))
+            return Among(read(f"{option[2]}addr type"), text.lower().split(","))
         case "--pkt-type":
             return always(text == "unicast")
         case "--match-set":

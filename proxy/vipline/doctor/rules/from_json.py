@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from vipline.doctor.rules import model
-from vipline.doctor.rules.model import Prefix, Rule, Value, Verdict, always, among, read
+from vipline.doctor.rules.model import Among, Prefix, Rule, Value, Verdict, always, read
 from vipline.model import PROTOCOL_NUMBERS
 
 _PROTOCOLS = {"icmp": 1, "igmp": 2, "dccp": 33, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "udplite": 136}
@@ -134,8 +134,8 @@ class _Reader:
         if op in _OPERATORS:
             return _apply(op, value, patterns[0])
         if op == "!" or (op == "in" and name in _BIT_FIELDS and len(patterns) == 1):
-            return among(model.masked(value, patterns[0]), [0], negated=op == "in")
-        return among(value, patterns, negated=op == "!=")
+            return Among(model.masked(value, patterns[0]), [0], negated=op == "in")
+        return Among(value, patterns, negated=op == "!=")
 
     def _value(self, expression: Any) -> tuple[Value, Any]:
         """It also returns the name of the field, or a list of names for a concatenation."""
@@ -165,14 +165,14 @@ class _Reader:
         if kind == "ct":
             family, _, key = body["key"].rpartition(" ")
             if family in _FAMILIES:
-                conditions.append(among(read("nfproto"), [_FAMILIES[family]]))
+                conditions.append(Among(read("nfproto"), [_FAMILIES[family]]))
             return f"ct {body['dir']} {key}" if "dir" in body and key not in ("protocol", "l3proto") else f"ct {key}"
         header, name = body["protocol"], body["field"]
         if header in _FAMILIES:
-            conditions.append(among(read("nfproto"), [_FAMILIES[header]]))
+            conditions.append(Among(read("nfproto"), [_FAMILIES[header]]))
             return "l4proto" if name in ("protocol", "nexthdr") else str(name)
         if header in _PROTOCOLS:
-            conditions.append(among(read("l4proto"), [_PROTOCOLS[header]]))
+            conditions.append(Among(read("l4proto"), [_PROTOCOLS[header]]))
         return str(name) if header in ("th", *PROTOCOL_NUMBERS) else f"{header} {name}"
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 
-from vipline.doctor.rules.model import Hook, Prefix, Rule, Table, Value, Verdict, always, among, masked, read
+from vipline.doctor.rules.model import Among, Hook, Prefix, Rule, Table, Value, Verdict, always, masked, read
 from vipline.kernel.netlink import attributes, each_attribute, string, text_of
 from vipline.kernel.nftables import expressions as nf
 from vipline.kernel.nftables import messages as nl
@@ -107,7 +107,7 @@ def _follow(rule: Rule, expression: Expression, loaded: _Loaded) -> _Loaded:
         text = unpack_value(fields["data"])
         interface = text_of(text) if b"\0" in text else Prefix(text_of(text))
         pattern = interface if name.endswith("name") else constant("data")
-        rule.conditions.append(among(value, [pattern], negated=number("op") == nf.NFT_CMP_NEQ))
+        rule.conditions.append(Among(value, [pattern], negated=number("op") == nf.NFT_CMP_NEQ))
     elif kind == "immediate":
         if is_to_verdict:
             verb, rule.target = unpack_verdict(fields["data"])

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from vipline.doctor.rules.model import Condition, Packet, addresses_in, among, joined, protocol_number, read
+from vipline.doctor.rules.model import Among, Condition, Packet, addresses_in, joined, protocol_number, read
 from vipline.doctor.rules.programs import run
 from vipline.errors import Unavailable
 
@@ -33,7 +33,7 @@ def _membership(name: str, sides: tuple[str, ...]) -> Condition | None:
         for kind, side in zip(kinds, sides[: len(kinds)], strict=True):
             values += [read("l4proto")] * (kind == "port" and method == "hash")
             values.append(read(side[0] + {"ip": "addr", "net": "addr", "port": "port"}[kind]))
-        return among(joined(values), [_member(kinds, line[2]) for line in lines])
+        return Among(joined(values), [_member(kinds, line[2]) for line in lines])
     except (Unavailable, OSError, KeyError, ValueError, IndexError):
         return None
 

@@ -6,11 +6,13 @@ is neither true nor false, but None. So is a condition that we cannot read.
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_network
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
+from vipline.doctor.rules.spans import Spans
 from vipline.model import PROTOCOL_NUMBERS
 
 Packet = dict[str, Any]
@@ -24,6 +26,7 @@ CT_STATUSES = {"expected": 1, "seen-reply": 2, "assured": 4, "confirmed": 8, "sn
 TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ecn": 64, "cwr": 128}
 NFPROTO = {4: 2, 6: 10}
 ALL_BITS = 0xFFFFFFFF
+_FEW = 32
 
 
 def command_line(words: Iterable[str]) -> str:
@@ -78,6 +81,16 @@ class Table:
 
     # Matches the names of the chains that are a proxy's, whose rules are not read.
     unread_chains: re.Pattern[str] | None = None
+    _indexes: dict[str, "_Index"] = field(default_factory=dict)
+
+    def rules_for(self, chain: str, packet: Packet) -> Sequence[Rule]:
+        """The chain's rules, without most of those that are about other addresses or ports."""
+        rules = self.chains.get(chain, ())
+        if len(rules) <= _FEW:
+            return rules
+        if chain not in self._indexes:
+            self._indexes[chain] = _Index(rules)
+        return [rules[place] for place in self._indexes[chain].places_for(packet)]
 
     def is_left_unread(self, chain: str) -> bool:
         return bool(self.unread_chains and self.unread_chains.fullmatch(chain))
@@ -122,8 +135,16 @@ def _is_exact(pattern: Any) -> bool:
     return not isinstance(pattern, range | Prefix) and (not isinstance(pattern, tuple) or all(map(_is_exact, pattern)))
 
 
+@dataclass(frozen=True)
+class Field:
+    name: str
+
+    def __call__(self, packet: Packet) -> Any:
+        return packet.get(self.name)
+
+
 def read(name: str) -> Value:
-    return lambda packet: packet.get(name)
+    return Field(name)
 
 
 def joined(values: list[Value]) -> Value:
@@ -135,17 +156,52 @@ def masked(value: Value, mask: int, xor: int = 0) -> Value:
     return lambda packet: xor if not mask else None if (found := value(packet)) is None else found & mask ^ xor
 
 
-def among(value: Value, patterns: Iterable[Any], negated: bool = False) -> Condition:
+class Among:
     """A pattern is a number, a name, a range, a `Prefix`, or a tuple of those for a concatenation."""
-    listed = list(patterns)
-    exact, others = set(filter(_is_exact, listed)), [it for it in listed if not _is_exact(it)]
 
-    def condition(packet: Packet) -> bool | None:
-        if (found := value(packet)) is None:
-            return None if listed else negated
-        return (found in exact or any(_fits(found, it) for it in others)) != negated
+    def __init__(self, value: Value, patterns: Iterable[Any], negated: bool = False) -> None:
+        self.value, self.patterns, self.negated = value, list(patterns), negated
+        self._exact = set(filter(_is_exact, self.patterns))
+        self._others = [it for it in self.patterns if not _is_exact(it)]
+        self._spans: Spans[range] | None = None
+        if len(self._others) > _FEW and all(isinstance(it, range) for it in self._others):
+            self._spans = Spans()
+            for it in self._others:
+                self._spans.add(it, it)
 
-    return condition
+    def __call__(self, packet: Packet) -> bool | None:
+        if (found := self.value(packet)) is None:
+            return None if self.patterns else self.negated
+        others = self._spans.near(found) if self._spans and isinstance(found, int) else self._others
+        return (found in self._exact or any(_fits(found, it) for it in others)) != self.negated
+
+
+class _Index:
+    """The places of a chain's rules, each under one address or port that it requires."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._spans: dict[Value, Spans[int]] = defaultdict(Spans)
+        self._all: dict[Value | None, list[int]] = defaultdict(list)
+        for place, rule in enumerate(rules):
+            tests = (it for ending in ("addr", "port") for it in rule.conditions if _requires(it, ending))
+            if (test := next(tests, None)) is None:
+                self._all[None].append(place)
+                continue
+            self._all[test.value].append(place)
+            for it in test.patterns:
+                self._spans[test.value].add(it if isinstance(it, range) else range(it, it + 1), place)
+
+    def places_for(self, packet: Packet) -> list[int]:
+        places = set(self._all[None])
+        for value, spans in self._spans.items():
+            places.update(self._all[value] if (found := value(packet)) is None else spans.near(found))
+        return sorted(places)
+
+
+def _requires(it: Condition, ending: str) -> TypeGuard[Among]:
+    if not isinstance(it, Among) or it.negated or not isinstance(it.value, Field) or len(it.patterns) > _FEW:
+        return False
+    return it.value.name.endswith(ending) and all(isinstance(pattern, int | range) for pattern in it.patterns)
 
 
 def always(result: bool | None) -> Condition:

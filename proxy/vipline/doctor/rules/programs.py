@@ -9,6 +9,7 @@ import sys
 from vipline.errors import Unavailable
 
 _SECONDS = 15
+TOO_SLOW = f"it took more than {_SECONDS} s"
 
 
 def run(*command: str, is_part_enough: bool = False) -> str:
@@ -21,7 +22,7 @@ def run(*command: str, is_part_enough: bool = False) -> str:
             [program, *command[1:]], capture_output=True, errors="surrogateescape", timeout=_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        raise Unavailable(f"it took more than {_SECONDS} s") from None
+        raise Unavailable(TOO_SLOW) from None
     if not result.returncode or (is_part_enough and "\n" in result.stdout):
         return result.stdout
     if result.returncode < 0:

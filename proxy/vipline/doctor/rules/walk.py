@@ -56,7 +56,7 @@ class Walk:
             self._may_have_left = True
             return False
         may_return = False
-        for rule in self.table.chains.get(path[-1], ()):
+        for rule in self.table.rules_for(path[-1], self.packet):
             if (applies := rule.applies_to(self.packet)) is False:
                 continue
             is_sure, verdict = is_certain and bool(applies) and not may_return, rule.verdict

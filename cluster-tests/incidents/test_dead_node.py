@@ -55,4 +55,7 @@ def test_a_dead_node_costs_seconds():
     assert run("kubectl", "describe", "node", DEAD).count("NodeSilent") == 1
 
     retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "nodes", "--all")
-    patiently(lambda: ask(WEB, origin="node1")[:1], [f"web-{DEAD}"])
+    for node in NODES:
+        patiently(lambda node=node: ask(WEB, origin=node.name)[:1], [f"web-{DEAD}"])
+        # The unanswered flows of that time would be evidence against a healthy endpoint in the next test.
+        run(f"on-{node.name}", "sh", "-c", "conntrack -D -p tcp --state SYN_SENT || true")

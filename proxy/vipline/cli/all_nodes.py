@@ -1,0 +1,98 @@
+"""`--all-nodes`, and `kubectl vipline`, for which that is the default."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, cast
+
+import click
+
+from vipline.cli.flags import switch
+from vipline.config.settings import Settings
+from vipline.errors import ConfigError
+from vipline.report.terminal import Report, show
+
+if TYPE_CHECKING:
+    from vipline.fleet.asking import Fleet
+
+COMMANDS = "doctor", "status", "connections", "explain"
+
+
+class ClusterReport(Report, Protocol):
+    @property
+    def exit_status(self) -> int: ...
+
+
+class Reach(NamedTuple):
+    """The flags that say which nodes to ask, and how."""
+
+    all_nodes: bool
+    namespace: str | None
+    selector: str
+    sample: int
+    parallel: int
+    timeout: float
+
+    def qualified(self, settings: Settings, name: str) -> str:
+        """Through kubectl, a bare name is in the namespace of its context."""
+        from vipline.fleet.kubectl import Kubectl
+
+        if "/" in name:
+            return name
+        namespace = self.namespace or (self.all_nodes and Kubectl(settings.kubeconfig, settings.context).namespace())
+        return f"{namespace or 'default'}/{name}"
+
+    def fleet(self, settings: Settings) -> "Fleet":
+        from vipline.fleet.asking import Fleet
+        from vipline.fleet.discovery import find_proxies
+        from vipline.fleet.kubectl import Kubectl
+
+        if settings.files:
+            raise ConfigError("--all-nodes asks the running proxies, and takes no manifests")
+        kubectl = Kubectl(settings.kubeconfig, settings.context)
+        return Fleet(kubectl, find_proxies(kubectl, self.selector), self.sample, self.parallel, self.timeout)
+
+
+def reach_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them as `reach`."""
+
+    def number(flag: str, default: int, least: int, text: str) -> Callable[[Any], Any]:
+        return click.option(
+            flag, type=click.IntRange(least), default=default, show_default=True, metavar="N", help=text
+        )
+
+    @switch("--all-nodes", "Ask the proxies of the whole cluster through kubectl, and compare their answers.")
+    @click.option("-n", "--namespace", metavar="NAME", help="The namespace of a Service that is named without one.")
+    @click.option("-l", "--selector", default="", metavar="LABELS", help="Ask only the nodes with these labels.")
+    @number("--sample", 100, 0, "Ask at most this many nodes, chosen at random. 0 asks all.")
+    @number("--parallel", 16, 1, "Ask this many nodes at a time.")
+    @number("--timeout", 60, 1, "Give each node this many seconds.")
+    @functools.wraps(command)
+    def with_reach(**arguments: Any) -> None:
+        reach = Reach(*(arguments.pop(name) for name in Reach._fields))
+        if reach.selector and not reach.all_nodes:
+            raise ConfigError("--selector chooses among nodes, and needs --all-nodes")
+        command(reach=reach, **arguments)
+
+    return cast(Callable[..., None], with_reach)
+
+
+def finish(report: ClusterReport, output: str) -> NoReturn:
+    show(report, output)
+    raise click.exceptions.Exit(report.exit_status)
+
+
+def kubectl_plugin() -> None:
+    """kubectl's users put flags on either side of the command."""
+    from vipline.cli.app import vipline
+
+    words = sys.argv[1:]
+    valued = "-n", "--namespace", "--context", "--kubeconfig", "-l", "--selector"
+    places = (at for at, it in enumerate(words) if it in COMMANDS and not (at and words[at - 1] in valued))
+    if (place := next(places, None)) is not None:
+        words = [words[place], "--all-nodes", *words[:place], *words[place + 1 :]]
+    commands = {name: vipline.commands[name] for name in COMMANDS}
+    plugin = click.Group(
+        commands=commands, help="Ask the proxies of all nodes.", context_settings=vipline.context_settings
+    )
+    plugin(words, prog_name="kubectl vipline")

@@ -1,0 +1,107 @@
+"""Running one command in many proxies, a few at a time. A node that fails stops nothing."""
+
+import random
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from vipline.fleet.discovery import Proxy
+from vipline.fleet.kubectl import Kubectl, last_line
+from vipline.report import Styled, plural, some
+from vipline.report.terminal import progress
+
+_T = TypeVar("_T")
+NO_PROXY, KUBE_PROXY, OLDER = "have no proxy", "run kube-proxy", "run a release that is too old for this"
+TOO_SLOW = "did not answer in time"
+_NO_COMMAND = "executable file not found", "no such file or directory"
+_NOT_UNDERSTOOD = "No such option", "No such command", "unexpected extra argument"
+
+
+class Coverage(Struct, rename="camel"):
+    """Which nodes a report speaks for."""
+
+    nodes: int
+    answered: list[str]
+    # These are the nodes that were to be asked and gave no answer, under the reason.
+    left_out: dict[str, list[str]]
+    not_sampled: int
+
+    @property
+    def is_whole(self) -> bool:
+        """A node without vipline is no failure of the command."""
+        return bool(self.answered) and self.left_out.keys() <= {NO_PROXY, KUBE_PROXY, OLDER}
+
+    def text(self) -> Iterator[Styled]:
+        for reason, names in self.left_out.items():
+            yield Styled(f"Left out, since they {reason}: {named(names)}", "yellow")
+        sample = f" {self.not_sampled:,} were not asked: --sample=0 asks all." if self.not_sampled else ""
+        yield Styled(f"{len(self.answered):,} of {plural(self.nodes, 'node')} answered.{sample}", "dim")
+
+
+def named(nodes: Sequence[str]) -> str:
+    return nodes[0] if len(nodes) == 1 else f"{len(nodes):,} nodes ({some(sorted(nodes), 3)})"
+
+
+class Answers(NamedTuple, Generic[_T]):
+    by_node: dict[str, _T]
+    coverage: Coverage
+
+
+@dataclass
+class Fleet:
+    kubectl: Kubectl
+    proxies: Mapping[str, Proxy | None]
+    sample: int
+    at_once: int
+    seconds: float
+
+    def ask(self, words: Sequence[str], read: Callable[[str], _T], nodes: Sequence[str] = ()) -> Answers[_T]:
+        """`read` takes the command's JSON. Without `nodes`, a sample is asked."""
+        present = [name for name, it in self.proxies.items() if it]
+        nodes = sorted(nodes or random.sample(present, min(len(present), self.sample or len(present))))
+        by_node, left_out = dict[str, _T](), defaultdict[str, list[str]](list)
+        if absent := sorted(self.proxies.keys() - present):
+            left_out[NO_PROXY] = absent
+
+        def ask_one(node: str) -> None:
+            try:
+                done = self.run(node, *words)
+                by_node[node] = read(done.stdout)
+            except subprocess.TimeoutExpired:
+                left_out[TOO_SLOW].append(node)
+            except msgspec.DecodeError:
+                left_out[_why_not(done.stdout + done.stderr, node, self.proxies[node])].append(node)
+
+        pool = ThreadPoolExecutor(self.at_once)
+        try:
+            with progress(lambda: f"{len(by_node):,} of {plural(len(nodes), 'node')} have answered"):
+                list(pool.map(ask_one, nodes))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        reasons = {reason: sorted(names) for reason, names in sorted(left_out.items())}
+        return Answers(
+            dict(sorted(by_node.items())),
+            Coverage(len(self.proxies), sorted(by_node), reasons, len(present) - len(nodes)),
+        )
+
+    def run(self, node: str, *words: str) -> "subprocess.CompletedProcess[str]":
+        proxy = self.proxies[node]
+        assert proxy
+        place = "-n", proxy.namespace, proxy.pod, "-c", proxy.container
+        return self.kubectl.run("exec", *place, "--", "vipline", *words, seconds=self.seconds)
+
+
+def _why_not(output: str, node: str, proxy: Proxy | None) -> str:
+    """The names are taken out, so that nodes that fail alike are listed together."""
+    if any(it in output for it in _NO_COMMAND) and '"vipline"' in output:
+        return KUBE_PROXY
+    if any(it in output for it in _NOT_UNDERSTOOD):
+        return OLDER
+    line = last_line(output).replace(proxy.pod if proxy else node, "POD").replace(node, "NODE")
+    return f"failed with {line!r}"

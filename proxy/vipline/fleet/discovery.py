@@ -1,0 +1,70 @@
+"""Finding each node's proxy, however it was installed: by the chart, by swapping kube-proxy's image, or by hand."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from vipline.errors import Unavailable
+from vipline.fleet.kubectl import Kubectl
+
+
+class _Metadata(Struct, rename="camel"):
+    name: str
+    namespace: str = "default"
+    deletion_timestamp: str | None = None
+
+
+class _Container(Struct):
+    name: str
+    image: str = ""
+    command: list[str] = []
+
+
+class _Spec(Struct, rename="camel"):
+    node_name: str = ""
+    host_network: bool = False
+    containers: list[_Container] = []
+
+
+class _Object(Struct):
+    metadata: _Metadata
+    spec: _Spec | None = None
+
+
+class _List(Struct):
+    items: list[_Object]
+
+
+class Proxy(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+
+
+def find_proxies(kubectl: Kubectl, selector: str) -> dict[str, Proxy | None]:
+    """By node. One that is called kube-proxy may turn out to be either."""
+    nodes = kubectl.get(_List, "nodes", *([f"--selector={selector}"] if selector else [])).items
+    if not nodes:
+        raise Unavailable(f"no node matches {selector!r}" if selector else "the cluster has no nodes")
+    best = {node: proxy for _, node, proxy in sorted(_candidates(_host_pods(kubectl)))}
+    return {it.metadata.name: best.get(it.metadata.name) for it in nodes}
+
+
+def _host_pods(kubectl: Kubectl) -> list[_Object]:
+    try:
+        return kubectl.get(
+            _List, "pods", "--all-namespaces", "--field-selector=spec.hostNetwork=true,status.phase=Running"
+        ).items
+    except Unavailable:  # The user may list only some Pods, or the server is older than that selector, from 1.28.
+        return kubectl.get(_List, "pods", "--namespace=kube-system", "--field-selector=status.phase=Running").items
+
+
+def _candidates(pods: list[_Object]) -> Iterator[tuple[tuple[bool, ...], str, Proxy]]:
+    """The likeliest has the highest rank. A sidecar serves only its own Pod, and is not on the host's network."""
+    for metadata, spec in ((it.metadata, it.spec) for it in pods if it.spec and it.spec.host_network):
+        for it in spec.containers:
+            words = " ".join([it.name, it.image, *it.command[:3]])
+            if "vipline" in words or "kube-proxy" in words:
+                rank = not metadata.deletion_timestamp, "vipline" in words, metadata.namespace == "kube-system"
+                yield rank, spec.node_name, Proxy(metadata.namespace, metadata.name, it.name)

@@ -1,0 +1,84 @@
+"""What the checks yield, and the report that is made of it."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from vipline.report import Styled, plural, some
+from vipline.resolve.names import Names
+
+
+class Finding(Struct):
+    """Something that harms Service traffic. `fix` is a shell command, in which a word in capitals is the reader's."""
+
+    check: str
+    summary: str
+    evidence: list[str]
+    fix: str
+    services: list[str] = []
+
+    def text(self, *more_evidence: str) -> Iterator[Styled]:
+        yield Styled(f"{self.check}: {self.summary}", "red")
+        yield from (Styled(f"    {line}") for line in (*more_evidence, *self.evidence))
+        if self.services:
+            yield Styled(f"    Affects {some(self.services)}.")
+        yield Styled(f"    Fix: {self.fix}", "bold")
+        yield Styled("")
+
+
+class Note(Struct, frozen=True, rename="camel"):
+    """Something that could not be checked, or that does no harm as far as we can see."""
+
+    check: str
+    text: str
+    ran_out_of_time: bool = False
+
+
+Results = Iterator[Finding | Note]
+
+
+# ok: it accepts connections or, for UDP, its address answers.
+# silent: it does not answer, but its node does or is not known. node-silent: neither does.
+# mtu: it answers only small packets. slow: it is much slower to connect than its peers.
+State = Literal["ok", "refused", "silent", "node-silent", "mtu", "slow"]
+
+
+class Trial(Struct, rename="camel"):
+    """How one endpoint of the Service that was named answers this node."""
+
+    endpoint: str
+    protocol: str
+    state: State
+    pod: str | None = None
+    node: str | None = None
+    connect_ms: float | None = None
+    # For the state "mtu": the largest IP packet that passes.
+    passing_bytes: int | None = None
+    is_finding: bool = False
+
+    def __str__(self) -> str:
+        return Names(self.pod, self.node).after(f"{self.endpoint}/{self.protocol}")
+
+
+class Diagnosis(Struct):
+    findings: list[Finding]
+    notes: list[Note]
+    endpoints: list[Trial] = []
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.findings else 2 if any(it.ran_out_of_time for it in self.notes) else 0
+
+    def text(self) -> Iterator[Styled]:
+        if fine := sum(it.state == "ok" for it in self.endpoints):
+            yield Styled(f"{fine} of {plural(len(self.endpoints), 'endpoint')} answer this node.", "dim")
+        for finding in self.findings:
+            yield from finding.text()
+        yield from (Styled(f"Note: {note.text}.", "yellow") for note in self.notes)
+        if self.findings:
+            yield Styled(f"{plural(len(self.findings), 'finding')}.", "red")
+        elif self.exit_status:
+            yield Styled("Nothing was found, but a check ran out of time: this is no clean bill.", "yellow")
+        else:
+            yield Styled("No findings.", "green")
