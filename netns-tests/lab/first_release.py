@@ -10,15 +10,16 @@ COMMITS = {"0.1.0": "756bc56", "0.2.0": "9f35ec0"}
 
 
 def install(version="0.1.0"):
-    """Returns its command. Call it outside the lab, since the first call downloads."""
-    folder = CHECKOUT / ".cache" / f"release-{COMMITS[version]}"
+    """Returns the command of a release or a commit. Call it outside the lab, since the first call downloads."""
+    commit = COMMITS.get(version, version)
+    folder = CHECKOUT / ".cache" / f"release-{commit}"
     python = folder / "bin/python"
     folder.parent.mkdir(exist_ok=True)
     if not (folder / "installed").exists():
         with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (folder / "installed").exists():
-                _install(COMMITS[version], folder, python)
+                _install(commit, folder, python)
     return [str(python), "-m", "vipline"]
 
 

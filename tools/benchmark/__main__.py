@@ -7,12 +7,15 @@ from typing import TextIO
 
 import click
 
+from benchmark.all_nodes import all_nodes
 from benchmark.busy_node import busy_node
 from benchmark.compare import compare
 from benchmark.disturbed import MODES, disturbed
+from benchmark.earlier import beside_earlier
 from benchmark.herd import herd
 from benchmark.ipvs_load import ipvs_load
 from benchmark.measure import Row
+from benchmark.mistakes import events_for_a_mistake
 from benchmark.plot import plot
 from benchmark.relay import relay
 from benchmark.scale import scale
@@ -56,7 +59,7 @@ def _plot(rows: TextIO, picture: str) -> None:
 @bench.command(
     "scale",
     help="Against itself, from a scripted API server. A case is like nftables:10000x5, "
-    "and may end in :mixed, :weighted or :hashed.",
+    "and may end in :mixed, :weighted, :hashed or :turns.",
 )
 @click.argument("cases", nargs=-1, required=True)
 @click.option("--changes", default=30, show_default=True)
@@ -75,12 +78,28 @@ def _disturbed(mode: str, services: int, flows: int, changes: int) -> None:
     emit(disturbed(mode, services, flows, changes))
 
 
-@bench.command("herd", help="How the requests of many nodes spread out when the API server restarts.")
+@bench.command("herd", help="How the requests of many nodes spread out when the API server restarts, and their Events.")
 @click.option("--clients", default=300, show_default=True)
 @click.option("--services", multiple=True, type=int, default=[100, 1000, 10_000], show_default=True)
 @click.option("--outage", default=20.0, show_default=True, help="Seconds for which the server is down.")
 def _herd(clients: int, services: tuple[int, ...], outage: float) -> None:
     emit(herd(clients, services, outage))
+    emit([events_for_a_mistake(clients)])
+
+
+@bench.command("earlier", help="Beside an earlier release or commit, in turns. The cases are as for `scale`.")
+@click.argument("commit")
+@click.argument("cases", nargs=-1, required=True)
+@click.option("--rounds", default=3, show_default=True)
+def _earlier(commit: str, cases: tuple[str, ...], rounds: int) -> None:
+    emit(beside_earlier(commit, cases, rounds))
+
+
+@bench.command("all-nodes", help="`doctor --all-nodes`, with a scripted kubectl.")
+@click.option("--nodes", default=1000, show_default=True)
+@click.option("--seconds", default=1, show_default=True, help="That each node takes to answer.")
+def _all_nodes(nodes: int, seconds: int) -> None:
+    emit(all_nodes(nodes, seconds))
 
 
 @bench.command("busy-node", help="iptables mode beside a busy firewall, and while it takes over from kube-proxy.")

@@ -18,7 +18,13 @@ def pod_addresses(first: int, count: int) -> list[str]:
 
 
 def plain(number: int, endpoints: int) -> Objects:
-    return serving(f"s{number}", address_of(number), pod_addresses(number * endpoints, endpoints), protocols=["TCP"])
+    """As the controller makes them, a slice has at most 100 endpoints."""
+    name, addresses = f"s{number}", pod_addresses(number * endpoints, endpoints)
+    more = (
+        endpoint_slice(name, addresses[n : n + 100], name=f"{name}-{n}", protocols=["TCP"])
+        for n in range(100, endpoints, 100)
+    )
+    return [*serving(name, address_of(number), addresses[:100], protocols=["TCP"]), *more]
 
 
 def mixed(number: int, endpoints: int) -> Objects:
@@ -54,11 +60,16 @@ def weighted(number: int, endpoints: int) -> Objects:
 
 
 def hashed(number: int, endpoints: int) -> Objects:
-    its_service, its_slice = plain(number, endpoints)
-    return [annotated(its_service, scheduler="source-hash"), its_slice]
+    its_service, *slices = plain(number, endpoints)
+    return [annotated(its_service, scheduler="source-hash"), *slices]
 
 
-KINDS = {"plain": plain, "mixed": mixed, "weighted": weighted, "hashed": hashed}
+def turns(number: int, endpoints: int) -> Objects:
+    its_service, *slices = plain(number, endpoints)
+    return [annotated(its_service, scheduler="round-robin"), *slices]
+
+
+KINDS = {"plain": plain, "mixed": mixed, "weighted": weighted, "hashed": hashed, "turns": turns}
 
 
 def cluster(kind: str, services: int, endpoints: int) -> Iterator[dict[str, Any]]:
