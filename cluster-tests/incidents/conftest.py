@@ -17,6 +17,7 @@ from workload import WEB, apply, ask, patiently, pod, service
 @pytest.fixture(scope="package", autouse=True)
 def _cluster():
     require(ROOT.exists() and len(NODES) == 3, "run CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents")
+    run("kubectl", "--namespace=kube-system", "delete", "--cascade=foreground", "daemonset/kube-proxy")
     values = "mode=nftables,minReadySeconds=0,maxUnavailable=3 --set 'extraArgs={--passive-health-checks}'"
     follow("Helm", ("--set ", f"--set {values} --set "))
     _put_coredns_on_every_node()
