@@ -20,11 +20,11 @@ def plugin(*words):
     return result
 
 
-def culprits(name="web"):
+def culprits(name="web", other_checks=()):
     result = plugin("doctor", name, "-o", "json")
     found = json.loads(result.stdout)
     faults = [(it["place"], it["pods"], it["fromNodes"]) for it in found["faults"] if it["place"] != "policy"]
-    assert (found["findings"], result.returncode == 1) == ([], bool(faults))
+    assert ([it["check"] for it in found["findings"]], result.returncode == 1) == (list(other_checks), bool(faults))
     return faults
 
 
@@ -100,7 +100,7 @@ def test_an_mtu_black_hole():
 
 def test_a_slow_pod():
     with firewall(NODES, "output", f"ip daddr {address_of('web-node2')} tcp flags syn numgen inc mod 2 0 drop"):
-        assert culprits() == [("pod", ["web-node2"], ["node1", "node2", "node3"])]
+        assert culprits(other_checks=["firewall"]) == [("pod", ["web-node2"], ["node1", "node2", "node3"])]
 
 
 def test_a_silent_node():

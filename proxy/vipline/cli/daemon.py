@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -24,15 +25,13 @@ from vipline.sync.observer import Observer, SyncReport
 
 log = logging.getLogger(__name__)
 
-_CONFIG_CHECK_SECONDS = 1.0
+_CONFIG_CHECK_SECONDS = _TRIM_SECONDS = 1.0
 _STDERR = 2
 
 
 def serve(settings: Settings, output: str) -> None:
     # A crash in C code would otherwise leave no word in the log.
     faulthandler.enable(_STDERR)
-    # Nearly all that we allocate lives long and has no cycles, so frequent collections only cause pauses.
-    gc.set_threshold(50_000, 20, 100)
     observers: list[wiring.ObserverFactory] = [lambda _: [_Freezer()]]
     chores: list[wiring.Chore] = []
     if settings.dry_run:
@@ -120,6 +119,12 @@ async def _end_on_change(path: Path, content: bytes) -> None:
                 raise ViplineError(f"{path} has changed: exiting, to be started with the new settings")
 
 
+def _return_free_memory() -> None:
+    """The C library keeps what a start has freed. Only glibc can be told otherwise."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class _Freezer(Observer):
     """Hides what the first sync built from the collector, which would otherwise walk all of it now and then."""
 
@@ -129,6 +134,7 @@ class _Freezer(Observer):
         if not self._has_frozen:
             self._has_frozen = True
             gc.freeze()
+            asyncio.get_running_loop().call_later(_TRIM_SECONDS, _return_free_memory)
 
 
 class _PlanPrinter(Observer):

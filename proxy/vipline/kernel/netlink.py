@@ -24,6 +24,7 @@ _NLA_F_NESTED, _NLA_TYPE_MASK = 0x8000, 0x3FFF
 _NLMSG_ERROR, _NLMSG_DONE = 2, 3
 _NLM_F_DUMP_INTR = 0x10
 _SOL_NETLINK, _NETLINK_ADD_MEMBERSHIP, _NETLINK_CAP_ACK = 270, 1, 10
+_NETLINK_DROP_MEMBERSHIP = 2
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 _BUFFER_BYTES = 8 << 20
 _READ_BYTES = 1 << 16
@@ -115,6 +116,9 @@ class Netlink:
     def subscribe(self, groups: Sequence[int]) -> None:
         for group in groups:
             self.socket.setsockopt(_SOL_NETLINK, _NETLINK_ADD_MEMBERSHIP, group)
+
+    def unsubscribe(self, group: int) -> None:
+        self.socket.setsockopt(_SOL_NETLINK, _NETLINK_DROP_MEMBERSHIP, group)
 
     @property
     def port_id(self) -> int:

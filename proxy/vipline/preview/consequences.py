@@ -218,7 +218,8 @@ class _Comparison(NamedTuple):
             yield from self._pool(was, now, new, origin)
 
     def _pool(self, was: Forward, now: Forward, frontend: Frontend, origin: Origin) -> Iterator[_Sentence]:
-        lost, gained = sorted({*was.endpoints} - {*now.endpoints}), sorted({*now.endpoints} - {*was.endpoints})
+        before, present = set(was.endpoints), set(now.endpoints)
+        lost, gained = sorted(before - present), sorted(present - before)
         if moved := {it.address for it in lost} & {it.address for it in gained}:
             ports = [_some(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
             yield _Sentence(f"now sends to port {ports[0]}, not {ports[1]}")

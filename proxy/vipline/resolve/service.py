@@ -1,6 +1,6 @@
 """From one Service and its slices to its frontends."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -28,7 +28,7 @@ class Resolution(Struct, frozen=True, gc=False):
 
 def resolve(
     service: Service,
-    slices: Iterable[EndpointSlice],
+    slices: Sequence[EndpointSlice],
     node: NodeView,
     pods: Mapping[Key, Pod],
     unhealthy: Unhealthy,

@@ -1,11 +1,13 @@
 """Objects kept as MessagePack, which takes a quarter of the room. They are read only when their Service changes."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
 
 from vipline.kube.objects import Key
+from vipline.resolve.candidates import MOST_KEPT_SLICES
 
 T = TypeVar("T")
 _ENCODER = msgspec.msgpack.Encoder()
@@ -14,6 +16,7 @@ _ENCODER = msgspec.msgpack.Encoder()
 class Packed(MutableMapping[Key, T]):
     def __init__(self, kind: type[T]) -> None:
         self._kind, self._decode = kind, msgspec.msgpack.Decoder(kind).decode
+        self._decode_and_keep: Callable[[bytes], T] = lru_cache(MOST_KEPT_SLICES)(self._decode)
         self._content: dict[Key, bytes | T] = {}
 
     def __setitem__(self, key: Key, obj: T) -> None:
@@ -25,6 +28,11 @@ class Packed(MutableMapping[Key, T]):
     def __getitem__(self, key: Key) -> T:
         found = self._content[key]
         return self._decode(found) if isinstance(found, bytes) else found
+
+    def kept(self, key: Key) -> T:
+        """The very object of an earlier call, if that was recent. What is worked out from it can then be kept too."""
+        found = self._content[key]
+        return self._decode_and_keep(found) if isinstance(found, bytes) else found
 
     def get(self, key: Key, default: None = None) -> T | None:  # type: ignore[override]
         found = self._content.get(key)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, ServiceSpec
-from vipline.resolve.candidates import referenced_pod
+from vipline.resolve.candidates import FEW_SLICES, referenced_pod
 from vipline.resolve.derived import slices_of_endpoints, slices_of_pods
 from vipline.resolve.node import zone_of
 from vipline.tracker.index import Index
@@ -85,7 +85,8 @@ class Store:
 
     def join(self, key: Key, service: Service | None) -> Sequence[EndpointSlice]:
         """A Service's slices, or failing that its Endpoints, or failing that its Pods."""
-        slices = [self.slices[name] for name in self.slices_by_owner[key]] if service else []
+        names = self.slices_by_owner[key] if service else ()
+        slices = list(map(self.slices.kept if len(names) > FEW_SLICES else self.slices.__getitem__, names))
         takes_pods = not slices and key not in self.endpoints
         if service and not slices and not takes_pods:
             slices = list(slices_of_endpoints(self.endpoints[key]))

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ from vipline_backends.iptables.syntax import (
     target_of,
 )
 from vipline_backends.iptables.tables import Held, RulesRefused, Selector, Tables
+from vipline_backends.kit.nft.batches import batches, commit_each
 from vipline_backends.kit.nft.monitor import Monitor
 
 _Key = TypeVar("_Key")
@@ -130,18 +132,15 @@ class NftTables(Tables):
         }
 
     def write(self, plan: FamilyPlan) -> None:
-        batch: list[Request] = []
-        size, limit = 0, min(_BATCH_BYTES, self._nftables.largest_write)
-        for step in requests.steps(plan, self._hook_changes(plan)):
-            step_size = requests.size_of(step)
-            if size + step_size > limit:
-                self._commit(batch)
-                batch, size = [], 0
-            if step_size > self._nftables.largest_write:
-                self._make_room(step, step_size)
-            batch += step
-            size += step_size
-        self._commit(batch)
+        def with_room(step: requests.Step) -> int:
+            if (size := requests.size_of(step)) > self._nftables.largest_write:
+                self._make_room(step, size)
+            return size
+
+        steps = requests.steps(plan, self._hook_changes(plan))
+        in_batches = batches(steps, with_room, min(_BATCH_BYTES, self._nftables.largest_write))
+        transactions = ([request for step in batch for request in step] for batch in in_batches)
+        commit_each(transactions, self._commit, self._monitor.deaf if self._monitor else nullcontext)
 
     def _make_room(self, step: requests.Step, size: int) -> None:
         """One chain cannot be cut in two, and that of a Service with very many endpoints outgrows the socket."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from vipline.addresses import Family
@@ -21,7 +22,8 @@ from vipline_backends.kit.nft.values import SADDR, concatenate
 from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
 
 _NO_MASQUERADE = False, False, False
-_FEW_SLOTS = 16
+_FEW_SLOTS = 128
+_pack_and_keep = lru_cache(8192)(elements.pack_endpoint)
 
 
 class Entries(NamedTuple):
@@ -38,11 +40,8 @@ def pools(frontend: Frontend) -> list[tuple[str, Forward]]:
 
 
 def _packed(slots: Sequence[Endpoint]) -> list[bytes]:
-    """Where weights or a hash repeat the endpoints, each is packed once."""
-    if len(slots) < _FEW_SLOTS:
-        return list(map(elements.pack_endpoint, slots))
-    packed = {endpoint: elements.pack_endpoint(endpoint) for endpoint in set(slots)}
-    return list(map(packed.__getitem__, slots))
+    """Weights and hashes repeat their endpoints, and a large pool has nearly the same ones at its next change."""
+    return list(map(elements.pack_endpoint if len(slots) < _FEW_SLOTS else _pack_and_keep, slots))
 
 
 class Layout(ABC):

@@ -1,11 +1,13 @@
 """Hearing of other programs' commits to nftables, which holds the rules of iptables-nft too."""
 
+import contextlib
 import ctypes
 import socket
 import struct
 from collections.abc import Callable, Iterator
 
 from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
+from vipline.kernel.nftables.messages import Nftables
 
 _NFNLGRP_NFTABLES = 7
 _SO_ATTACH_FILTER = 26
@@ -16,10 +18,10 @@ _NLMSG_PID_OFFSET = 12
 class Monitor:
     """`concerns_us` is given the type and payload of each notification. Those of `writer` are never seen."""
 
-    def __init__(self, writer: Netlink, concerns_us: Callable[[int, bytes], bool]) -> None:
-        self._concerns_us = concerns_us
+    def __init__(self, writer: Nftables, concerns_us: Callable[[int, bytes], bool]) -> None:
+        self._writer, self._concerns_us = writer, concerns_us
         self._notifications = Netlink(NETLINK_NETFILTER, [_NFNLGRP_NFTABLES])
-        self._has_heard = False
+        self._has_heard = self._others_write = False
         _ignore_sender(self._notifications.socket, writer.port_id)
 
     def close(self) -> None:
@@ -28,7 +30,27 @@ class Monitor:
     def reset(self) -> None:
         """Call it before reading the kernel."""
         self._notifications.discard_pending()
-        self._has_heard = False
+        self._has_heard = self._others_write = False
+
+    @contextlib.contextmanager
+    def deaf(self) -> Iterator[None]:
+        """For one large commit of ours. While anybody listens, half of its time goes to building notifications.
+
+        The generation shows whether another program has committed meanwhile, but not what. That costs a whole read, so
+        where others are seen to write, we keep listening.
+        """
+        generation = self._writer.generation()
+        self.saw_changes()
+        if self._others_write:
+            yield
+            return
+        self._notifications.unsubscribe(_NFNLGRP_NFTABLES)
+        try:
+            yield
+        finally:
+            self._notifications.subscribe([_NFNLGRP_NFTABLES])
+        if self._writer.generation() != generation + 1:
+            self._has_heard = self._others_write = True
 
     def saw_changes(self) -> bool:
         """Whether any notification since `reset` has concerned us, or has been lost."""
@@ -40,10 +62,11 @@ class Monitor:
         found = False
         try:
             for kind, payload in self.notifications():
+                self._others_write = True
                 self._has_heard = self._has_heard or self._concerns_us(kind, payload)
                 found = found or matters(kind, payload)
         except OSError:
-            self._has_heard = found = True
+            self._has_heard = self._others_write = found = True
         return found
 
     def notifications(self) -> Iterator[tuple[int, bytes]]:

@@ -27,6 +27,22 @@ class Group(NamedTuple):
     added: Elements
 
 
+class LazyGroups:
+    """They are worked out as they are first read, so that a first load writes some while it plans the rest."""
+
+    def __init__(self, groups: Iterator[Group]) -> None:
+        self._known, self._rest = list[Group](), groups
+
+    def __iter__(self) -> Iterator[Group]:
+        yield from self._known
+        for group in self._rest:
+            self._known.append(group)
+            yield group
+
+    def finish(self) -> None:
+        self._known += self._rest
+
+
 @dataclass
 class TablePlan:
     table: Table
@@ -39,7 +55,7 @@ class TablePlan:
     wakes_table: bool = False
     # Each is one chain, set or member, before and after. None is its absence.
     items: list[tuple[Item | None, Item | None]] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
+    groups: "list[Group] | LazyGroups" = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.groups or self.items or self.deletes_table or self.creates_table or self.wakes_table)

@@ -1,7 +1,7 @@
 """Working out a table's plan, from the kernel's state or from the last plan."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vipline.model import Change, Frontend, FrontendKey
 from vipline_backends.kit.nft import elements, names
@@ -10,7 +10,7 @@ from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import FirstSlots
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
-from vipline_backends.kit.nft.plan import Group, TablePlan
+from vipline_backends.kit.nft.plan import Group, LazyGroups, TablePlan
 from vipline_backends.kit.nft.reader import HeldTable
 from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.structure import ItemChanges, Structure, count, item_id
@@ -27,6 +27,7 @@ class Planner:
         self.structure = Structure(layout)
         self._shared: Counter[_SharedElement] = Counter()
         self._turns = FirstTurns()
+        self._unfinished: LazyGroups | None = None
 
     def plan(
         self, surroundings: Surroundings | None, frontends: Sequence[Frontend], held: HeldTable | None
@@ -45,7 +46,12 @@ class Planner:
         plan.creates_table, plan.wakes_table = held is None, held is not None and held.is_dormant
         held = held or HeldTable({}, {})
         plan.items = self._item_changes(held)
-        plan.groups = self._element_changes(frontends, shapes, held)
+        groups = self._element_changes(frontends, shapes, held)
+        if plan.creates_table:
+            plan.groups = lazy = LazyGroups(groups)
+            self._unfinished = lazy
+        else:
+            plan.groups = list(groups)
         return plan
 
     def _acquire(self, frontends: Iterable[Frontend], shapes: Iterable[Shape]) -> None:
@@ -68,13 +74,17 @@ class Planner:
         pairs = ((found.get(key), wanted.get(key)) for key in found.keys() | wanted.keys())
         return [(old, new) for old, new in pairs if old != new]
 
-    def _element_changes(self, frontends: Sequence[Frontend], shapes: Sequence[Shape], held: HeldTable) -> list[Group]:
+    def _element_changes(
+        self, frontends: Sequence[Frontend], shapes: Sequence[Shape], held: HeldTable
+    ) -> Iterator[Group]:
         present = {name: found for name, found in held.elements.items() if found and name in self.structure.sets}
-        groups, shared = [], _SharedGroups()
+        groups, shared = list[Group](), _SharedGroups()
         for frontend, shape in zip(frontends, shapes, strict=True):
             entries = self._entries(frontend, shape)
             if missing := _take_out(entries.own, present) if present else entries.own:
                 groups.append(Group(frontend.service, frontend.key, {}, missing))
+                if not present:  # Otherwise a leftover may yet join it.
+                    yield groups.pop()
             for element in entries.shared:
                 self._shared[element] = uses = self._shared.get(element, 0) + 1
                 if uses == 1 and (not present or _take_out({element[0]: [element[1]]}, present)):
@@ -82,7 +92,7 @@ class Planner:
         if any(present.values()):
             owners = held.owners() | {frontend.key: frontend.service for frontend in frontends}
             self._add_leftovers(groups, shared, present, owners)
-        return [*groups, *shared.values()]
+        yield from (*groups, *shared.values())
 
     def _add_leftovers(
         self,
@@ -115,6 +125,9 @@ class Planner:
                 group.removed.setdefault(name, []).append(packed)
 
     def plan_changes(self, surroundings: Surroundings | None, changes: Sequence[Change]) -> TablePlan:
+        if self._unfinished:  # A plan that was neither applied nor printed has yet to count its shared elements.
+            self._unfinished.finish()
+            self._unfinished = None
         had_table, old_sets = self.structure.surroundings is not None, self.structure.sets
         plan = TablePlan(self.layout.table, old_sets)
         shape_steps: Counter[Shape] = Counter()

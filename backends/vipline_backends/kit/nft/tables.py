@@ -88,7 +88,8 @@ class Tables(Generic[LayoutT]):
         def concerns_us(kind: int, payload: bytes) -> bool:
             return any(it.is_subject_of(payload) and not lease.is_renewal(it, kind, payload) for it in tables)
 
-        return Sockets(nftables, Monitor(nftables, concerns_us), Writer(nftables))
+        monitor = Monitor(nftables, concerns_us)
+        return Sockets(nftables, monitor, Writer(nftables, monitor.deaf))
 
     def check(self, *expressions: str) -> None:
         """`expressions` are those that this layout needs beyond what all do."""

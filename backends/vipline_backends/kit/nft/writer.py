@@ -3,16 +3,16 @@
 import errno
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
 
 from vipline.backend import WriteFailed
 from vipline.kernel.nftables.messages import Nftables, Refused, Request, Table
 from vipline_backends.kit.nft import requests
+from vipline_backends.kit.nft.batches import batches, commit_each
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.objects import Chain, Member, Set
 from vipline_backends.kit.nft.plan import Group, TablePlan
 
-_T = TypeVar("_T")
 _TRANSACTION_BYTES = 1 << 20
 _BUSY_ATTEMPTS, _BUSY_SECONDS = 40, 0.025
 # These errors tell of the moment, and not of a frontend.
@@ -22,8 +22,10 @@ _TRANSIENT = errno.ENOMEM, errno.ENOBUFS, errno.ENOENT, errno.EEXIST, errno.EBUS
 class Writer:
     """`load`, `activate` and `tidy` are the steps of one plan, in that order."""
 
-    def __init__(self, nftables: Nftables) -> None:
-        self._nftables = nftables
+    def __init__(
+        self, nftables: Nftables, around_large: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        self._nftables, self._around_large = nftables, around_large
         # Without root, a transaction must fit in a small socket buffer.
         self._limit = min(_TRANSACTION_BYTES, nftables.largest_write // 2)
 
@@ -40,12 +42,17 @@ class Writer:
             self._commit([requests.new_table(table)])
         if plan.items:
             self._commit_in_parts(self._additions(plan))
-        for groups in _batches(plan.groups, _group_size, self._limit):
+
+        def commit(transaction: tuple[list[Group], list[Request]]) -> None:
+            groups, changes = transaction
             try:
-                self._nftables.commit(_group_requests(table, groups))
+                self._nftables.commit(changes)
             except OSError as error:
                 culprits = [group.key for group in self._culprits(table, groups) if group.key]
                 raise WriteFailed(_explain(error), culprits) from None
+
+        in_batches = batches(plan.groups, _group_size, self._limit)
+        commit_each(((groups, _group_requests(table, groups)) for groups in in_batches), commit, self._around_large)
 
     def _additions(self, plan: TablePlan) -> Iterator[list[Request]]:
         table = plan.table
@@ -55,7 +62,7 @@ class Writer:
         yield from ([requests.new_chain(table, chain)] for chain in chains)
         yield from (requests.new_rules(table, chain) for chain in chains)
         members = [(old, new) for old, new in plan.changed(Member) if new]
-        for some in _batches(members, lambda pair: len(pair[1].packed), self._limit // 2):
+        for some in batches(members, lambda pair: len(pair[1].packed), self._limit // 2):
             yield requests.change_elements(table, _elements(old for old, _ in some), _elements(new for _, new in some))
 
     def activate(self, plan: TablePlan) -> None:
@@ -88,13 +95,13 @@ class Writer:
             except OSError:
                 pass  # The steps below get past a chain that is busy, and report any other error.
         self._commit_in_parts([step] for step in steps)
-        for batch in _batches(deletions, _request_size, self._limit):
+        for batch in batches(deletions, _request_size, self._limit):
             self._commit(batch, busy_attempts=_BUSY_ATTEMPTS)
         return None
 
     def _commit_in_parts(self, steps: Iterable[list[Request]]) -> None:
         """Each step is atomic, and as many as fit share a transaction."""
-        for batch in _batches(steps, lambda step: sum(map(_request_size, step)), self._limit):
+        for batch in batches(steps, lambda step: sum(map(_request_size, step)), self._limit):
             self._commit([request for step in batch for request in step])
 
     def _commit(self, batch: Sequence[Request], busy_attempts: int = 1) -> None:
@@ -143,17 +150,3 @@ def _group_size(group: Group) -> int:
 
 def _request_size(request: Request) -> int:
     return len(request.payload) + 16
-
-
-def _batches(things: Iterable[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[list[_T]]:
-    batch: list[_T] = []
-    room = limit
-    for thing in things:
-        size = size_of(thing)
-        if batch and size > room:
-            yield batch
-            batch, room = [], limit
-        batch.append(thing)
-        room -= size
-    if batch:
-        yield batch
