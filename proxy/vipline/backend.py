@@ -59,7 +59,7 @@ class Sign(NamedTuple):
 class Observations(NamedTuple):
     """What packets have shown since the last call of `Backend.observe_traffic`. Later releases may add fields."""
 
-    # These are new connections whose client could not be remembered, because the room for affinity was full.
+    # New connections whose client could not be remembered, because the room for affinity was full.
     affinity_overflows: int = 0
     # Each counts as a `Sign` of a SYN from an unknown client.
     unanswered: Collection[Endpoint] = ()
@@ -87,7 +87,7 @@ class TrafficPath(NamedTuple):
     # "forwarded": DNAT to the endpoint. "delivered": to the input hook as it is, and on from the output hook, as with
     # IPVS. "relayed": DNAT to one of `relays`, where the process makes a connection of its own.
     kind: Literal["forwarded", "delivered", "relayed"] = "forwarded"
-    # These are bits of the packet mark: the one that asks for masquerade, and the one that has a packet delivered.
+    # Bits of the packet mark: the one that asks for masquerade, and the one that has a packet delivered.
     masquerade_mark: int = 0
     steering_mark: int = 0
     # For each family, the first takes Pods and the node, and the second outside clients.

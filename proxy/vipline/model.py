@@ -83,7 +83,7 @@ class Hashing(Struct, frozen=True, gc=False):
     names: tuple[Endpoint, ...]
     # For each endpoint: its weight within its group. There are none if all are equal.
     weights: tuple[int, ...] = ()
-    # These are a split's percentages, also of groups that have no endpoint now...
+    # A split's percentages, also of groups that have no endpoint now...
     percentages: tuple[float, ...] = ()
     # ...and for each endpoint the place of its group among them. One past the last is the group of all the rest.
     groups: tuple[int, ...] = ()
@@ -100,13 +100,13 @@ class Forward(Struct, frozen=True, gc=False):
     affinity: Affinity | None = None
     # There is one for each endpoint, from 1 to MOST_WEIGHT, or none if all are equal or the backend supports none.
     weights: tuple[int, ...] = ()
-    # It is one of the backend's `schedulers`. With None, the backend uses its default.
+    # One of the backend's `schedulers`. With None, the backend uses its default.
     scheduler: Scheduler | None = None
     # These have weight 0. They get no new connection, and their open ones must be left alone however long they last.
     drained: tuple[Endpoint, ...] = ()
     # The backend is to report endpoints that leave a SYN or a datagram unanswered. Set only if the backend can.
     is_monitored: bool = False
-    # It is set for a scheduler that hashes.
+    # Set for a scheduler that hashes.
     hashing: Hashing | None = None
     # The Service has so many frontends that they should share a table of weights or of a hash.
     shares_table: bool = False
@@ -266,7 +266,7 @@ class HostFacts(Struct, frozen=True):
     families: tuple[Family, ...] = FAMILIES
     # The IPv6 link-local ones are left out, and so are the Service addresses on kube-proxy's dummy device.
     addresses: frozenset[str] = frozenset()
-    # These are the destinations of the routes, in any table, that are inside a ServiceCIDR and more specific.
+    # The destinations of the routes, in any table, that are inside a ServiceCIDR and more specific.
     routes: frozenset[Network] = frozenset()
     # Those of the addresses that are in a VRF, each with the name of its VRF device.
     vrfs: Mapping[str, str] = {}
@@ -282,9 +282,9 @@ class Ruleset(Struct, frozen=True):
     frontends: Mapping[FrontendKey, Frontend]
     # TCP ports that the core listens on, for backends that open the host's firewall.
     health_check_ports: frozenset[int] = frozenset()
-    # It is None in a plan that is made without a host, as by `render`.
+    # None in a plan that is made without a host, as by `render`.
     host: HostFacts | None = None
-    # These are the ServiceCIDRs, also where the backend does not drop their unused addresses.
+    # The ServiceCIDRs, also where the backend does not drop their unused addresses.
     service_ranges: tuple[Network, ...] = ()
     # These addresses in them belong to this host, to an API server, or to a Service of another proxy.
     spared_addresses: frozenset[str] = frozenset()
@@ -334,5 +334,5 @@ class Problem(Struct, frozen=True, order=True, omit_defaults=True, rename="camel
     message: str
     # It comes of this node's health checks, and the Service's owner has made no mistake.
     is_of_health: bool = False
-    # It is also what a canary looks like that is scaled to zero.
+    # A canary that is scaled to zero looks the same.
     may_be_meant: bool = False

@@ -168,7 +168,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             Document(f"ipv{part.family}", f"{part.program}-restore --noflush", "\n".join(part.script()) + "\n")
             for part in plan.families
         ]
-        return rules + [Document("sysctl", "sysctl -p -", f"{ROUTE_LOCALNET} = 1\n")] * bool(plan.route_localnet)
+        return [*rules, Document("sysctl", "sysctl -p -", f"{ROUTE_LOCALNET} = 1\n")] if plan.route_localnet else rules
 
     def _remover(self, removal: Removal) -> Remover:
         variants = [it for it in VARIANTS if removal != "leftovers" or it != self._choice[0]]

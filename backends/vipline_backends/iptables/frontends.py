@@ -57,7 +57,7 @@ class FrontendRules(NamedTuple):
     filter: Rules
     # If a packet can leave the leaf untranslated, this rule keeps it from a node port that has the same number.
     skip_node_port: str = ""
-    # This is the frontend's own chain in the nat table, if it needs one.
+    # The frontend's own chain in the nat table, if it needs one.
     chain_name: str = ""
     chain: Rules = ()
 
@@ -92,7 +92,7 @@ class Translator:
         return f"-d {cluster_ip}/{self._host_length} {comment(service)} -g {OTHER_PORTS}"
 
     def translate(self, frontend: Frontend) -> FrontendRules:
-        key, inner, differs = frontend.key, frontend.pod, outside_differs(frontend)
+        key, internal, differs = frontend.key, frontend.pod, outside_differs(frontend)
         destination = "" if key.is_node_port else f"-d {key.address}/{self._host_length}"
         port, note = f"-p {key.protocol} -m {key.protocol} --dport {key.port}", comment(frontend.service)
         # A packet that matches one of these tests is from an allowed source.
@@ -111,7 +111,7 @@ class Translator:
             return FrontendRules((), blocks, skip_node_port)
         # `nft.encode` relies on a DNAT rule that names its destination being a ClusterIP's.
         is_external = frontend.kind in (Kind.EXTERNAL_IP, Kind.LOAD_BALANCER)
-        if _fits_in_leaf(inner) and not differs and not is_external and frontend.allowed_sources is None:
+        if _fits_in_leaf(internal) and not differs and not is_external and frontend.allowed_sources is None:
             return FrontendRules(spell(steps), blocks, skip_node_port)
         name = own_chain(key)
         entries = [_Rule(f"-g {name}", source) for source in allowed]

@@ -33,16 +33,18 @@ def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
         own_chains = dict.fromkeys(name for rule in listed if "-SVC-" in (name := target_of(rule)))
         steps = [*listed, *(rule for name in own_chains for rule in chains.get(ChainId(NAT, name), ()))]
         block = Block.REJECT if any("-j REJECT" in rule for rule in listed) else Block.DROP
-        inner: Outcome = held_pool(_shares(it for it in steps if _FROM_OUTSIDE not in it)) or block
+        internal: Outcome = held_pool(_shares(it for it in steps if _FROM_OUTSIDE not in it)) or block
         drops = [_FROM_OUTSIDE in rule for rule in listed if target_of(rule) == "DROP"]
-        outside = Block.DROP if any(drops) else held_pool(_shares(it for it in steps if _FROM_OUTSIDE in it)) or inner
+        outside = (
+            Block.DROP if any(drops) else held_pool(_shares(it for it in steps if _FROM_OUTSIDE in it)) or internal
+        )
         # Where not every packet is dropped, a last rule that drops the rest belongs to source ranges.
         ranges = (parse_network(found[1]) for rule in listed if (found := _SOURCE.match(rule)))
-        allowed = tuple(dict.fromkeys(filter(None, ranges))) if False in drops and inner is not Block.DROP else None
+        allowed = tuple(dict.fromkeys(filter(None, ranges))) if False in drops and internal is not Block.DROP else None
         kind = (
             Kind.NODE_PORT if key.is_node_port else Kind.CLUSTER_IP if key.address in cluster_ips else Kind.EXTERNAL_IP
         )
-        yield Frontend(key, kind, service, "", inner, inner, outside, allowed)
+        yield Frontend(key, kind, service, "", internal, internal, outside, allowed)
 
 
 def first_turn(chains: Chains, frontend: Frontend, is_outside: bool) -> Endpoint | None:

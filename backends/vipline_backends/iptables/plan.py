@@ -69,7 +69,7 @@ class FamilyPlan:
 @dataclass
 class IptablesPlan(Plan):
     families: list[FamilyPlan]
-    # This is the new value of route_localnet, if it changes. It goes off before the rules change, and on after.
+    # The new value of route_localnet, if it changes. It goes off before the rules change, and on after.
     route_localnet: bool | None = None
 
     def lines(self) -> Iterator[Line]:

@@ -22,9 +22,9 @@ class Planner:
 
     def __init__(self, family: Family, rules: FamilyRules | None, options: Options) -> None:
         self.family, self.rules = family, rules
-        # This is what the kernel holds once the last plan is applied.
+        # What the kernel holds once the last plan is applied.
         self.chains: Chains = {}
-        # These are the chains that count connections, by name, and the frontends whose endpoints' health is watched.
+        # The chains that count connections, by name, and the frontends whose endpoints' health is watched.
         self.counted: dict[str, tuple[FrontendKey, Action]] = {}
         self.monitored: set[FrontendKey] = set()
         self._options = options

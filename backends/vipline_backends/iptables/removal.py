@@ -17,7 +17,7 @@ from vipline_backends.iptables.variant import VARIANTS
 
 log = logging.getLogger(__name__)
 
-# These are from its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and KUBE-MARK-MASQ is shared.
+# Chains of its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and KUBE-MARK-MASQ is shared.
 _KUBE_PROXY_CHAIN = re.compile(
     "KUBE-(SERVICES|EXTERNAL-SERVICES|POSTROUTING|FORWARD|NODEPORTS|NODE-PORT|LOAD-BALANCER|PROXY-FIREWALL"
     "|PROXY-CANARY|SOURCE-RANGES-FIREWALL|IPVS-FILTER|IPVS-OUT-FILTER|(SVC|SVL|EXT|FW|SEP|XLB)-[A-Z2-7]{16})"
@@ -129,7 +129,7 @@ class Remover:
                 tables.delete(family, MARK_CHAIN.name.__eq__, with_hooks=True)
 
     def _hand_over_mark_chain(self, find: _Find) -> None:
-        """It is our masquerade that acts on the mark from now on, and our bit may not be the one that it sets."""
+        """Our masquerade acts on the mark from now on, and our bit may not be the one that it sets."""
         old, new = find.tables.read(find.family, MARK_CHAIN.name.__eq__).chains.get(MARK_CHAIN), (set_mark(self._mark),)
         if old != new:
             find.tables.write(FamilyPlan(find.family, {MARK_CHAIN: Rewrite(old, new)}))

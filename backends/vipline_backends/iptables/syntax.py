@@ -11,7 +11,7 @@ from vipline_backends.kit.labels import label, service_of
 PREFIX = "VIPLINE-"
 # Port-mapping plug-ins and container runtimes jump to this chain to have a connection masqueraded.
 MARK_MASQUERADE = "KUBE-MARK-MASQ"
-# These are in the order of the kernel's numbers for their hooks.
+# In the order of the kernel's numbers for their hooks.
 BUILT_IN = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
 NAT, FILTER = "nat", "filter"
 # We write nothing to mangle, but kube-proxy leaves a chain there.

@@ -24,7 +24,7 @@ from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, Assign, Dnat, InSet, Match, Rule, goto, jump
 from vipline_backends.kit.nft.values import MARK, PRIORITY, Bitwise, Field, Mapped, concatenate
 
-# These are priorities of hooks. DNAT is at -100, and IPVS takes packets at 99 in input and at -98 in output.
+# Priorities of hooks. DNAT is at -100, and IPVS takes packets at 99 in input and at -98 in output.
 _AFTER_DNAT, _BEFORE_IPVS, _AFTER_IPVS_INPUT, _AFTER_IPVS_OUTPUT = -90, 97, 101, -89
 _NF_IP_PRI_RAW = -300
 _STEERED, _OUTSIDE_POOLS, _POOL_MARKS = "steered", "outside-pools", "pool-marks"
@@ -69,14 +69,14 @@ class IpvsLayout(Layout):
     def features(self, shape: Shape) -> Iterable[Hashable]:
         return {signs.WAITING for pool in shape.pools() if pool.is_monitored}
 
-    def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
+    def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         """A DNAT to the same address changes nothing, but keeps later nat chains, such as a host port's, away."""
         return [(CLEAR_PRIORITY, Dnat(self.family, values.DADDR[self.family]))]
 
-    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         if pool.is_monitored:
             entries.own[_MONITORED] = [elements.element(key)]
-        if side == names.OUTSIDE and (number := self.pool_mark(frontend.key)):
+        if traffic == names.EXTERNAL and (number := self.pool_mark(frontend.key)):
             mark = datatypes.host_u32(number)
             entries.own[_OUTSIDE_POOLS] = [elements.element(key, elements.value(mark))]
             entries.own[_TWO_POOLS] = [elements.element(key)]
@@ -97,7 +97,7 @@ class IpvsLayout(Layout):
     def _steering_items(self) -> Iterator[Item]:
         key, steer = matches.frontend_key(self.family), matches.set_mark_bits(self._steering_mark)
         flow = concatenate(values.CT_ORIGINAL_DADDR[self.family], values.CT_PROTOCOL, values.CT_ORIGINAL_DPORT)
-        # These are ICMP errors about a connection, which tell the endpoint of a smaller MTU.
+        # ICMP errors about a connection, which tell the endpoint of a smaller MTU.
         errors: list[Rule] = [
             (matches.in_state("related"), matches.is_protocol(it, values.CT_PROTOCOL), InSet(flow, _STEERED), steer)
             for it in ("tcp", "udp")
@@ -129,10 +129,10 @@ class IpvsLayout(Layout):
         yield Set(_POOL_MARKS, (datatypes.MARK,))
         # IPVS compares the whole mark, so ours must replace the network plug-in's. Calico needs its mark again after
         # IPVS, to apply policy to a new connection. So the packet's priority holds that mark in between.
-        yield Chain("save-mark", tuple(_copying(MARK, PRIORITY)))
-        yield Chain("restore-mark", (*_copying(PRIORITY, MARK), (CLEAR_PRIORITY,)))
+        yield Chain("stash-packet-mark", tuple(_copying(MARK, PRIORITY)))
+        yield Chain("unstash-packet-mark", (*_copying(PRIORITY, MARK), (CLEAR_PRIORITY,)))
         for name, key in ("outside-address", by_address), ("outside-node-port", by_port):
-            yield Chain(name, ((_IS_NEW, jump("save-mark")), (Assign(MARK, Mapped(key, _OUTSIDE_POOLS)),)))
+            yield Chain(name, ((_IS_NEW, jump("stash-packet-mark")), (Assign(MARK, Mapped(key, _OUTSIDE_POOLS)),)))
         was_not_steered = matches.bits_equal(MARK, self._steering_mark, 0)
         node_ports: list[Rule] = [
             (was_not_steered, _IS_ORIGINAL, InSet(by_port, _TWO_POOLS), *test, *is_outside, goto("outside-node-port"))
@@ -155,7 +155,7 @@ class IpvsLayout(Layout):
             "filter",
             "output",
             _NF_IP_PRI_RAW,
-            (has_pool_mark, _IS_NEW, goto("restore-mark")),
+            (has_pool_mark, _IS_NEW, goto("unstash-packet-mark")),
             (has_pool_mark, matches.set_number(MARK, 0)),
             # Only an invalid packet has kept the bit. It would miss masquerade, and its endpoint would answer a reset.
             (matches.has_any_bit(MARK, self._steering_mark), DROP),

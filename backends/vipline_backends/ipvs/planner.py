@@ -15,7 +15,7 @@ _DRAIN_CHECK_SECONDS = 0.4
 
 class _WantedServer(NamedTuple):
     frontend: Frontend
-    # It is None for a server that stays only until its connections are over.
+    # None for a server that stays only until its connections are over.
     outcome: Outcome | None
 
 
@@ -24,7 +24,7 @@ class Planner:
 
     def __init__(self, settings: Settings, pool_mark: Callable[[FrontendKey], int | None]) -> None:
         self.believed: dict[ServerId, Server] = {}
-        # These are the times at which real servers that left their pool must go.
+        # The times at which real servers that left their pool must go.
         # A full plan keeps them, so that repairs put nothing off.
         self.draining: dict[ServerId, dict[Endpoint, float]] = {}
         self.missing_schedulers: set[str] = set()
@@ -54,7 +54,7 @@ class Planner:
         self, wanted: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
     ) -> list[Step]:
         touched: set[ServerId] = set()
-        # This is not done for each change, since in a rollout many servers drain.
+        # Not for each change, since in a rollout many servers drain.
         if time.monotonic() > self._next_drain_check:
             self._next_drain_check = time.monotonic() + _DRAIN_CHECK_SECONDS
             touched.update(self.draining)

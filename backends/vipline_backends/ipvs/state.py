@@ -8,7 +8,7 @@ from vipline.backend import Line, Plan, Snapshot
 from vipline.model import Endpoint, Frontend, FrontendKey
 from vipline_backends.ipvs.layout import outside_pool_marks
 from vipline_backends.ipvs.servers import Mark, Server, ServerId, Step
-from vipline_backends.kit.nft.names import OUTSIDE
+from vipline_backends.kit.nft.names import EXTERNAL
 from vipline_backends.kit.nft.tables import HeldTables, TablesPlan
 from vipline_backends.kit.routes import Steering, SteeringPlan
 
@@ -18,7 +18,7 @@ class HeldIpvs(Snapshot):
     tables: HeldTables
     steering: set[Steering]
     servers: dict[ServerId, Server]
-    # These are other programs' virtual servers, which lack our flag.
+    # Other programs' virtual servers, which lack our flag.
     foreign: dict[ServerId, Server]
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
@@ -34,7 +34,7 @@ class HeldIpvs(Snapshot):
         }
 
         def pool(key: FrontendKey, side: str) -> Counter[Endpoint]:
-            server = servers.get(Mark(key.family, marks.get(key, 0)) if side == OUTSIDE else key)
+            server = servers.get(Mark(key.family, marks.get(key, 0)) if side == EXTERNAL else key)
             return +Counter(server.weights if server else {})
 
         return self.tables.frontends(pool)

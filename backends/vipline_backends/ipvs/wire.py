@@ -176,7 +176,7 @@ class Ipvs:
         return failures
 
     def set_timeouts(self, *seconds: int) -> None:
-        """They are for TCP, TCP after a FIN, and UDP. Zero leaves one as it is."""
+        """The timeouts are for TCP, TCP after a FIN, and UDP. Zero leaves one as it is."""
         fields = b"".join(attribute(kind, _U32(it)) for kind, it in enumerate(seconds, _IPVS_CMD_ATTR_TIMEOUT_TCP))
         list(self._netlink.request(self._family_id, 0, _command(_IPVS_CMD_SET_CONFIG) + fields))
 

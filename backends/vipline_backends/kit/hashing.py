@@ -19,7 +19,7 @@ from typing import NamedTuple
 from vipline.model import Hashing
 
 CELLS = 1021
-# It is fixed, so that every node and every restart computes the same.
+# Fixed, so that every node and every restart computes the same.
 HASH_SEED = 1
 _CELLS_FOR_EACH, _SLOTS_IN_CELL = 8, 16
 _SLOTS = CELLS * _SLOTS_IN_CELL

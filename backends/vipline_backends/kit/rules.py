@@ -9,10 +9,10 @@ from vipline.model import Endpoint, Forward, Frontend, Origin
 
 def outside_differs(frontend: Frontend) -> bool:
     """Whether outside clients get other endpoints, or another block, than pods and the node."""
-    inner, outside = frontend.pod, frontend.outside
-    if isinstance(inner, Forward) and isinstance(outside, Forward):
-        return inner.affinity != outside.affinity or inner.endpoints != outside.endpoints
-    return inner is not outside
+    internal, outside = frontend.pod, frontend.outside
+    if isinstance(internal, Forward) and isinstance(outside, Forward):
+        return internal.affinity != outside.affinity or internal.endpoints != outside.endpoints
+    return internal is not outside
 
 
 def held_pool(weights: Mapping[Endpoint, int]) -> Forward | None:

@@ -15,7 +15,7 @@ from vipline_backends.kit.nft import datatypes, elements, matches, names
 from vipline_backends.kit.nft.datatypes import CLASSID, host_u32
 from vipline_backends.kit.nft.jhash import jhash
 from vipline_backends.kit.nft.layout import Entries
-from vipline_backends.kit.nft.names import INNER, OUTSIDE, SLOT_BASES
+from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.statements import RETURN, Assign, Counter, Dynset, InSet, Rule, goto
 from vipline_backends.kit.nft.values import DADDR, DPORT, PRIORITY, SADDR, Bitwise, Jhash, Key, Mapped, concatenate
@@ -36,8 +36,8 @@ class Timeout(NamedTuple):
         return f"affinity-for-{self.seconds}s"
 
 
-def recall_chain(side: str, is_node_port: bool) -> str:
-    return f"{side}recall" + "-node-port" * is_node_port
+def recall_chain(traffic: str, is_node_port: bool) -> str:
+    return f"{traffic}recall" + "-node-port" * is_node_port
 
 
 @lru_cache(4096)
@@ -66,21 +66,21 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
     key_type, (prepare, client) = matches.key_type(family), _client(family)
     client_type = (datatypes.ADDRESS[4], CLASSID) if family == 4 else (CLASSID,)
     yield Set(AFFINITY, client_type, (CLASSID,), MOST_REMEMBERED_CLIENTS)
-    for side in INNER, OUTSIDE:
-        yield Set(f"{side}affinity-groups", key_type, (CLASSID,))
-        yield Set(f"{side}affinity-slots", (*key_type, CLASSID), (CLASSID,))
+    for traffic in INTERNAL, EXTERNAL:
+        yield Set(f"{traffic}affinity-groups", key_type, (CLASSID,))
+        yield Set(f"{traffic}affinity-slots", (*key_type, CLASSID), (CLASSID,))
         for is_node_port in False, True:
             key = matches.frontend_key(family, is_node_port)
-            find_client = Assign(PRIORITY, Mapped(key, f"{side}affinity-groups")), *prepare
+            find_client = Assign(PRIORITY, Mapped(key, f"{traffic}affinity-groups")), *prepare
             find_endpoint = Assign(PRIORITY, Mapped(client, AFFINITY))
-            find_slot = Assign(PRIORITY, Mapped(concatenate(key, PRIORITY), f"{side}affinity-slots"))
+            find_slot = Assign(PRIORITY, Mapped(concatenate(key, PRIORITY), f"{traffic}affinity-slots"))
             recall = *find_client, find_endpoint, find_slot, goto(translate[is_node_port])
             forget = *find_client, Dynset("delete", AFFINITY, client, PRIORITY)
-            yield Chain(recall_chain(side, is_node_port), (recall, forget))
+            yield Chain(recall_chain(traffic, is_node_port), (recall, forget))
 
-    is_outside = matches.bits_equal(PRIORITY, names.SLOT_SIDE_MASK, SLOT_BASES[OUTSIDE])
-    yield Chain(REMEMBER, ((is_outside, goto(OUTSIDE + REMEMBER)), *_group_lookup_rules(family, INNER)))
-    yield Chain(OUTSIDE + REMEMBER, tuple(_group_lookup_rules(family, OUTSIDE)))
+    is_outside = matches.bits_equal(PRIORITY, names.SLOT_TRAFFIC_MASK, SLOT_BASES[EXTERNAL])
+    yield Chain(REMEMBER, ((is_outside, goto(EXTERNAL + REMEMBER)), *_group_lookup_rules(family, INTERNAL)))
+    yield Chain(EXTERNAL + REMEMBER, tuple(_group_lookup_rules(family, EXTERNAL)))
     endpoint = Jhash(concatenate(DADDR[family], DPORT), _HASHES, seed=_SEED)
     updates: list[Rule] = [
         (InSet(PRIORITY, it.set_name), *prepare, Dynset("update", AFFINITY, client, endpoint, it.seconds), RETURN)
@@ -91,20 +91,22 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
     yield Chain(REMEMBER_ENDPOINT, (*updates, (Counter(),)))
 
 
-def _group_lookup_rules(family: Family, side: str) -> Iterator[Rule]:
+def _group_lookup_rules(family: Family, traffic: str) -> Iterator[Rule]:
     """After DNAT, only conntrack knows the frontend. nft reads its port only after a test of the protocol."""
     for is_node_port in False, True:
-        group = Mapped(matches.frontend_key(family, is_node_port, before_dnat=True), f"{side}affinity-groups")
+        group = Mapped(matches.frontend_key(family, is_node_port, before_dnat=True), f"{traffic}affinity-groups")
         for protocol in PROTOCOL_NUMBERS:
             yield matches.is_protocol(protocol), Assign(PRIORITY, group), goto(REMEMBER_ENDPOINT)
 
 
-def add_entries(entries: Entries, key: bytes, side: str, group: int, seconds: int, slots: Sequence[Endpoint]) -> None:
-    entries.own[f"{side}affinity-groups"] = [elements.element(key, elements.value(host_u32(group)))]
+def add_entries(
+    entries: Entries, key: bytes, traffic: str, group: int, seconds: int, slots: Sequence[Endpoint]
+) -> None:
+    entries.own[f"{traffic}affinity-groups"] = [elements.element(key, elements.value(host_u32(group)))]
     entries.shared.append((Timeout(seconds).set_name, elements.element(host_u32(group))))
     places = {endpoint: place for place, endpoint in enumerate(slots)}
     by_hash = {endpoint_hash(elements.pack_endpoint(endpoint)): place for endpoint, place in places.items()}
-    entries.own[f"{side}affinity-slots"] = [
-        elements.element(key + hashed, elements.value(host_u32(SLOT_BASES[side] + place)))
+    entries.own[f"{traffic}affinity-slots"] = [
+        elements.element(key + hashed, elements.value(host_u32(SLOT_BASES[traffic] + place)))
         for hashed, place in by_hash.items()
     ]

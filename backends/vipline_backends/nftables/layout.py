@@ -17,7 +17,7 @@ from vipline_backends.kit.nft import datatypes, elements, matches, names, signs
 from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, Surroundings, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
-from vipline_backends.kit.nft.names import INNER, OUTSIDE, SLOT_BASES
+from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, table_name
 from vipline_backends.kit.nft.statements import DROP, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
@@ -67,22 +67,22 @@ class DnatLayout(Layout):
         return PoolShape(slot_count(pool), seconds, method, owner, pool.is_monitored, table)
 
     def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
-        for side, pool in (INNER, shape.inner), (OUTSIDE, shape.outside):
+        for traffic, pool in (INTERNAL, shape.internal), (EXTERNAL, shape.outside):
             if isinstance(pool, PoolShape) and pool.table:
-                name, base = table_name(pool.table), SLOT_BASES[side]
+                name, base = table_name(pool.table), SLOT_BASES[traffic]
                 yield Set(name, (datatypes.CLASSID,), (datatypes.CLASSID,))
                 for number, slot in enumerate(array("H", pool.table), base):
                     yield Member(name, elements.element(host_u32(number), elements.value(host_u32(base + slot))))
         yield from super().shape_items(shape, rules)
 
-    def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
+    def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         look_up = [Assign(PRIORITY, Mapped(PRIORITY, table_name(pool.table)))] if pool.table else []
         choose: Rule = (
-            Assign(PRIORITY, self._slot(pool, SLOT_BASES[side])),
+            Assign(PRIORITY, self._slot(pool, SLOT_BASES[traffic])),
             *look_up,
             goto(_TRANSLATE[shape.is_node_port]),
         )
-        recall = jump(affinity.recall_chain(side, shape.is_node_port))
+        recall = jump(affinity.recall_chain(traffic, shape.is_node_port))
         return [(recall,), choose] if pool.affinity_seconds else [choose]
 
     def _slot(self, pool: PoolShape, base: int) -> Value:
@@ -110,7 +110,7 @@ class DnatLayout(Layout):
         if signs.WAITING in features:
             yield from signs.items(self.family)
             rules += signs.noting_rules((matches.has_any_bit(CT_STATUS, datatypes.CT_STATUSES["dnat"]),))
-        rules.append((matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INNER]), goto("translated")))
+        rules.append((matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INTERNAL]), goto("translated")))
         for hook in "prerouting", "output":
             yield base_chain(f"after-dnat-{hook}", "filter", hook, AFTER_DNAT_PRIORITY, *rules)
 
@@ -139,12 +139,12 @@ class DnatLayout(Layout):
     def release(self, name: str) -> None:
         self._groups.release(name)
 
-    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
-        self.add_slots(entries, frontend, key, side, endpoints)
+        self.add_slots(entries, frontend, key, traffic, endpoints)
         if pool.affinity:
             group = self._groups.numbers[pool.affinity.group]
-            affinity.add_entries(entries, key, side, group, pool.affinity.seconds, endpoints)
+            affinity.add_entries(entries, key, traffic, group, pool.affinity.seconds, endpoints)
 
 
 def _shares_table(pool: Forward) -> bool:
@@ -158,10 +158,10 @@ def _with_fallbacks(translate: Statement) -> tuple[Rule, ...]:
 
     The drop is for an element that somebody has deleted: an untranslated flow would outlive the repair.
     """
-    is_outside = matches.bits_equal(PRIORITY, names.SLOT_SIDE_MASK, SLOT_BASES[OUTSIDE])
+    is_outside = matches.bits_equal(PRIORITY, names.SLOT_TRAFFIC_MASK, SLOT_BASES[EXTERNAL])
     return (
         (translate,),
-        (is_outside, matches.set_number(PRIORITY, SLOT_BASES[OUTSIDE]), translate),
-        (matches.set_number(PRIORITY, SLOT_BASES[INNER]), translate),
+        (is_outside, matches.set_number(PRIORITY, SLOT_BASES[EXTERNAL]), translate),
+        (matches.set_number(PRIORITY, SLOT_BASES[INTERNAL]), translate),
         (DROP,),
     )

@@ -19,7 +19,7 @@ _SECOND_COPY_SECONDS = 2.0
 
 
 class AffinityUpgrade:
-    """It is called before the hooks are swapped, and again after, for the clients that came in between."""
+    """Called before the hooks are swapped, and again after, for the clients that came in between."""
 
     def __init__(self, nftables: Nftables) -> None:
         self._nftables = nftables

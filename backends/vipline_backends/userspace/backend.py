@@ -127,8 +127,8 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
         return Observations(signs=self._relay.balancer.take_unanswered() if self._relay else ())
 
     def traffic_path(self) -> TrafficPath:
-        inner, outside = RELAY_PORTS.values()
-        relays = {family: (Endpoint(it, inner), Endpoint(it, outside)) for family, it in RELAY_ADDRESSES.items()}
+        internal, outside = RELAY_PORTS.values()
+        relays = {family: (Endpoint(it, internal), Endpoint(it, outside)) for family, it in RELAY_ADDRESSES.items()}
         return TrafficPath("relayed", relays=relays)
 
     def count_flows(self) -> Mapping[FlowGroup, int]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from vipline.backend import Sign
 from vipline.model import Endpoint, Forward, Frontend, FrontendKey, Protocol, match_frontend
 from vipline_backends.kit.nft.layout import pools
-from vipline_backends.kit.nft.names import INNER, OUTSIDE
+from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.userspace.layout import RELAY_ADDRESSES
 from vipline_backends.userspace.schedulers import Schedule
 
@@ -34,7 +34,7 @@ class Balancer:
 
     def __init__(self) -> None:
         self.frontends: dict[FrontendKey, Frontend] = {}
-        # These are the open connections and sessions of each endpoint, those that wait for an answer included.
+        # The open connections and sessions of each endpoint, those that wait for an answer included.
         self._load: dict[Protocol, Counter[Endpoint]] = {"tcp": Counter(), "udp": Counter()}
         self._schedules: dict[FrontendKey, dict[str, Schedule]] = {}
         self._unanswered: deque[Sign] = deque(maxlen=_MOST_UNANSWERED)
@@ -108,9 +108,9 @@ class Balancer:
     def _schedule_of(self, frontend: Frontend, side: str) -> Schedule | None:
         """Outside clients have a schedule of their own only if their pool differs."""
         schedules = self._schedules.get(frontend.key, {})
-        if side == INNER:
-            return schedules.get(INNER)
-        return schedules.get(OUTSIDE) or schedules.get(INNER) if isinstance(frontend.outside, Forward) else None
+        if side == INTERNAL:
+            return schedules.get(INTERNAL)
+        return schedules.get(EXTERNAL) or schedules.get(INTERNAL) if isinstance(frontend.outside, Forward) else None
 
     def _without_loops(self, destination: FrontendKey, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         """A host-network endpoint can be a frontend too, and then the relay on its node gets what we send to it.

@@ -13,7 +13,7 @@ from vipline_backends.kit.nft import matches
 from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings
 from vipline_backends.kit.nft.layout import Entries, Layout
-from vipline_backends.kit.nft.names import INNER, OUTSIDE
+from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.kit.nft.objects import Chain, Item
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.nft.statements import ACCEPT, Dnat, Match, Rule, goto
@@ -22,7 +22,7 @@ from vipline_backends.kit.slots import pool_slots
 
 RELAY_ADDRESSES: Mapping[Family, str] = {4: "169.254.86.76", 6: "fd76:6970:6c69:6e65::1"}
 # The port tells the relay which pool the kernel chose. Both are above the usual ephemeral range.
-RELAY_PORTS = {INNER: 61001, OUTSIDE: 61002}
+RELAY_PORTS = {INTERNAL: 61001, EXTERNAL: 61002}
 # On the relay's own sockets, so that an endpoint that is also a frontend cannot make a loop.
 RELAY_PRIORITY = 0x76700000
 
@@ -34,18 +34,18 @@ class RelayLayout(Layout):
     def output_rules(self) -> list[Rule]:
         return [(Match(PRIORITY, host_u32(RELAY_PRIORITY)), ACCEPT)]
 
-    def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
-        return [(CLEAR_PRIORITY, goto(f"{side}relay"))]
+    def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
+        return [(CLEAR_PRIORITY, goto(f"{traffic}relay"))]
 
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
         yield from super().fixed_items(surroundings, features)
         yield from self.endpoint_maps()
-        for side, port in RELAY_PORTS.items():
+        for traffic, port in RELAY_PORTS.items():
             to_relay = Dnat(self.family, Endpoint(RELAY_ADDRESSES[self.family], port))
             yield Chain(
-                f"{side}relay", ((matches.is_protocol("tcp"), to_relay), (matches.is_protocol("udp"), to_relay))
+                f"{traffic}relay", ((matches.is_protocol("tcp"), to_relay), (matches.is_protocol("udp"), to_relay))
             )
 
-    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None:
+    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         """No rule reads these. They let `diff` and `status`, in another process, see what the relay serves."""
-        self.add_slots(entries, frontend, key, side, pool_slots(pool))
+        self.add_slots(entries, frontend, key, traffic, pool_slots(pool))

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
-# It is given the epoll events. They can be stale, if its descriptor was closed and reused in the same round.
+# Called with the epoll events. They can be stale, if its descriptor was closed and reused in the same round.
 Handler = Callable[[int], object]
 Call = Callable[[], object]
 

@@ -44,7 +44,7 @@ class Schedule:
         if scheduler is Scheduler.RANDOM:
             return random.choice(slots)
         if scheduler in (Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH):
-            # It is the hash of nftables mode, so clients stay where they are while that mode covers a restart.
+            # The hash of nftables mode, so clients stay where they are while that mode covers a restart.
             port = client[1].to_bytes(2) + bytes(2) if scheduler is Scheduler.FLOW_HASH else b""
             return slots[jhash(pack(client[0]) + port, len(slots), HASH_SEED)]
         if scheduler is Scheduler.LEAST_CONNECTIONS:

@@ -8,7 +8,7 @@ from vipline.errors import Unavailable
 from vipline.kernel.netlink import enlarge_buffers
 from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PRIORITY
 
-# This is the C type beneath `socket.socket`, whose Python code makes a socket costly to open, accept and close.
+# The C type beneath `socket.socket`, whose Python code makes a socket costly to open, accept and close.
 Socket = socket.SocketType
 
 DOMAINS = {4: int(socket.AF_INET), 6: int(socket.AF_INET6)}

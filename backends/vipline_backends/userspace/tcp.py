@@ -31,7 +31,7 @@ class TcpRelay:
     def __init__(self, poller: Poller, balancer: Balancer, destinations: Destinations, most_connections: int) -> None:
         self.poller, self.balancer, self.dialer, self.pipe = poller, balancer, Dialer(), Pipe()
         self.connections: set[_Connection] = set()
-        # These are the connections that wait for their endpoint to answer.
+        # The connections that wait for their endpoint to answer.
         self.dialing: set[_Connection] = set()
         self._destinations, self._most_connections = destinations, most_connections
         self._listeners: dict[socket.socket, tuple[Family, str]] = {}
@@ -59,7 +59,7 @@ class TcpRelay:
         self.pipe.close()
 
     def flows(self) -> Iterator[FlowGroup]:
-        """It is for another thread. Copying a set is one step for the interpreter."""
+        """For another thread. Copying a set is one step for the interpreter."""
         dialing = self.dialing.copy()
         for it in self.connections.copy():
             if it.tried:

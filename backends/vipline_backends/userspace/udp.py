@@ -104,7 +104,7 @@ class UdpRelay:
             log.warning("%s", message)
 
     def flows(self) -> Iterator[FlowGroup]:
-        """It is for another thread. Copying a dict is one step for the interpreter."""
+        """For another thread. Copying a dict is one step for the interpreter."""
         return (FlowGroup(it.request.destination, it.endpoint, "UDP") for it in self._sessions.copy().values())
 
     def review(self, changed: Collection[FrontendKey]) -> None:

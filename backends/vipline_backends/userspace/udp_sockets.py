@@ -24,7 +24,7 @@ LARGEST_DATAGRAM = 65535
 # One socket gets this many reads before the others have their turn.
 MOST_READS = 32
 SO_EE_ORIGIN_ICMP, SO_EE_ORIGIN_ICMP6 = 2, 3
-# These are the origin, type and code in a `struct sock_extended_err`.
+# The origin, type and code in a `struct sock_extended_err`.
 _EXTENDED_ERROR = struct.Struct("=4xBBB")
 _QUOTED_BYTES, _CONTROL_BYTES = 512, 256
 _Address = tuple[str, int]

@@ -87,7 +87,7 @@ def explain(
     if reach.all_nodes:
         from vipline.fleet.explain import explain_from
 
-        words = [f"--output={output}", *[f"--source={source}"] * bool(source and not pod)]
+        words = [f"--output={output}", *([f"--source={source}"] if source and not pod else [])]
         write([explain_from(reach.fleet(settings), pod, words, target)])
         return
     address = parse_address(source) if source else None

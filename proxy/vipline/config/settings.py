@@ -94,7 +94,7 @@ class Settings:
         "Where node ports answer: any of CIDRs, primary, localhost and all. By default primary with nftables, "
         "else all.",
         "--nodeport-addresses", "nodePortAddresses")
-    # This is set where primary was given together with others. `node_port_addresses` then has their ranges.
+    # Set where primary was given together with others. `node_port_addresses` then has their ranges.
     node_ports_also_on_primary: bool = False
     masquerade_all: bool = setting(
         False, of.BOOLEAN, "Masquerade Pods' traffic to ClusterIPs too.",

@@ -51,7 +51,7 @@ def _mark(service: str, endpoint: Endpoint, state: State) -> _Mark:
 
 
 class Marks:
-    """It is for one thread, in the network namespace that is served. A failure costs only the memory."""
+    """For one thread, in the network namespace that is served. A failure costs only the memory."""
 
     def __init__(self) -> None:
         self._written: set[_Mark] = set()

@@ -18,7 +18,7 @@ CTA_PROTO_NUM, CTA_PROTO_SRC_PORT, CTA_PROTO_DST_PORT = 1, 2, 3
 IPS_SEEN_REPLY, IPS_ASSURED, IPS_CONFIRMED = 1 << 1, 1 << 2, 1 << 3
 NLA_TYPE_MASK = 0x3FFF
 
-# These are the members of `enum tcp_conntrack` and `enum sctp_conntrack`, as `conntrack -L` prints them.
+# The members of `enum tcp_conntrack` and `enum sctp_conntrack`, as `conntrack -L` prints them.
 _STATES: dict[int, tuple[str, ...]] = {
     socket.IPPROTO_TCP: (
         *("NONE", "SYN_SENT", "SYN_RECV", "ESTABLISHED", "FIN_WAIT"),
@@ -48,7 +48,7 @@ _STATE_OFFSET = 3 * _NLATTR.size
 # A packed address and a port.
 Peer = tuple[bytes, int]
 # The packed address and port that the client sends to, then those that really get the packets.
-# It is a plain tuple, because one is made for every entry in the table.
+# A plain tuple, because one is made for every entry in the table.
 Route = tuple[bytes, int, bytes, int]
 
 
@@ -57,7 +57,7 @@ class Flow(NamedTuple):
 
     client: Peer
     route: Route
-    # It is empty for UDP, which has no states.
+    # Empty for UDP, which has no states.
     state: str
     is_answered: bool
 

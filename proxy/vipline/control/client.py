@@ -33,7 +33,7 @@ class CannotAsk(ViplineError):
 class Answer(NamedTuple):
     state: ProxyState
     inputs: Inputs
-    # It is None if the answer is about every Service.
+    # None if the answer is about every Service.
     question: Question | None = None
 
 

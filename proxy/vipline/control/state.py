@@ -34,7 +34,7 @@ class NodesQuestion(Struct, tag="nodes"):
 
 
 class SourceState(Struct):
-    # This is the API server's URL, or the paths of the manifests.
+    # The API server's URL, or the paths of the manifests.
     description: str
     # All times here are Unix times.
     last_contact: float | None = None
@@ -43,10 +43,10 @@ class SourceState(Struct):
 
 class SyncState(Struct):
     last_success: float | None = None
-    # These are the syncs that have failed since then, and the reason for the last.
+    # The syncs that have failed since then, and the reason for the last.
     failures: int = 0
     failure: str | None = None
-    # These are the times of the latest repairs of rules that another program had changed.
+    # The times of the latest repairs of rules that another program had changed.
     repairs: list[float] = []
 
     @property
@@ -72,7 +72,7 @@ class Host(Struct):
 class ProxyState(Struct):
     version: str
     started: float
-    # This is when the state was taken.
+    # When the state was taken.
     time: float
     settings: dict[str, Any]
     source: SourceState
@@ -83,7 +83,7 @@ class ProxyState(Struct):
     unhealthy: list[tuple[str, Endpoint, str]] = []
     verdicts: list[tuple[str, Endpoint, Verdict]] = []
     refused: list[tuple[FrontendKey, str]] = []
-    # These are the recent changes of each Service, with their times.
+    # The recent changes of each Service, with their times.
     history: dict[str, tuple[tuple[float, str], ...]] = {}
     # Of the whole cluster, also in the answer to a `Question`.
     service_count: int = 0

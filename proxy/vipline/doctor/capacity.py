@@ -33,7 +33,7 @@ def check_capacity(drops_before: int) -> Results:
 
 def judge_capacity(count: int, most: int, drops_before: int, drops: int) -> Results:
     evidence = [f"nf_conntrack_count is {count:,}, and nf_conntrack_max is {most:,}."]
-    evidence += [f"It has dropped {drops:,} packet(s) or flow(s) since boot."] * bool(drops)
+    evidence += [f"It has dropped {drops:,} packet(s) or flow(s) since boot."] if drops else []
     fix = f"sysctl -w {_MAX}={2 * most}  # and raise --conntrack-min, or the next start undoes it"
     if drops > drops_before:
         yield Finding("conntrack", "The conntrack table is dropping new connections", evidence, fix)

@@ -23,7 +23,7 @@ from vipline.resolve.names import Names
 class EndpointFlows(Struct, rename="camel"):
     endpoint: str
     protocol: Protocol
-    # It is false for an endpoint that gets no new connections, or is no longer the Service's.
+    # False for an endpoint that gets no new connections, or is no longer the Service's.
     in_pool: bool
     flows: int
     states: dict[str, int]

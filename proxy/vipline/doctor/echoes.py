@@ -45,7 +45,7 @@ def _echo(family: socket.AddressFamily, identifier: bytes, size: int) -> bytes:
 
 
 async def largest_passing(address: str, full_size: int) -> int | None:
-    """It is `full_size` where all is well, and None where pings cannot tell."""
+    """Returns `full_size` where all is well, and None where pings cannot tell."""
     try:
         if full_size in (answered := await answered_sizes(address, {SMALL, full_size})):
             return full_size

@@ -140,7 +140,7 @@ def _judge(scene: Scene, case: _Case) -> Finding | Note:
         f"Rule: {rule.text}" if rule else "No rule accepts it, and the chain's policy is drop.",
         f"Met by {what}.",
     ]
-    evidence += [f"Reached through {' > '.join(path)}."] * (len(path) > 1)
+    evidence += [f"Reached through {' > '.join(path)}."] if len(path) > 1 else []
     if case.harm in ("stopped", "risk") and any(map(_NETWORK_POLICY.match, (table.name, *path))):
         return Note("firewall", f"{table} enforces NetworkPolicies, and what those drop is not judged")
     if case.harm == "risk":

@@ -179,7 +179,9 @@ class Journeys:
             if to == "lo" and arrival != "":
                 return [last]
             fields = packet(base, sender, receiver, arrival, to)
-            return [stage("forward", fields)] * (arrival != "") + [stage("postrouting", fields)] + [last] * (to == "lo")
+            forward = [stage("forward", fields)] if arrival != "" else []
+
+            return [*forward, stage("postrouting", fields), *([last] if to == "lo" else [])]
 
         translated, mark = new | {"ct status": dnat}, path.masquerade_mark * masquerades
         if client is None:

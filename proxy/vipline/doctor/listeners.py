@@ -12,7 +12,7 @@ from vipline.kernel.unix_sockets import process_with_socket
 from vipline.model import NODE_PORT_ADDRESS, FrontendKey, Protocol
 from vipline.report.diagnosis import Finding, Results
 
-# These are TCP_LISTEN, and TCP_CLOSE, which is the state of a UDP socket that is not connected.
+# TCP_LISTEN, and TCP_CLOSE, which is the state of a UDP socket that is not connected.
 _WAITING: dict[Protocol, str] = {"tcp": "0A", "udp": "07"}
 
 

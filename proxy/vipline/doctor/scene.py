@@ -17,7 +17,7 @@ from vipline.kernel.routing import Router
 from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, one_for_each_range
 from vipline.tracker import Tracker
 
-# These are reserved for documentation, so the route to them is the default one. Nothing is sent to them.
+# Reserved for documentation, so the route to them is the default one. Nothing is sent to them.
 FAR_AWAY: dict[Family, str] = {4: "192.0.2.77", 6: "2001:db8::77"}
 
 
@@ -81,7 +81,7 @@ class Scene:
 
     @cached_property
     def serves_others(self) -> bool:
-        """It is false for a sidecar, or a host that has Services for its own programs alone."""
+        """False for a sidecar, or a host that has Services for its own programs alone."""
         if self.node_addresses:
             return True
         # A Pod has one interface beside loopback.
@@ -115,7 +115,7 @@ class Scene:
         return [Client(address, route.interface) for address, route in found if route and route.is_on_link]
 
     def outsider(self, family: Family) -> Client:
-        """It is the default gateway, which a firewall is least likely to single out."""
+        """The default gateway, which a firewall is least likely to single out."""
         route = self.router.towards(FAR_AWAY[family])
         if route is None:
             return Client(None, None)

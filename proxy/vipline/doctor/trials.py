@@ -17,7 +17,7 @@ _K = TypeVar("_K")
 _T = TypeVar("_T")
 Target = tuple[Endpoint, Protocol]
 
-# This is long enough for one lost SYN to be sent again.
+# Long enough for one lost SYN to be sent again.
 _CONNECT_SECONDS, _REFUSAL_SECONDS = 1.5, 0.5
 _AT_ONCE, SECONDS = 256, 20
 _TIMED_CONNECTIONS = 3

@@ -28,7 +28,7 @@ class Coverage(Struct, rename="camel"):
 
     nodes: int
     answered: list[str]
-    # These are the nodes that were to be asked and gave no answer, under the reason.
+    # The nodes that were to be asked and gave no answer, under the reason.
     left_out: dict[str, list[str]]
     not_sampled: int
 

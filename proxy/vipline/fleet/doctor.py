@@ -81,7 +81,7 @@ class ClusterDiagnosis(Struct):
 
 
 def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiagnosis:
-    words = ["doctor", "-o", "json", *["--probe"] * probes_all, *(["--", service] if service else [])]
+    words = ["doctor", "-o", "json", *(["--probe"] if probes_all else []), *(["--", service] if service else [])]
     answers, coverage = fleet.ask(words, partial(msgspec.json.decode, type=Diagnosis))
     findings, notes = dict[tuple[str, str], SharedFinding](), defaultdict[Note, list[str]](list)
     for node, diagnosis in answers.items():

@@ -62,8 +62,10 @@ def _read(text: str) -> _Node:
         troubles.append(f"the kernel's rules differ from {differing or 'those that Services share'}")
     if proxy is None:
         return _Node("no running proxy", ["no proxy answers in its Pod"], None)
-    troubles += ["the API server cannot be read"] * bool(proxy.source_failure)
-    troubles += ["syncs fail"] * bool(proxy.sync_failure)
+    if proxy.source_failure:
+        troubles.append("the API server cannot be read")
+    if proxy.sync_failure:
+        troubles.append("syncs fail")
     # Nodes that agree then share their strings, which matters with thousands of Services.
     revisions = {sys.intern(it.service): sys.intern(it.revision) for it in status.services}
     return _Node(

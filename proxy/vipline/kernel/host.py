@@ -98,7 +98,7 @@ def read_families() -> tuple[Family, ...]:
 
 
 def old_kernel_warning() -> str | None:
-    """It is no error, since distributions bring features back to older kernels."""
+    """An old kernel is no error, since distributions bring features back to older kernels."""
     release = os.uname().release
     if tuple(map(int, re.findall(r"[0-9]+", release)[:2])) >= _OLDEST_KERNEL:
         return None

@@ -40,7 +40,7 @@ FLOWS = Name(b"\0vipline/flows", socket.SOCK_STREAM)
 
 
 class HeldName:
-    """It is held until it is closed. In an `async with`, it also takes the usual name as soon as that is free."""
+    """The lock is held until it is closed. In an `async with`, it also takes the usual name as soon as that is free."""
 
     def __init__(self, name: Name, namespace: str) -> None:
         self._name, self._namespace = name, namespace

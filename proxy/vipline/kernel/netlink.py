@@ -90,7 +90,7 @@ class Netlink:
     """A socket in the network namespace of the thread that opens it, subscribed to `groups`."""
 
     def __init__(self, protocol: int, groups: Sequence[int] = ()) -> None:
-        # It is set when the kernel marks a dump as interrupted by a change. Whoever cares clears it.
+        # Set when the kernel marks a dump as interrupted by a change. Whoever cares clears it.
         self.was_interrupted = False
         if sys.platform != "linux":
             raise Unavailable("reading the kernel needs Linux")

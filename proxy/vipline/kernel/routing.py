@@ -125,10 +125,10 @@ def interface_towards(address: str) -> str | None:
 
 class Route(NamedTuple):
     interface: str
-    # This is the address that the host's own packets get.
+    # The address that the host's own packets get.
     source: str | None
     gateway: str | None
-    # It is true for another host that is reached without a router.
+    # True for another host that is reached without a router.
     is_on_link: bool
 
 

@@ -24,12 +24,12 @@ _CAP_NET_ADMIN = 12
 class Holder(NamedTuple):
     name: bytes
     inode: int
-    # It is None on a kernel without the unix_diag module, where the owner of a socket cannot be told.
+    # None on a kernel without the unix_diag module, where the owner of a socket cannot be told.
     uid: int | None
 
 
 class Peer(NamedTuple):
-    # It is 0 for a process outside our PID namespace.
+    # 0 for a process outside our PID namespace.
     pid: int
     uid: int
     gid: int

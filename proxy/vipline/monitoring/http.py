@@ -25,7 +25,7 @@ class Reply(NamedTuple):
 
 
 NOT_FOUND = Reply(404, "404 page not found\n")
-# It is given the request's path.
+# Called with the request's path.
 Handler = Callable[[str], Reply]
 
 

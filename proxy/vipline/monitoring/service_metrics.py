@@ -43,7 +43,7 @@ class ServiceMetrics(Observer):
         self._counted: Ruleset | None = None
         self._last_read: Mapping[tuple[FrontendKey, Action], int] = {}
         self._totals: Counter[tuple[_Port, Action]] = Counter()
-        # This is the start of each port's lines, up to the outcome.
+        # The start of each port's lines, up to the outcome.
         self._prefixes: dict[_Port, str] = {}
 
     def synced(self, report: SyncReport) -> None:

@@ -16,10 +16,10 @@ _KERNEL_SHARE_TOLERANCE = 0.05
 
 class Consequence(Struct, frozen=True):
     service: str
-    # This is the Service's port, such as "80" or "53/udp". It is empty where that is not known.
+    # The Service's port, such as "80" or "53/udp". It is empty where that is not known.
     port: str
     text: str
-    # It is true if connections that work before the change fail after it.
+    # True if connections that work before the change fail after it.
     breaks: bool = False
     # True if it may break traffic, and the manifests do not tell.
     uncertain: bool = False

@@ -18,7 +18,7 @@ KUBE_PROXY_MODES = "ipvs", "nftables", "iptables"
 
 class Difference(Struct, frozen=True):
     text: str
-    # It is empty if the difference is not one of particular Services.
+    # Empty if the difference is not one of particular Services.
     services: list[str]
 
 
@@ -35,7 +35,7 @@ def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> 
     sides, services = _Sides(kube_proxy.mode, theirs.ruleset, ours.ruleset), defaultdict[str, set[str]](set)
     node_port_changes = {family: list(_node_port_changes(sides, family)) for family in sides.ours.families}
     for key, frontend in sides.ours.frontends.items():
-        for text in [*_frontend_changes(sides, frontend), *(node_port_changes[key.family] * key.is_node_port)]:
+        for text in [*_frontend_changes(sides, frontend), *(node_port_changes[key.family] if key.is_node_port else ())]:
             services[text].add(frontend.service)
     for service in checked:
         services["Endpoints that fail a health check of vipline's would be ejected"].add(service)

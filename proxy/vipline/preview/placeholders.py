@@ -17,7 +17,7 @@ from vipline.model import FrontendKey
 from vipline.preview.cluster import Cluster
 
 RANGES: dict[Family, Network] = {4: ip_network("240.0.0.0/8"), 6: ip_network("100::/104")}
-# These are above the range in which Kubernetes allocates node ports by default.
+# Above the range in which Kubernetes allocates node ports by default.
 NODE_PORTS = range(40000, 65536)
 _WITH_NODE_PORTS = "NodePort", "LoadBalancer"
 

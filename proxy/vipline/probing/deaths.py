@@ -31,9 +31,9 @@ _DOUBT_SECONDS = 600.0
 
 
 class Hooks(NamedTuple):
-    # It is given the Services whose verdicts may have changed.
+    # Called with the Services whose verdicts may have changed.
     changed: Callable[[Collection[str]], None]
-    # It is awaited before a verdict ends the connections to these addresses.
+    # Awaited before a verdict ends the connections to these addresses.
     before_ending: Callable[[Collection[str]], Awaitable[None]]
     node_died: Callable[[str], None]
 

@@ -37,7 +37,7 @@ def _filter(addresses: Collection[bytes]) -> bytes:
 
 
 class Progress:
-    """It is given IP packets, and tells when a TCP connection from one of the addresses has moved on."""
+    """Takes IP packets, and tells when a TCP connection from one of the addresses has moved on."""
 
     def __init__(self, addresses: Collection[bytes]) -> None:
         self._addresses = addresses

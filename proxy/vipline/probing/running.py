@@ -19,7 +19,7 @@ from vipline.runtime.worker import Worker
 from vipline.sync.observer import SyncReport
 from vipline.tracker import Tracker
 
-# It is given a node's name, and those of all nodes that have endpoints of checked Services.
+# Called with a node's name, and those of all nodes that have endpoints of checked Services.
 NodeDied = Callable[[str, list[str]], None]
 
 

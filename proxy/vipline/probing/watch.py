@@ -32,7 +32,7 @@ class Tools(NamedTuple):
     # A probe runs inside it.
     turn: Callable[[], AbstractAsyncContextManager[None]]
     is_uplink_steady: Callable[[], Awaitable[bool]]
-    # It is given the verdict when the target goes out, and None when it is back.
+    # Called with the verdict when the target goes out, and None when it is back.
     report: Callable[[Verdict | None], None]
     # Whether a NetworkPolicy can exist.
     has_policies: bool

@@ -56,7 +56,7 @@ class Decision(Struct, rename="camel"):
     # The endpoint that is the source itself, and so is masqueraded in any case.
     hairpin: list[str] = []
     affinity_seconds: int | None = None
-    # This is each endpoint's share of new connections, from 0 to 1.
+    # Each endpoint's share of new connections, from 0 to 1.
     shares: dict[str, float] = {}
     scheduler: str | None = None
 
@@ -112,7 +112,8 @@ class Explanation(Struct):
 
     def text(self) -> Iterator[Styled]:
         for index, frontend in enumerate(self.frontends):
-            yield from [Styled("")] * bool(index)
+            if index:
+                yield Styled("")
             yield from frontend.text()
         if not self.frontends:
             yield Styled("This Service has no frontend: it is headless, an ExternalName, another proxy's, or skipped.")

@@ -35,7 +35,7 @@ class PlanReport(Struct):
     removed: int
     changes: list[ServiceChange]
     consequences: list[Consequence] = []
-    # These are the made-up addresses in the rules, with what each stands for.
+    # The made-up addresses in the rules, with what each stands for.
     placeholders: dict[str, str] = {}
     # What was not checked, or not in the usual way.
     remarks: list[str] = []
@@ -51,7 +51,8 @@ class PlanReport(Struct):
     def text(self) -> Iterator[Styled]:
         for it in self.consequences:
             yield _marked(it)
-        yield from [Styled("")] * bool(self.consequences)
+        if self.consequences:
+            yield Styled("")
         yield from self._rules()
         yield from remarks_text(self.remarks)
         yield Styled(self._summary(), "bold")

@@ -26,7 +26,7 @@ class FrontendStatus(Struct):
     # Those that any origin can get.
     endpoints: list[str]
     actions: dict[Origin, str]
-    # This is each endpoint's share of the new connections from Pods, from 0 to 1. A drained endpoint has 0.
+    # Each endpoint's share of the new connections from Pods, from 0 to 1. A drained endpoint has 0.
     shares: dict[str, float] = {}
     scheduler: str | None = None
 
@@ -55,7 +55,7 @@ class ServiceStatus(Struct):
     agrees: bool | None
     environment: str | None = None
     names: dict[str, Names] = {}
-    # It is the same on all nodes that know the same Service and endpoints.
+    # The same on all nodes that know the same Service and endpoints.
     revision: str = ""
 
 
@@ -74,7 +74,7 @@ class Status(Struct):
     services: list[ServiceStatus]
     problems: list[Problem]
     kernel: KernelStatus
-    # These are the recent changes of the one Service that was asked for. Only a running proxy knows them.
+    # The recent changes of the one Service that was asked for. Only a running proxy knows them.
     history: list[Event] | None = None
     placeholders: dict[str, str] = {}
     remarks: list[str] = []

@@ -26,7 +26,7 @@ _CHECK_OPTIONS = tuple(f"health-check-{it}" for it in ("path", "port", "interval
 _OF_A_SERVICE = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
 _SEPARATOR = re.compile(r"[,;\n]")
 _SPLIT = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,3}(?:\.[0-9]{1,3})?)\s*%?")
-# These are what a mode that lacks a scheduler uses instead, the nearest first.
+# What a mode that lacks a scheduler uses instead, the nearest first.
 _NEAREST: Mapping[Scheduler, tuple[Scheduler, ...]] = {
     Scheduler.RANDOM: (Scheduler.ROUND_ROBIN,),
     Scheduler.ROUND_ROBIN: (Scheduler.RANDOM,),
@@ -54,10 +54,10 @@ class Check(Struct, frozen=True, gc=False):
 
 class Balancing(Struct, frozen=True, gc=False):
     scheduler: Scheduler | None = None
-    # These are prefixes of Pod names, the longest first, each with its percentage.
+    # Prefixes of Pod names, the longest first, each with its percentage.
     split: tuple[tuple[str, Fraction], ...] = ()
     check: Check | None = None
-    # These are names of Pods, and canonical addresses.
+    # Names of Pods, and canonical addresses.
     drain: frozenset[str] = frozenset()
     port_ranges: str = ""
 
@@ -86,7 +86,7 @@ def _ignored(name: str, text: str, expected: str) -> str:
     return f"the annotation vipline/{name} is ignored: {quoted(text)} is not {expected}"
 
 
-def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, notes: list[str]) -> dict[str, str]:
+def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, warnings: list[str]) -> dict[str, str]:
     """The text of each of the `known` annotations. Any other that looks like one of ours is noted."""
     found, mistakes = {}, list[str]()
     for key, value in annotations.items():
@@ -96,10 +96,10 @@ def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, not
         elif key != TRIGGER_TIME and len(mistakes) < _MOST_MISTAKES and (mistake := _mistake(str(key), known)):
             mistakes.append(mistake)
     if is_obeyed:
-        notes += mistakes
+        warnings += mistakes
         return found
     if found:
-        notes.append("its vipline/ annotations are ignored: the operator has not turned them on for this namespace")
+        warnings.append("its vipline/ annotations are ignored: the operator has not turned them on for this namespace")
     return {}
 
 
@@ -117,34 +117,34 @@ def _mistake(key: str, known: tuple[str, ...]) -> str | None:
     return f"the annotation {quoted(key)} is ignored: it is not one of {', '.join(_PREFIX + it for it in known[:5])}"
 
 
-def read_weight(annotations: Annotations, is_obeyed: bool, notes: list[str]) -> int | None:
+def read_weight(annotations: Annotations, is_obeyed: bool, warnings: list[str]) -> int | None:
     """Of a slice or a Pod."""
-    text = _ours(annotations, (_WEIGHT,), is_obeyed, notes).get(_WEIGHT, "")
+    text = _ours(annotations, (_WEIGHT,), is_obeyed, warnings).get(_WEIGHT, "")
     if text and re.fullmatch("[0-9]{1,5}", text) and int(text) <= HEAVIEST_WEIGHT:
         return int(text)
     if text:
-        notes.append(_ignored(_WEIGHT, text, f"a whole number from 0 to {HEAVIEST_WEIGHT}"))
+        warnings.append(_ignored(_WEIGHT, text, f"a whole number from 0 to {HEAVIEST_WEIGHT}"))
     return None
 
 
-def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeView, notes: list[str]) -> Balancing:
+def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeView, warnings: list[str]) -> Balancing:
     default_check = _PASSIVE if node.checks_passively and node.abilities.notices_unanswered else None
     if not annotations:
         return Balancing(check=default_check) if default_check else PLAIN
-    texts = defaultdict(str, _ours(annotations, _OF_A_SERVICE, is_obeyed, notes))
+    texts = defaultdict(str, _ours(annotations, _OF_A_SERVICE, is_obeyed, warnings))
     return Balancing(
-        _scheduler(texts["scheduler"], node, notes),
-        _split(texts["split"], notes),
-        _check(texts, default_check, node, notes),
-        _drain(texts["drain"], notes),
+        _scheduler(texts["scheduler"], node, warnings),
+        _split(texts["split"], warnings),
+        _check(texts, default_check, node, warnings),
+        _drain(texts["drain"], warnings),
         texts["port-range"],
     )
 
 
-def _drain(text: str, notes: list[str]) -> frozenset[str]:
+def _drain(text: str, warnings: list[str]) -> frozenset[str]:
     names = [name for item in items_of(text) for name in item.split()]
     if len(names) > _MOST_DRAINED:
-        notes.append(_ignored("drain", text, f"a list of up to {_MOST_DRAINED} Pod names or addresses"))
+        warnings.append(_ignored("drain", text, f"a list of up to {_MOST_DRAINED} Pod names or addresses"))
         return frozenset()
     return frozenset(parse_address(it) or it for it in names)
 
@@ -153,31 +153,31 @@ def nearest_scheduler(wanted: Scheduler, abilities: Abilities) -> Scheduler | No
     return next((it for it in (wanted, *_NEAREST[wanted]) if it in abilities.schedulers), None)
 
 
-def _scheduler(text: str, node: NodeView, notes: list[str]) -> Scheduler | None:
+def _scheduler(text: str, node: NodeView, warnings: list[str]) -> Scheduler | None:
     if not text:
         return None
     try:
         wanted = Scheduler(text.lower())
     except ValueError:
-        notes.append(_ignored("scheduler", text, f"one of {', '.join(Scheduler)}"))
+        warnings.append(_ignored("scheduler", text, f"one of {', '.join(Scheduler)}"))
         return None
     chosen = nearest_scheduler(wanted, node.abilities)
     if chosen is not wanted:
-        notes.append(f"this mode has no {wanted} scheduler, and uses {chosen or 'its own'}")
+        warnings.append(f"this mode has no {wanted} scheduler, and uses {chosen or 'its own'}")
     return chosen
 
 
-def _split(text: str, notes: list[str]) -> tuple[tuple[str, Fraction], ...]:
+def _split(text: str, warnings: list[str]) -> tuple[tuple[str, Fraction], ...]:
     parts = [_SPLIT.fullmatch(part) for part in items_of(text)]
     shares = {part[1]: Fraction(part[2]) for part in parts if part}
     if len(shares) < len(parts) or len(shares) > _MOST_SPLITS or sum(shares.values()) > 100:
         expected = f"up to {_MOST_SPLITS} distinct PREFIX=PERCENT, like web-canary=10, that add up to 100 at most"
-        notes.append(_ignored("split", text, expected))
+        warnings.append(_ignored("split", text, expected))
         return ()
     return tuple(sorted(shares.items(), key=lambda share: (-len(share[0]), share[0])))
 
 
-def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, notes: list[str]) -> Check | None:
+def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warnings: list[str]) -> Check | None:
     check = default
     match kind := texts["health-check"].lower():
         case "":
@@ -185,29 +185,29 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, note
         case "none":
             return None
         case "passive" if not node.abilities.notices_unanswered:
-            notes.append("this mode cannot check health passively, and probes by tcp instead")
+            warnings.append("this mode cannot check health passively, and probes by tcp instead")
             check = Check("tcp")
         case "passive" | "tcp" | "http":
             check = Check(kind)
         case _:
-            notes.append(_ignored("health-check", kind, "one of passive, tcp, http, none"))
+            warnings.append(_ignored("health-check", kind, "one of passive, tcp, http, none"))
     if check is None:
         if not kind and (unused := [it for it in _CHECK_OPTIONS if texts[it]]):
-            notes.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
+            warnings.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
         return None
     path, port = texts["health-check-path"] or check.path, texts["health-check-port"] or "0"
     if not re.fullmatch(f"/[!-~]{{0,{_LONGEST_PATH}}}", path):
-        notes.append(_ignored("health-check-path", path, "a path like /healthz, without spaces"))
+        warnings.append(_ignored("health-check-path", path, "a path like /healthz, without spaces"))
         path = check.path
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
-        notes.append(_ignored("health-check-port", port, "a port number"))
+        warnings.append(_ignored("health-check-port", port, "a port number"))
         port = "0"
-    interval = _seconds("health-check-interval", texts, check.interval, notes)
-    timeout = _seconds("health-check-timeout", texts, check.timeout, notes)
+    interval = _seconds("health-check-interval", texts, check.interval, warnings)
+    timeout = _seconds("health-check-timeout", texts, check.timeout, warnings)
     return Check(check.kind, path, int(port), interval, timeout)
 
 
-def _seconds(name: str, texts: Mapping[str, str], default: float, notes: list[str]) -> float:
+def _seconds(name: str, texts: Mapping[str, str], default: float, warnings: list[str]) -> float:
     text = texts[name]
     try:
         if len(text) < _LONGEST_QUOTE and _SHORTEST_SECONDS <= (seconds := parse_duration(text)) <= _LONGEST_SECONDS:
@@ -215,5 +215,5 @@ def _seconds(name: str, texts: Mapping[str, str], default: float, notes: list[st
     except ValueError:
         pass
     if text:
-        notes.append(_ignored(name, text, "a duration from 500ms to 1h"))
+        warnings.append(_ignored(name, text, "a duration from 500ms to 1h"))
     return default

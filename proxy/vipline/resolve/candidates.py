@@ -34,7 +34,7 @@ class Candidate(Struct, frozen=True, gc=False):
     hints: Hints | None
     terminal: bool
     weight: int = DEFAULT_WEIGHT
-    # It is empty where the slice names no Pod.
+    # Empty where the slice names no Pod.
     pod_name: str = ""
     node: str = ""
     hashed_as: Endpoint | None = None

@@ -62,7 +62,7 @@ class PortPolicy:
         self._external: Scope = "Local" if spec.external_traffic_policy == "Local" else "Cluster"
         cluster = cluster_pool(candidates, node)
         self._has_endpoints = bool(cluster.endpoints)
-        # These are the pools that some frontend of the port uses.
+        # The pools that some frontend of the port uses.
         self._pools: dict[Scope, Pool] = {"Cluster": cluster} if is_external or self._internal == "Cluster" else {}
         if self._internal == "Local" or (is_external and self._external == "Local"):
             self._pools["Local"] = local_pool(candidates)
@@ -83,11 +83,13 @@ class PortPolicy:
         if "Cluster" in self._pools:
             self._pools["Cluster"] = cluster_pool(self._candidates, self._node, self.verdicts)
 
-    def balance(self, notes: list[str]) -> None:
+    def balance(self, warnings: list[str]) -> None:
         for scope, pool in self._pools.items():
-            self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, self.verdicts, notes)
+            self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, self.verdicts, warnings)
             if pool.weights and not self._node.abilities.supports_weights:
-                notes.append("this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none")
+                warnings.append(
+                    "this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none"
+                )
         self.ejected = {it for pool in self._pools.values() for it in pool.ejected}
 
     def frontends(self, unhealthy: Unhealthy) -> Iterator[Frontend]:

@@ -18,7 +18,7 @@ _RANGE = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,5})\s*-\s*([0-9]{1,5})")
 _IGNORED = "the annotation vipline/port-range is ignored"
 
 
-def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, notes: list[str]) -> dict[str, PortRange]:
+def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, warnings: list[str]) -> dict[str, PortRange]:
     """By the name of the port. One mistake voids them all, since half of a protocol's ports is of no use."""
     listed, ranges = {it.name: it for it in ports if it.name and it.port}, dict[str, PortRange]()
     try:
@@ -32,7 +32,7 @@ def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, notes: 
             if sum(it.last - it.first + 1 for it in ranges.values()) > node.max_range_ports:
                 raise ValueError(f"it has more than the {node.max_range_ports} ports that --max-range-ports allows")
     except ValueError as error:
-        notes.append(f"{_IGNORED}: {error}")
+        warnings.append(f"{_IGNORED}: {error}")
         return {}
     return ranges
 
@@ -58,7 +58,7 @@ def covers(kind: Kind, address: str, node: NodeView) -> bool:
 
 
 def expand(
-    listed: Mapping[FrontendKey, Frontend], ranges: Mapping[str, PortRange], node: NodeView, notes: list[str]
+    listed: Mapping[FrontendKey, Frontend], ranges: Mapping[str, PortRange], node: NodeView, warnings: list[str]
 ) -> dict[FrontendKey, Frontend]:
     """A port that the Service lists inside one of its ranges stays what it is."""
     frontends = dict(listed)
@@ -67,11 +67,11 @@ def expand(
             continue
         if not covers(it.kind, it.key.address, node):
             if it.kind is not Kind.NODE_PORT:
-                notes.append(f"{span} is not served on {it.key.address}, which is not in --port-range-addresses")
+                warnings.append(f"{span} is not served on {it.key.address}, which is not in --port-range-addresses")
         elif any(
             not 0 < end.port + edge - span.listed < 65536 for end in it.serving for edge in (span.first, span.last)
         ):
-            notes.append(f"{span} is not served: from its target port, it would leave the range of ports")
+            warnings.append(f"{span} is not served: from its target port, it would leave the range of ports")
         else:
             frontends[it.key] = replace(it, port_range=span)
             for shifted in _shifted(it, span):

@@ -36,18 +36,18 @@ def resolve(
 ) -> Resolution:
     """`grounds`, if given, is filled with the reasons behind each frontend."""
     spec, name = service.spec or ServiceSpec(), "/".join(key_of(service))
-    # Complaints are about what is not served at all, and notes about what is served otherwise than was asked.
-    complaints, notes, problems = list[str](), list[str](), list[Problem]()
+    # Complaints are about what is not served at all, and warnings about what is served otherwise than was asked.
+    complaints, warnings, problems = list[str](), list[str](), list[Problem]()
     exposed = exposures(service, spec, node, complaints)
     if not exposed:
         return Resolution(problems=tuple(Problem(name, "skipped", it) for it in sorted(set(complaints))))
     is_obeyed = node.obeys_annotations_in(service.metadata.namespace or "default")
-    candidates = gather(slices, node.name, pods, complaints, lambda it: read_weight(it, is_obeyed, notes))
-    balancing = read_balancing(service.metadata.annotations, is_obeyed, node, notes)
+    candidates = gather(slices, node.name, pods, complaints, lambda it: read_weight(it, is_obeyed, warnings))
+    balancing = read_balancing(service.metadata.annotations, is_obeyed, node, warnings)
     if balancing.split or balancing.drain or balancing.scheduler:
         unmatched = unmatched_names(balancing, [it for offered in candidates.values() for it in offered])
         problems += (Problem(name, "degraded", it, may_be_meant=True) for it in unmatched)
-        candidates = _as_annotated(candidates, spec, balancing, node, notes)
+        candidates = _as_annotated(candidates, spec, balancing, node, warnings)
     policies = []
     for exposure in exposed:
         for index, port in enumerate(spec.ports or ()):
@@ -61,7 +61,7 @@ def resolve(
     is_weighted = any([it.weight != DEFAULT_WEIGHT for offered in candidates.values() for it in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
         for policy in policies:
-            policy.balance(notes)
+            policy.balance(warnings)
             problems += _health_problems(name, policy) if policy.verdicts else ()
 
     frontends: dict[FrontendKey, Frontend] = {}
@@ -70,13 +70,13 @@ def resolve(
             if frontends.setdefault(frontend.key, frontend) is frontend and grounds is not None:
                 grounds[frontend.key] = policy.grounds(frontend.kind)
     if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
-        spans = read_ranges(balancing.port_ranges, spec.ports or (), node, notes)
-        frontends = within_size(frontends, spans, node, notes)
+        spans = read_ranges(balancing.port_ranges, spec.ports or (), node, warnings)
+        frontends = within_size(frontends, spans, node, warnings)
     if probes and probes.check.kind != "passive" and not probes.targets and any(candidates.values()):
-        notes.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
-    if complaints or notes:
+        warnings.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
+    if complaints or warnings:
         problems += [Problem(name, "skipped", it) for it in complaints] + [
-            Problem(name, "degraded", it) for it in notes
+            Problem(name, "degraded", it) for it in warnings
         ]
     health_check = _health_check(name, spec, exposed, candidates)
     return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes)
@@ -87,7 +87,7 @@ def _as_annotated(
     spec: ServiceSpec,
     balancing: Balancing,
     node: NodeView,
-    notes: list[str],
+    warnings: list[str],
 ) -> dict[PortKey, list[Candidate]]:
     found = {key: with_drains(offered, balancing) for key, offered in candidates.items()}
     if balancing.is_hashed:
@@ -100,7 +100,7 @@ def _as_annotated(
             and balancing.scheduler is Scheduler.SOURCE_HASH
             and not node.abilities.hashes_alike_on_all_ports
         ):
-            notes.append("this mode hashes each target port by itself, so a client may get another Pod on each")
+            warnings.append("this mode hashes each target port by itself, so a client may get another Pod on each")
     return found
 
 

@@ -39,14 +39,14 @@ def with_drains(candidates: list[Candidate], balancing: Balancing) -> list[Candi
 
 
 def balance(
-    pool: Pool, candidates: Sequence[Candidate], balancing: Balancing, verdicts: Unhealthy, notes: list[str]
+    pool: Pool, candidates: Sequence[Candidate], balancing: Balancing, verdicts: Unhealthy, warnings: list[str]
 ) -> Pool:
     chosen = set(pool.endpoints)
     members = [candidate for candidate in candidates if candidate.endpoint in chosen]
     if members and not any(member.weight for member in members):
         # A node whose own Pods are drained serves what still arrives. That is no mistake.
         if not any(it.ready and it.weight for it in candidates):
-            notes.append("every endpoint of a pool is drained or has weight 0, so all of them serve")
+            warnings.append("every endpoint of a pool is drained or has weight 0, so all of them serve")
         members = [replace(member, weight=1) for member in members]
     shares = _shares(members, balancing.split)
     drained = tuple(endpoint for endpoint in pool.endpoints if endpoint not in shares)

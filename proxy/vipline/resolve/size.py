@@ -18,7 +18,7 @@ _FEW_FRONTENDS, _FEW_ENDPOINTS = 8, 128
 _STATE = 8
 
 
-def within_size(frontends: Frontends, spans: Mapping[str, PortRange], node: NodeView, notes: list[str]) -> Frontends:
+def within_size(frontends: Frontends, spans: Mapping[str, PortRange], node: NodeView, warnings: list[str]) -> Frontends:
     """Expand the ranges, and do without what does not fit. Drains and ejections cost nothing, and always stay."""
     limit = node.max_annotated_size
     past_limit = f"ports times addresses times endpoints is past --max-annotated-size, which is {limit}"
@@ -31,18 +31,18 @@ def within_size(frontends: Frontends, spans: Mapping[str, PortRange], node: Node
         return sum(copies(it) * of_pool(pool) for it in frontends.values() for pool in _pools(it))
 
     if spans and size(_plain_size) > limit:
-        notes.append(f"the annotation vipline/port-range is ignored: {past_limit}")
+        warnings.append(f"the annotation vipline/port-range is ignored: {past_limit}")
         spans = {}
     pools = [pool for it in frontends.values() for pool in _pools(it)]
     tables = {pool.hashing or pool.weights for pool in pools} - {()}
     if tables or any(pool.scheduler for pool in pools):
         count = sum(map(copies, frontends.values()))
         if size(_balanced_size) + _TABLE * max(len(tables) - 2, 0) > limit:
-            notes.append(f"its scheduler, split and weights are ignored, but for those of 0: {past_limit}")
+            warnings.append(f"its scheduler, split and weights are ignored, but for those of 0: {past_limit}")
             frontends = _with_pools(frontends, lambda it: replace(it, weights=(), scheduler=None, hashing=None))
         elif count > _FEW_FRONTENDS or (count > 1 and any(len(it.endpoints) > _FEW_ENDPOINTS for it in pools)):
             frontends = _with_pools(frontends, lambda it: replace(it, shares_table=bool(it.hashing or it.weights)))
-    return ranges.expand(frontends, spans, node, notes) if spans else frontends
+    return ranges.expand(frontends, spans, node, warnings) if spans else frontends
 
 
 def _pools(frontend: Frontend) -> list[Forward]:

@@ -18,7 +18,7 @@ def raise_limit() -> None:
 
 
 def limit() -> int:
-    """It is read anew each time, since `prlimit` can change it."""
+    """Read anew each time, since `prlimit` can change it."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -36,7 +36,7 @@ def for_health_checks(*, beside_relay: bool) -> int:
 
 
 def for_probes() -> int:
-    """They are open for a moment, and a probe that gets none is made later. So they have no reserve of their own."""
+    """A probe's socket is open for a moment, and a probe without one is made later. So none is reserved."""
     return min(max(limit() // 8, 32), _MOST_PROBES)
 
 

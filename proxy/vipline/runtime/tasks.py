@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# This is longer than a task's own clean-up, which a second cancellation would cut short.
+# Longer than a task's own clean-up, which a second cancellation would cut short.
 _CANCEL_AGAIN_SECONDS = 2.0
 
 

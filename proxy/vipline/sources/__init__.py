@@ -21,15 +21,15 @@ class Sink(Protocol):
         """Delete every other object of this kind."""
 
     def set_api_addresses(self, addresses: Set[str]) -> None:
-        """These are the addresses that the source connects to. No rule of ours will drop packets to them."""
+        """The addresses that the source connects to. No rule of ours will drop packets to them."""
 
 
 class SourceStatus(NamedTuple):
     # It names the API server, or the paths of the manifests.
     description: str
-    # This is the Unix time of the API server's last word, not counting errors. Files have none.
+    # The Unix time of the API server's last word, not counting errors. Files have none.
     last_contact: float | None
-    # This is one line about the newest failure that still lasts.
+    # One line about the newest failure that still lasts.
     failure: str | None
 
     @property

@@ -27,7 +27,7 @@ class SyncReport(Struct, frozen=True):
     seconds: float
     # `Backend.flow_targets` of each UDP frontend that changed or, in a full sync, of all of them.
     flow_targets: Mapping[FrontendKey, frozenset[Endpoint]] = {}
-    # These are the Services whose probes changed. None ends them.
+    # The Services whose probes changed. None ends them.
     probes: Mapping[str, Probes | None] = {}
     new_problems: Sequence[Problem] = ()
     # The kernel was read first: at start, after a failure, or because it may have drifted.

@@ -7,7 +7,7 @@ from vipline.addresses import Family
 from vipline.backend import AnyBackend, Plan
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset
 
-# It is given the UDP frontends whose rules are about to be removed, on the backend's thread.
+# Called with the UDP frontends whose rules are about to be removed, on the backend's thread.
 BeforeRemoval = Callable[[Collection[FrontendKey]], None]
 
 
@@ -27,7 +27,7 @@ class Writer:
     def __init__(self, backend: AnyBackend, *, applies: bool, before_removal: BeforeRemoval | None = None) -> None:
         self.planned_from_read = False
         self._backend, self._applies, self._before_removal = backend, applies, before_removal
-        # These are the families of the last sync, if it succeeded. One that comes back may still have old rules.
+        # The families of the last sync, if it succeeded. One that comes back may still have old rules.
         self._synced_families: set[Family] | None = None
 
     def write(self, ruleset: Ruleset, changes: Sequence[Change], look_for_drift: bool) -> Written:

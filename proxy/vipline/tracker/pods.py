@@ -50,7 +50,7 @@ class PodJoin:
         ]
 
     def refer(self, service: Key, pods: Iterable[Key]) -> None:
-        """These are now the Pods that the endpoints of `service` name."""
+        """Note the Pods that the endpoints of `service` name."""
         before, after = self._references.pop(service, frozenset()), frozenset(pods)
         for key in before - after:
             self._services_by_reference.discard(key, service)

@@ -71,7 +71,7 @@ class Tracker:
         self._host: HostFacts | None = None
         self._api_addresses: Set[str] = frozenset()
         self._other_proxys: dict[Key, tuple[str, ...]] = {}
-        self._spared: frozenset[str] | None = None  # It is None until `collect` has worked them out again.
+        self._spared: frozenset[str] | None = None  # None until `collect` has worked them out again.
         self._view = view_node(settings, abilities, HostFacts(), None)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._frontends.winners)

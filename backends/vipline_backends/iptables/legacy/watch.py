@@ -16,7 +16,7 @@ class Watch:
     """It compares our part of a table when the table's size changes, and as often as a share of a core allows."""
 
     def __init__(self) -> None:
-        # These are the summary and the checksum of each table.
+        # The summary and the checksum of each table.
         self._known: dict[tuple[Family, str], tuple[bytes, int]] = {}
         for table in itertools.product(FAMILIES, (NAT, FILTER)):
             self._remember(table, raw.fetch(*table))

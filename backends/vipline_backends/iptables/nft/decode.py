@@ -39,7 +39,7 @@ from vipline_backends.iptables.syntax import address_bits, masked
 # It takes the last bytes of a clause, and returns the clause's text.
 Speller = Callable[[bytes], str]
 
-# This is the length of an expression, and the start of its name, which the kernel puts first.
+# The length of an expression, and the start of its name, which the kernel puts first.
 _EXPRESSION_START = struct.Struct("=H6x4s").unpack_from
 _LENGTH = struct.Struct("=H").unpack_from
 _LOADS = frozenset({b"payl", b"meta", b"bitw"})  # These prepare a register for the comparison that follows them.

@@ -83,7 +83,7 @@ _CONNTRACK_TESTS = {
     "--ctdir REPLY": (_XT_CONNTRACK_DIRECTION, _XT_CONNTRACK_DIRECTION, 0, 0),
 }
 _CONNTRACK_TEXTS = {fields: text for text, fields in _CONNTRACK_TESTS.items()}
-# These are in the order in which iptables-save prints them.
+# In the order in which iptables-save prints them.
 _STATES = {"INVALID": 1, "NEW": 8, "RELATED": 4, "ESTABLISHED": 2, "UNTRACKED": 256, "SNAT": 64, "DNAT": 128}
 
 
@@ -174,7 +174,7 @@ def _spell_dnat(info: bytes, family: Family) -> str:
 
 
 _REJECT_INFO = struct.Struct("=I")
-# These are from enum ipt_reject_with and enum ip6t_reject_with.
+# From enum ipt_reject_with and enum ip6t_reject_with.
 _REJECT_WITH = {4: {"icmp-port-unreachable": 3, "tcp-reset": 7}, 6: {"icmp6-port-unreachable": 4, "tcp-reset": 6}}
 
 

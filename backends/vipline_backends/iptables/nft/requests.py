@@ -31,7 +31,7 @@ def steps(plan: FamilyPlan, hook_changes: Step) -> Iterator[Step]:
     for table in sorted({chain.table for chain, _ in created}):
         yield [Request(nl.NFT_MSG_NEWTABLE, NLM_F_CREATE, Table(family, table).header())]
     for chain, _ in created:
-        # It is flushed because the listing of chains may have missed it.
+        # The chain is flushed because the listing of chains may have missed it.
         yield [Request(nl.NFT_MSG_NEWCHAIN, NLM_F_CREATE, _about_chain(family, chain)), flush_chain(family, chain)]
     for chain, rules in created:
         yield add_rules(family, chain, rules)

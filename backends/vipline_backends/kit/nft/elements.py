@@ -13,7 +13,7 @@ from vipline.model import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Endpoint, FrontendKe
 from vipline_backends.kit.nft import datatypes
 from vipline_backends.kit.nft.datatypes import Type, host_u32
 
-# These are elements by the name of their set.
+# Elements by the name of their set.
 Elements = dict[str, list[bytes]]
 
 NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_DATA, NFTA_SET_ELEM_FLAGS, NFTA_SET_ELEM_TIMEOUT = 1, 2, 3, 4
@@ -85,7 +85,7 @@ def _slot_parts(key_size: int, first_slot: int, count: int) -> tuple[bytes, list
 
 
 def key_of(packed: bytes) -> bytes:
-    """It is empty for a catch-all element."""
+    """Empty for a catch-all element."""
     if packed[6] != NFTA_SET_ELEM_KEY and packed[7] != NFTA_SET_ELEM_KEY:
         return b""
     return packed[_KEY_OFFSET : 4 + int.from_bytes(packed[4:6], sys.byteorder)]

@@ -17,7 +17,7 @@ from vipline_backends.kit.rules import held_pool
 
 _SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 
-# It gives the endpoints, each with its weight, that one side of a frontend gets.
+# It gives the endpoints, each with its weight, that a frontend's internal or external traffic gets.
 Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
 
 
@@ -38,8 +38,10 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
         key = elements.unpack_key(packed_key)
         if key is None or key not in owners or chain is None:
             continue
-        inner: Outcome = held_pool(pools(key, names.INNER)) or (Block.REJECT if packed_key in rejected else Block.DROP)
-        outside = inner if "-outside-" not in chain else held_pool(pools(key, names.OUTSIDE)) or Block.DROP
+        internal: Outcome = held_pool(pools(key, names.INTERNAL)) or (
+            Block.REJECT if packed_key in rejected else Block.DROP
+        )
+        outside = internal if "-outside-" not in chain else held_pool(pools(key, names.EXTERNAL)) or Block.DROP
         kind = (
             Kind.NODE_PORT
             if key.is_node_port
@@ -50,7 +52,7 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
         allowed = (
             tuple(sorted(sources[packed_key], key=lambda it: it.network_address.packed)) if "-from-" in chain else None
         )
-        yield Frontend(key, kind, owners[key], "", inner, inner, outside, allowed)
+        yield Frontend(key, kind, owners[key], "", internal, internal, outside, allowed)
 
 
 class FirstSlots:
@@ -63,7 +65,7 @@ class FirstSlots:
         return {key: value for key, value in _slots(self._table) if key.endswith(firsts)}
 
     def of(self, frontend: Frontend, is_outside: bool) -> Endpoint | None:
-        slot = host_u32(names.SLOT_BASES[names.OUTSIDE if is_outside else names.INNER])
+        slot = host_u32(names.SLOT_BASES[names.EXTERNAL if is_outside else names.INTERNAL])
         value = self._by_key.get(elements.pack_key(frontend.key) + slot)
         return elements.unpack_endpoint(value) if value else None
 
@@ -78,29 +80,29 @@ def _slots(table: HeldTable) -> Iterator[tuple[bytes, bytes]]:
 
 def _pools_in_maps(table: HeldTable, chain_of: Mapping[bytes, str | None]) -> Pools:
     """A slot counts once or, where the frontend's chain names a shared table, as often as that leads to it."""
-    sides = {base: side for side, base in names.SLOT_BASES.items()}
+    kinds = {base: traffic for traffic, base in names.SLOT_BASES.items()}
     found: dict[tuple[bytes, str | None], Counter[Endpoint]] = defaultdict(Counter)
 
     @cache
     def shared_counts(chain: str) -> Counter[bytes]:
-        inner, _, outside = chain.partition("-outside-")
+        internal, _, outside = chain.partition("-outside-")
         return Counter(
             slot
-            for side, part in ((names.INNER, inner), (names.OUTSIDE, outside))
+            for traffic, part in ((names.INTERNAL, internal), (names.EXTERNAL, outside))
             for name in _SLOT_TABLE.findall(part)
             for slot in map(elements.value_of, table.elements.get(name, ()))
-            if side_of(slot) == side
+            if traffic_of(slot) == traffic
         )
 
-    def side_of(slot: bytes) -> str | None:
-        return sides.get(int.from_bytes(slot, sys.byteorder) & names.SLOT_SIDE_MASK)
+    def traffic_of(slot: bytes) -> str | None:
+        return kinds.get(int.from_bytes(slot, sys.byteorder) & names.SLOT_TRAFFIC_MASK)
 
     for key, value in _slots(table):
         frontend, slot = key[:-4], key[-4:]
-        found[frontend, side_of(slot)][elements.unpack_endpoint(value)] += (
+        found[frontend, traffic_of(slot)][elements.unpack_endpoint(value)] += (
             shared_counts(chain_of.get(frontend) or "")[slot] or 1
         )
-    return lambda key, side: found[elements.pack_key(key), side]
+    return lambda key, traffic: found[elements.pack_key(key), traffic]
 
 
 def _sources(table: HeldTable) -> dict[bytes, list[Network]]:

@@ -3,7 +3,7 @@
 import struct
 
 _JHASH_INITVAL, _WORD = 0xDEADBEEF, 0xFFFFFFFF
-# These are the rotations of the mixing and of the final step of Bob Jenkins's lookup3.
+# The rotations of the mixing and of the final step of Bob Jenkins's lookup3.
 _MIX, _FINAL = (4, 6, 8, 16, 19, 4), (14, 11, 25, 16, 4, 14, 24)
 
 

@@ -14,7 +14,7 @@ from vipline_backends.kit.labels import label
 from vipline_backends.kit.nft import counters, datatypes, elements, fixed, matches, names
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
-from vipline_backends.kit.nft.names import INNER, OUTSIDE
+from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, sources_chain_name
 from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
@@ -34,9 +34,9 @@ class Entries(NamedTuple):
 
 
 def pools(frontend: Frontend) -> list[tuple[str, Forward]]:
-    """Each pool of the frontend, with its side."""
-    sides = [(INNER, frontend.pod), (OUTSIDE, frontend.outside)][: 1 + outside_differs(frontend)]
-    return [(side, outcome) for side, outcome in sides if isinstance(outcome, Forward)]
+    """Each pool of the frontend, with the traffic that it is for: internal or external."""
+    kinds = [(INTERNAL, frontend.pod), (EXTERNAL, frontend.outside)][: 1 + outside_differs(frontend)]
+    return [(traffic, outcome) for traffic, outcome in kinds if isinstance(outcome, Forward)]
 
 
 def _packed(slots: Sequence[Endpoint]) -> list[bytes]:
@@ -57,11 +57,13 @@ class Layout(ABC):
         self._counts = settings.service_metrics
 
     @abstractmethod
-    def pool_rules(self, shape: Shape, side: str, pool: PoolShape) -> list[Rule]:
+    def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         """Rules that end the shape's chain for a packet that gets this pool."""
 
     @abstractmethod
-    def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, side: str, pool: Forward) -> None: ...
+    def add_pool_entries(
+        self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward
+    ) -> None: ...
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
         return PoolShape()
@@ -113,16 +115,16 @@ class Layout(ABC):
         for origins in masquerade_tests(*shape.masquerade, detects_pods=rules.pod_detector is not None):
             lines.append((*matches.origin_test(family, origins, rules), matches.set_mark_bits(self.masquerade_mark)))
         is_outside = matches.origin_test(family, (Origin.OUTSIDE,), rules)
-        for side, test, outcome in (OUTSIDE, is_outside, shape.outside), (INNER, (), shape.inner):
+        for traffic, test, outcome in (EXTERNAL, is_outside, shape.outside), (INTERNAL, (), shape.internal):
             if outcome is not None:
-                lines += ((*test, *rule) for rule in self._outcome_rules(shape, side, outcome))
+                lines += ((*test, *rule) for rule in self._outcome_rules(shape, traffic, outcome))
         yield Chain(chain_name(shape), tuple(lines))
 
-    def _outcome_rules(self, shape: Shape, side: str, outcome: PoolShape | Block) -> list[Rule]:
+    def _outcome_rules(self, shape: Shape, traffic: str, outcome: PoolShape | Block) -> list[Rule]:
         if isinstance(outcome, Block):
             return [fixed.block(outcome, shape.is_node_port)]
         counting = [counters.count(self.family, "forward", shape.is_node_port)] if self._counts else []
-        return [*counting, *self.pool_rules(shape, side, outcome)]
+        return [*counting, *self.pool_rules(shape, traffic, outcome)]
 
     def _source_items(self, lengths: tuple[int, ...]) -> Iterator[Item]:
         """There is a hash set for each prefix length: a set of intervals is slow to load, and refuses overlaps."""
@@ -139,11 +141,11 @@ class Layout(ABC):
         dispatch = elements.element(key, shape_number + elements.comment(label(frontend.service)))
         entries = Entries({names.NODE_PORT_SHAPES if shape.is_node_port else names.FRONTEND_SHAPES: [dispatch]}, [])
         if isinstance(frontend.pod, Forward):
-            self.add_pool_entries(entries, frontend, key, INNER, frontend.pod)
+            self.add_pool_entries(entries, frontend, key, INTERNAL, frontend.pod)
         elif frontend.pod is Block.REJECT:
             entries.own[names.REJECTED] = [elements.element(key)]
         if shape.outside is not None and isinstance(frontend.outside, Forward):
-            self.add_pool_entries(entries, frontend, key, OUTSIDE, frontend.outside)
+            self.add_pool_entries(entries, frontend, key, EXTERNAL, frontend.outside)
         for network in frontend.allowed_sources or ():
             allowed = elements.element(key + network.network_address.packed)
             entries.own.setdefault(f"sources-{network.prefixlen}", []).append(allowed)
@@ -156,10 +158,12 @@ class Layout(ABC):
         for name in *names.ENDPOINT_MAPS, names.NODE_PORT_ENDPOINTS:
             yield Set(name, key_type, (datatypes.ADDRESS[self.family], datatypes.PORT))
 
-    def add_slots(self, entries: Entries, frontend: Frontend, key: bytes, side: str, slots: Sequence[Endpoint]) -> None:
+    def add_slots(
+        self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, slots: Sequence[Endpoint]
+    ) -> None:
         """Put the endpoints in those maps, each under the frontend's key and the number of its slot."""
         part = names.ENDPOINT_MAPS[key[-9] % len(names.ENDPOINT_MAPS)]  # That byte is the last of the address.
-        listed = elements.slot_elements(key, names.SLOT_BASES[side], _packed(slots))
+        listed = elements.slot_elements(key, names.SLOT_BASES[traffic], _packed(slots))
         entries.own.setdefault(names.NODE_PORT_ENDPOINTS if frontend.kind is Kind.NODE_PORT else part, []).extend(
             listed
         )

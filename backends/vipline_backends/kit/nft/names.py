@@ -20,11 +20,11 @@ NODE_PORT_ENDPOINTS = "node-port-endpoints"
 # The name of a map that leads from a picked number to a slot starts with this. Its content gives the rest.
 SLOT_TABLE = "slots-"
 
-# A side is the clients that share a pool. These are what the names of its sets and chains start with.
-INNER, OUTSIDE = "", "outside-"
-# A slot's number is its side's base plus its place. The upper bits tell it from any priority of another program's.
-SLOT_BASES = {INNER: 0x76800000, OUTSIDE: 0x76900000}
-SLOT_TAG_MASK, SLOT_SIDE_MASK = 0xFFE00000, 0xFFF00000
+# Pods and the node are internal traffic, and all others external. The names of their sets and chains start so.
+INTERNAL, EXTERNAL = "", "outside-"
+# A slot's number is its traffic's base plus its place. The upper bits tell it from any priority of another program's.
+SLOT_BASES = {INTERNAL: 0x76800000, EXTERNAL: 0x76900000}
+SLOT_TAG_MASK, SLOT_TRAFFIC_MASK = 0xFFE00000, 0xFFF00000
 # A shape's chain returns with one of four numbers from here on, to have a connection dropped or rejected.
 BLOCKED_BASE, BLOCKED_MASK = 0x769FFFF0, 0xFFFFFFFC
 

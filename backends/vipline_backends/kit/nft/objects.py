@@ -72,7 +72,7 @@ class Set(Struct, frozen=True):
     key_type: Type
     value_type: Type = ()
     size: int = 0
-    # These are flags that we would not give to such a set, found on one in the kernel.
+    # Flags that we would not give to such a set, found on one in the kernel.
     odd_flags: int = 0
 
     @property

@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 class LazyGroups:
-    """They are worked out as they are first read, so that a first load writes some while it plans the rest."""
+    """Groups that are worked out as they are first read, so that a first load writes some while it plans the rest."""
 
     def __init__(self, groups: Iterator[Group]) -> None:
         self._known, self._rest = list[Group](), groups

@@ -15,10 +15,10 @@ def table_name(table: bytes) -> str:
 
 
 class PoolShape(NamedTuple):
-    # It is zero where the rules do not depend on the number of slots.
+    # Zero where the rules do not depend on the number of slots.
     slots: int = 0
     affinity_seconds: int = 0
-    # This is how a slot is picked: "pick" for at random, or "srchash", "flowhash" or "turns".
+    # How a slot is picked: "pick" for at random, or "srchash", "flowhash" or "turns".
     method: str = "pick"
     # A chain has one counter of turns, so each frontend that takes turns needs a shape of its own.
     owner: str = ""
@@ -35,16 +35,16 @@ class PoolShape(NamedTuple):
 
 class Shape(NamedTuple):
     is_node_port: bool
-    # This is the outcome for Pods and the node.
-    inner: PoolShape | Block
-    # It is None if outside clients get the same.
+    # The outcome for Pods and the node.
+    internal: PoolShape | Block
+    # None if outside clients get the same.
     outside: PoolShape | Block | None
-    # These are in the order of `Origin`.
+    # In the order of `Origin`.
     masquerade: tuple[bool, bool, bool]
     source_prefix_lengths: tuple[int, ...] | None
 
     def pools(self) -> list[PoolShape]:
-        return [it for it in (self.inner, self.outside) if isinstance(it, PoolShape)]
+        return [it for it in (self.internal, self.outside) if isinstance(it, PoolShape)]
 
 
 def sources_chain_name(lengths: tuple[int, ...]) -> str:
@@ -55,7 +55,7 @@ def sources_chain_name(lengths: tuple[int, ...]) -> str:
 
 def chain_name(shape: Shape) -> str:
     """No two shapes have one name, and none is a keyword of nft."""
-    parts = ["nodeport" if shape.is_node_port else "ip", str(shape.inner)]
+    parts = ["nodeport" if shape.is_node_port else "ip", str(shape.internal)]
     if shape.outside is not None:
         parts.append(f"outside-{shape.outside}")
     if any(shape.masquerade):

@@ -48,7 +48,7 @@ class Structure:
         self._shapes: Counter[Shape] = Counter()
         self._features: Counter[Hashable] = Counter()
         self._uses: Counter[ItemId] = Counter()
-        # These are the items of each shape, and under None the fixed ones.
+        # The items of each shape, and under None the fixed ones.
         self._owned: dict[Shape | None, list[Item]] = {}
 
     def number(self, shapes: Iterable[Shape]) -> None:

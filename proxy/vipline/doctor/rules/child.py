@@ -77,7 +77,7 @@ def _words(rule: Any) -> Iterator[str]:
 
 def _options(extension: Any) -> Iterator[str]:
     for name, values in extension.get_all_parameters().items():
-        negation = ["!"] * (values[:1] == ["!"])
+        negation = ["!"] if values[:1] == ["!"] else []
         yield from (*negation, f"--{name}", *values[len(negation) :])
 
 

@@ -20,7 +20,7 @@ from vipline.doctor.rules.model import (
     read,
 )
 
-# These are from `enum nf_ip_hook_priorities`.
+# From `enum nf_ip_hook_priorities`.
 _PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
 TABLE_NAMES = tuple(_PRIORITIES)
 _VERDICTS: Mapping[str, Verdict] = {

@@ -54,7 +54,7 @@ _VERDICTS: Mapping[str, Verdict] = {
     "synproxy": "queue",
 }
 _HARMLESS = "counter", "log", "flow", "dup", "last", "ct helper", "ct timeout", "ct expectation", "secmark"
-# These are raised by a construct that we do not know.
+# Raised by a construct that we do not know.
 _UNREADABLE = KeyError, ValueError, TypeError, AttributeError
 
 Sets = Mapping[str, list[Any]]

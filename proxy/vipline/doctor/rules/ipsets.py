@@ -31,7 +31,7 @@ def _membership(name: str, sides: tuple[str, ...]) -> Condition | None:
             return None
         values = []
         for kind, side in zip(kinds, sides[: len(kinds)], strict=True):
-            values += [read("l4proto")] * (kind == "port" and method == "hash")
+            values += [read("l4proto")] if kind == "port" and method == "hash" else []
             values.append(read(side[0] + {"ip": "addr", "net": "addr", "port": "port"}[kind]))
         return Among(joined(values), [_member(kinds, line[2]) for line in lines])
     except (Unavailable, OSError, KeyError, ValueError, IndexError):

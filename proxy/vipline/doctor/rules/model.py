@@ -37,7 +37,7 @@ def command_line(words: Iterable[str]) -> str:
 @dataclass
 class Rule:
     text: str
-    # This is the command that deletes it.
+    # The command that deletes it.
     deletion: str
     conditions: list[Condition] = field(default_factory=list)
     assignments: list[tuple[str, Value]] = field(default_factory=list)

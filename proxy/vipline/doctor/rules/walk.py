@@ -28,13 +28,13 @@ class Walk:
 
     table: Table
     packet: Packet
-    # These are the bits of the mark that must stay set.
+    # The bits of the mark that must stay set.
     guarded_mark: int = 0
-    # This is where the packet is dropped, rejected or translated.
+    # Where the packet is dropped, rejected or translated.
     end: Place | None = None
     untracked_at: Place | None = None
     unmarked_at: Place | None = None
-    # This is a drop that the packet may meet.
+    # A drop that the packet may meet.
     risk: Place | None = None
     _may_have_left: bool = False
     _chains: int = 0

@@ -17,7 +17,7 @@ NFT_CT_STATE, NFT_CT_DIRECTION, NFT_CT_STATUS, NFT_CT_PROTOCOL, NFT_CT_PROTO_DST
 NFT_CT_DST_IP, NFT_CT_DST_IP6 = 20, 22
 _NFT_REG_VERDICT, _NFT_REG_1, _NFT_REG32_00 = 0, 1, 8
 
-# These are the names of each expression's attributes, from number 1 on, as in the kernel's nf_tables.h. So the
+# The names of each expression's attributes, from number 1 on, as in the kernel's nf_tables.h. So the
 # `sreg` of `cmp` is NFTA_CMP_SREG.
 _ATTRIBUTES: Mapping[str, tuple[str, ...]] = {
     "bitwise": ("sreg", "dreg", "len", "mask", "xor", "op"),

@@ -92,7 +92,7 @@ class Refused(OSError):
 class HeldRule(NamedTuple):
     chain: str
     handle: int
-    # These are the name and the packed attributes of each expression.
+    # The name and the packed attributes of each expression.
     expressions: list[tuple[str, bytes]]
     fields: Fields
 

@@ -2,7 +2,7 @@
 
 import random
 
-# It is short, so that the kernel is current within ten seconds of the server's return.
+# Short, so that the kernel is current within ten seconds of the server's return.
 LONGEST_DELAY = 5.0
 # The nodes' new lists are spread over this many seconds for each byte of JSON that the last one had.
 RELIST_SECONDS_PER_BYTE = 1.5e-6

@@ -14,7 +14,7 @@ import msgspec
 
 from vipline import __version__
 from vipline.errors import ConfigError
-from vipline.sources.api.credentials import Credentials, Proof
+from vipline.sources.api.credentials import Credentials, Login
 from vipline.sources.api.failures import Malformed, NotProcessed, Refused, Status
 from vipline.sources.api.health import Health
 from vipline.sources.api.kubeconfig import Access
@@ -117,9 +117,9 @@ class Client:
     @contextlib.asynccontextmanager
     async def request(self, method: str, path: str, query: Query, body: bytes = b"") -> AsyncIterator[Response]:
         """Raises one of `FAILURES`. A watch's `timeoutSeconds` is set or lowered here, to suit the protocol."""
-        proof = await self.credentials.current()
+        login = await self.credentials.current()
         try:
-            exchange, head = await self._send(proof, method, path, query, body)
+            exchange, head = await self._send(login, method, path, query, body)
         except OSError:
             self.request_counts["<error>", method] += 1
             raise
@@ -127,18 +127,18 @@ class Client:
             self.request_counts[str(head.code), method] += 1
             response = Response(exchange, head)
             if head.code == HTTPStatus.UNAUTHORIZED:
-                self.credentials.rejected(proof)
+                self.credentials.rejected(login)
             if head.code >= 300:
                 raise await _refusal(head, response)
             self.health.heard()
             response.on_data = self.health.heard
             yield response
 
-    async def _send(self, proof: Proof, method: str, path: str, query: Query, body: bytes) -> tuple[Exchange, Head]:
+    async def _send(self, login: Login, method: str, path: str, query: Query, body: bytes) -> tuple[Exchange, Head]:
         resends = 0
         while True:
-            connection = await self._pool.acquire(proof.tls)
-            exchange = connection.send(self._build(connection, proof, method, path, query, body))
+            connection = await self._pool.acquire(login.tls)
+            exchange = connection.send(self._build(connection, login, method, path, query, body))
             try:
                 return exchange, await exchange.head()
             except BaseException as error:
@@ -148,7 +148,7 @@ class Client:
                     raise
 
     def _build(
-        self, connection: Connection, proof: Proof, method: str, path: str, query: Query, body: bytes
+        self, connection: Connection, login: Login, method: str, path: str, query: Query, body: bytes
     ) -> Request:
         headers = {"accept": "application/json", "user-agent": _USER_AGENT}
         read_timeout = _HTTP2_SILENCE_SECONDS if connection.has_pings else HTTP1_SILENCE_SECONDS
@@ -163,7 +163,7 @@ class Client:
         if body:
             headers |= {"content-type": "application/json", "content-length": str(len(body))}
         target = self.server.path + path + (f"?{urlencode(query)}" if query else "")
-        return Request(method, target, [*headers.items(), *proof.headers], body, read_timeout)
+        return Request(method, target, [*headers.items(), *login.headers], body, read_timeout)
 
 
 async def _refusal(head: Head, response: Response) -> Refused:

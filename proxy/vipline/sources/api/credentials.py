@@ -40,7 +40,7 @@ class Tls(NamedTuple):
     for_namesakes: Sequence[ssl.SSLContext]
 
 
-class Proof(NamedTuple):
+class Login(NamedTuple):
     headers: Headers
     tls: Tls
 
@@ -54,30 +54,30 @@ class Credentials:
         has_own = user.token or user.token_file or user.username or user.client_certificate
         self._plugin = None if has_own or user.client_certificate_data else user.exec
         self._issued: Issued | None = None
-        self._proof: Proof | None = None
+        self._login: Login | None = None
         self._good_until = 0.0
         self._refreshing = asyncio.Lock()
 
-    def rejected(self, proof: Proof) -> None:
+    def rejected(self, login: Login) -> None:
         """Several requests may fail with the same proof, and only the first of them calls for a new one."""
-        if proof is self._proof:
+        if login is self._login:
             self._good_until, self._issued = 0.0, None
 
-    async def current(self) -> Proof:
+    async def current(self) -> Login:
         """If files that were readable no longer are, the last credentials are tried. Raises SourceError."""
         async with self._refreshing:
             try:
                 if self._plugin and (self._issued is None or self._issued.has_expired):
                     self._issued = await run_plugin(self._plugin, self._cluster, self._authority())
                     self._good_until = 0.0
-                if self._proof is None or time.monotonic() > self._good_until:
+                if self._login is None or time.monotonic() > self._good_until:
                     self._good_until = time.monotonic() + _REREAD_SECONDS
-                    self._proof = Proof(self._headers() if self._is_server_https else (), self._tls())
+                    self._login = Login(self._headers() if self._is_server_https else (), self._tls())
             except (OSError, ValueError) as error:
-                if self._proof is None:
+                if self._login is None:
                     cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
                     raise SourceError(f"cannot load the credentials for the API: {cause}") from None
-            return self._proof
+            return self._login
 
     def _headers(self) -> Headers:
         user = self._user
@@ -122,8 +122,8 @@ class Credentials:
 
     def _tls(self) -> Tls:
         pems = self._pems()
-        if self._proof and self._proof.tls.pems == pems:
-            return self._proof.tls
+        if self._login and self._login.tls.pems == pems:
+            return self._login.tls
         for_server = for_proxy = None
         for_namesakes = []
         if self._is_server_https:

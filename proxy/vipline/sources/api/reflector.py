@@ -41,9 +41,9 @@ class Reflector:
         # The sink holds nothing newer than this version. It is empty where the server does not know ours.
         self._version = ""
         self._can_watch = False
-        # This is when the next list is due. It is None while no event has been missed.
+        # When the next list is due. It is None while no event has been missed.
         self._list_at: float | None = 0.0
-        # This is when to ask whether the server knows our version. It is None unless all is quiet since a failure.
+        # When to ask whether the server knows our version. It is None unless all is quiet since a failure.
         self._check_at: float | None = None
         self._garbled_version: str | None = None
         self._server_errors = 0

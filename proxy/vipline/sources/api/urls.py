@@ -14,7 +14,7 @@ class Url(NamedTuple):
     scheme: str
     host: str
     port: int
-    authority: str  # This is the host and port as they were written, for the Host header.
+    authority: str  # The host and port as they were written, for the Host header.
     path: str
     username: str
     password: str

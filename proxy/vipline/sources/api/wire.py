@@ -107,7 +107,7 @@ class PageReader:
     """
 
     def __init__(self, decoder: ObjectDecoder) -> None:
-        self.metadata = Metadata()  # This is known after `end`.
+        self.metadata = Metadata()  # Known after `end`.
         self._decoder = decoder
         self._buffer = bytearray()  # Once the head has been found, this starts at the bracket before the items.
         self._head = self._item_start = b""
@@ -135,7 +135,7 @@ class PageReader:
         if found := _ITEMS.search(self._buffer, 0, _LONGEST_HEAD_BYTES):
             head = bytes(self._buffer[: self._buffer.index(b"[", found.start())])
             with contextlib.suppress(Malformed):
-                _checked(_decode_page, head + b"[]}")  # These are the list's own items, and not something deeper.
+                _checked(_decode_page, head + b"[]}")  # The list's own items, and not something deeper.
                 self._head, self._item_start = head, bytes(found[1])
                 del self._buffer[: len(head)]
         return bool(self._head)

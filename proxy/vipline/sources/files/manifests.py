@@ -104,7 +104,7 @@ def kind_mistake(version: str, kind: str) -> str | None:
     group = version.rpartition("/")[0]
     if kind in _GROUPS and ("." not in group or group in _GROUPS.values() or probably_meant(group, [_GROUPS[kind]])):
         return f"a {kind} has apiVersion {_GROUPS[kind]}{'/' * bool(_GROUPS[kind])}v1, not {version}"
-    ours = [name for name, its_group in _GROUPS.items() if its_group == group] + ["List"] * (not group)
+    ours = [name for name, its_group in _GROUPS.items() if its_group == group] + ([] if group else ["List"])
     if meant := probably_meant(kind, ours):
         return f"unknown kind {kind!r}: did you mean {meant!r}?"
     return None
@@ -113,7 +113,7 @@ def kind_mistake(version: str, kind: str) -> str | None:
 def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
     metadata = value["metadata"] if isinstance(value.get("metadata"), dict) else {}
     if "name" not in metadata and "generateName" in metadata:
-        return None  # It is a hook that has not been created yet.
+        return None  # A hook that has not been created yet.
     if isinstance(namespace := metadata.get("namespace"), str):
         metadata["namespace"] = namespace.replace("/", "%2F")  # This way namespace/name has one meaning.
     try:

@@ -32,7 +32,7 @@ _ENUMERATIONS: dict[type[Struct], dict[str, tuple[str, ...]]] = {
     objects.ContainerPort: {"protocol": _PROTOCOLS},
     objects.PodStatus: {"phase": ("Pending", "Running", "Succeeded", "Failed", "Unknown")},
 }
-# These are or were real fields of Kubernetes that resemble one of ours beside them.
+# Present or former fields of Kubernetes that resemble one of ours beside them.
 _REAL_FIELDS = {"appProtocol", "ipFamily", "restartPolicyRules"}
 # Anybody may invent a label, so only letter case and punctuation count as a mistake in one.
 _FREE_FORM = (objects.ProxyLabels,)
@@ -49,7 +49,7 @@ class Misspelt(ValueError):
 
 class _Schema(NamedTuple):
     names: frozenset[str]
-    # These are the fields that hold a struct, or a list of them.
+    # The fields that hold a struct, or a list of them.
     children: tuple[tuple[str, type[Struct]], ...]
     enumerations: tuple[tuple[str, tuple[str, ...]], ...]
 

@@ -27,7 +27,7 @@ _WRONG_AUTHORITY = 7, 20
 
 class Dialer:
     def __init__(self, server: Url, server_name: str | None, proxy: Url | None, on_alive: Callable[[], None]) -> None:
-        # It is told the addresses of the server, or of the proxy, before any of them is tried.
+        # Called with the addresses of the server, or of the proxy, before any of them is tried.
         self.on_resolved: Callable[[Set[str]], None] = lambda _: None
         self._server, self._proxy, self._on_alive = server, proxy, on_alive
         self._server_name = (server_name or server.host).rstrip(".")

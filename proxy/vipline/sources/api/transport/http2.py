@@ -20,7 +20,7 @@ QUIET_SECONDS, PING_SECONDS = 22.0, 8.0
 # This bounds how much of one response can wait in memory, or on the wire ahead of a watch event. It lets a list
 # flow at 10 MB/s, before decompression, over a round trip of 100 ms.
 STREAM_WINDOW = 1 << 20
-# This is larger than the windows of all our streams together, so that no stream can hold up another.
+# Larger than the windows of all our streams together, so that no stream can hold up another.
 _CONNECTION_WINDOW = 32 * STREAM_WINDOW
 
 

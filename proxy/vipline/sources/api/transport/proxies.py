@@ -71,7 +71,7 @@ async def _socks5(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pr
     from socksio import SOCKSError, socks5
 
     methods = socks5.SOCKS5AuthMethod
-    offered = [methods.NO_AUTH_REQUIRED, *[methods.USERNAME_PASSWORD] * bool(proxy.username)]
+    offered = [methods.NO_AUTH_REQUIRED, *([methods.USERNAME_PASSWORD] if proxy.username else [])]
     try:
         writer.write(socks5.SOCKS5AuthMethodsRequest(offered).dumps())
         method = socks5.SOCKS5AuthReply.loads(await reader.readexactly(2)).method
