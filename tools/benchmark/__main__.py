@@ -10,6 +10,7 @@ import click
 from benchmark.all_nodes import all_nodes
 from benchmark.busy_node import busy_node
 from benchmark.compare import compare
+from benchmark.costly import costly
 from benchmark.disturbed import MODES, disturbed
 from benchmark.earlier import beside_earlier
 from benchmark.herd import herd
@@ -93,6 +94,12 @@ def _herd(clients: int, services: tuple[int, ...], outage: float) -> None:
 @click.option("--rounds", default=3, show_default=True)
 def _earlier(commit: str, cases: tuple[str, ...], rounds: int) -> None:
     emit(beside_earlier(commit, cases, rounds))
+
+
+@bench.command("costly", help="How long one Service's annotations can hold up another's change.")
+@click.argument("modes", nargs=-1, required=True)
+def _costly(modes: tuple[str, ...]) -> None:
+    emit(costly(modes))
 
 
 @bench.command("all-nodes", help="`doctor --all-nodes`, with a scripted kubectl.")

@@ -23,8 +23,8 @@ class Request(Struct, frozen=True, gc=False):
 
     # The address and port that it sent to, before DNAT.
     destination: FrontendKey
-    # Which of the frontend's pools the rules chose for it: INNER for Pods and the node, or OUTSIDE.
-    side: str
+    # Which of the frontend's pools the rules chose for it: INTERNAL for Pods and the node, or EXTERNAL.
+    traffic: str
     client_address: str
     client_port: int
 
@@ -43,7 +43,7 @@ class Balancer:
     def put(self, key: FrontendKey, frontend: Frontend | None) -> None:
         if frontend:
             earlier = self._schedules.get(key, {})
-            self._schedules[key] = {side: Schedule(pool, earlier.get(side)) for side, pool in pools(frontend)}
+            self._schedules[key] = {traffic: Schedule(pool, earlier.get(traffic)) for traffic, pool in pools(frontend)}
             self.frontends[key] = frontend
         else:
             self.frontends.pop(key, None)
@@ -85,7 +85,7 @@ class Balancer:
     def choose(self, request: Request, failed: Collection[Endpoint] = ()) -> Endpoint | None:
         """An endpoint of the pool as it is now, other than those that have `failed` this client."""
         frontend = self.find(request.destination)
-        schedule = frontend and self._schedule_of(frontend, request.side)
+        schedule = frontend and self._schedule_of(frontend, request.traffic)
         if not schedule:
             return None
         pool = schedule.pool
@@ -105,10 +105,10 @@ class Balancer:
             self._remember((groups[1 if failed else 0], request.client_address), endpoint, pool.affinity.seconds)
         return endpoint
 
-    def _schedule_of(self, frontend: Frontend, side: str) -> Schedule | None:
+    def _schedule_of(self, frontend: Frontend, traffic: str) -> Schedule | None:
         """Outside clients have a schedule of their own only if their pool differs."""
         schedules = self._schedules.get(frontend.key, {})
-        if side == INTERNAL:
+        if traffic == INTERNAL:
             return schedules.get(INTERNAL)
         return schedules.get(EXTERNAL) or schedules.get(INTERNAL) if isinstance(frontend.outside, Forward) else None
 
