@@ -48,4 +48,5 @@ class RelayLayout(Layout):
 
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         """No rule reads these. They let `diff` and `status`, in another process, see what the relay serves."""
-        self.add_slots(entries, frontend, key, traffic, pool_slots(pool))
+        # A table for each of a thousand ports would take seconds to write, so those go without their shares.
+        self.add_slots(entries, frontend, key, traffic, pool.endpoints if pool.shares_table else pool_slots(pool))

@@ -67,6 +67,8 @@ class Keeper:
         self._tables = [Table(family, name) for name in table_names for family in FAMILIES]
         self._nftables, self._stopping = Nftables(), threading.Event()
         self._failing: set[Table] = set()
+        # Whoever holds this keeps renewals out, for as long as one commit takes.
+        self.pause = threading.Lock()
         self._renew_due()
         self._thread = threading.Thread(target=self._run, name="lease", daemon=True)
         self._thread.start()
@@ -85,7 +87,8 @@ class Keeper:
             try:
                 is_due = seconds_left(self._nftables, table) <= SECONDS - _RENEWAL_SECONDS
                 if is_due and self._has_lease_set(table):
-                    renew(self._nftables, table)
+                    with self.pause:
+                        renew(self._nftables, table)
                 self._failing.discard(table)
             except FileNotFoundError:
                 pass  # There is no table yet, or it is of an earlier layout.

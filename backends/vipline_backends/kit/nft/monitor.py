@@ -7,19 +7,20 @@ import struct
 from collections.abc import Callable, Iterator
 
 from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
-from vipline.kernel.nftables.messages import Nftables
+from vipline.kernel.nftables.messages import NFT_MSG_NEWGEN, Nftables
 
 _NFNLGRP_NFTABLES = 7
 _SO_ATTACH_FILTER = 26
 _BPF_LD_W_ABS, _BPF_JMP_JEQ_K, _BPF_RET_K = 0x20, 0x15, 0x06
 _NLMSG_PID_OFFSET = 12
+_Test = Callable[[int, bytes], bool]
 
 
 class Monitor:
     """`concerns_us` is given the type and payload of each notification. Those of `writer` are never seen."""
 
-    def __init__(self, writer: Nftables, concerns_us: Callable[[int, bytes], bool]) -> None:
-        self._writer, self._concerns_us = writer, concerns_us
+    def __init__(self, writer: Nftables, concerns_us: _Test, is_our_own: _Test = lambda *_: False) -> None:
+        self._writer, self._concerns_us, self._is_our_own = writer, concerns_us, is_our_own
         self._notifications = Netlink(NETLINK_NETFILTER, [_NFNLGRP_NFTABLES])
         self._has_heard = self._others_write = False
         _ignore_sender(self._notifications.socket, writer.port_id)
@@ -57,12 +58,12 @@ class Monitor:
         self.saw_since_last_call(self._concerns_us)
         return self._has_heard
 
-    def saw_since_last_call(self, matters: Callable[[int, bytes], bool]) -> bool:
+    def saw_since_last_call(self, matters: _Test) -> bool:
         """Whether any notification since the last call passes this test, or has been lost."""
         found = False
         try:
             for kind, payload in self.notifications():
-                self._others_write = True
+                self._others_write |= kind != NFT_MSG_NEWGEN and not self._is_our_own(kind, payload)
                 self._has_heard = self._has_heard or self._concerns_us(kind, payload)
                 found = found or matters(kind, payload)
         except OSError:

@@ -1,5 +1,6 @@
 """A backend's tables in both families, behind the operations of a backend."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -85,11 +86,19 @@ class Tables(Generic[LayoutT]):
     def sockets(self) -> Sockets:
         nftables, tables = Nftables(), [Table(family, self._name) for family in FAMILIES]
 
-        def concerns_us(kind: int, payload: bytes) -> bool:
-            return any(it.is_subject_of(payload) and not lease.is_renewal(it, kind, payload) for it in tables)
+        def is_renewal(kind: int, payload: bytes) -> bool:
+            return any(it.is_subject_of(payload) and lease.is_renewal(it, kind, payload) for it in tables)
 
-        monitor = Monitor(nftables, concerns_us)
-        return Sockets(nftables, monitor, Writer(nftables, monitor.deaf))
+        def concerns_us(kind: int, payload: bytes) -> bool:
+            return any(it.is_subject_of(payload) for it in tables) and not is_renewal(kind, payload)
+
+        return Sockets(nftables, Monitor(nftables, concerns_us, is_renewal), Writer(nftables, self._unheard))
+
+    @contextlib.contextmanager
+    def _unheard(self) -> Iterator[None]:
+        """A renewal of the lease meanwhile would pass for another program's commit."""
+        with self._keeper.pause if self._keeper else contextlib.nullcontext(), self.sockets.monitor.deaf():
+            yield
 
     def check(self, *expressions: str) -> None:
         """`expressions` are those that this layout needs beyond what all do."""
