@@ -1,6 +1,5 @@
-"""This checkout beside an earlier commit. They take turns, so that a machine's moods fall on both."""
+"""HEAD beside an earlier commit. Both are installed, and take turns, so that a machine's moods fall on both."""
 
-import compileall
 import statistics
 import subprocess
 import time
@@ -11,7 +10,7 @@ from benchmark import measure
 from benchmark.clusters import KINDS, cluster, pod_addresses
 from lab import Lab, first_release
 from lab.proxy import Mode, Proxy
-from support.commands import CHECKOUT, VIPLINE
+from support.commands import CHECKOUT
 from support.manifests import endpoint_slice, node
 from support.scripted_api import ScriptedApi
 
@@ -20,9 +19,8 @@ _TIMEOUT_SECONDS, _CHANGES = 600, 20
 
 def beside_earlier(commit: str, cases: Sequence[str], rounds: int) -> Iterator[measure.Row]:
     """A case is as for `scale`. Each figure is the median of the rounds, for the earlier commit and for this."""
-    programs = first_release.install(commit), VIPLINE
-    for package in "proxy", "backends":  # An installed release has its bytecode.
-        compileall.compile_dir(CHECKOUT / package, quiet=1)
+    head = subprocess.check_output(["git", "-C", CHECKOUT, "rev-parse", "--short", "HEAD"], text=True).strip()
+    programs = first_release.install(commit), first_release.install(head)
     for case in cases:
         measure.progress(case)
         runs = [[_run(program, case) for program in programs] for _ in range(rounds)]

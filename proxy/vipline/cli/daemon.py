@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import logging
@@ -19,7 +18,7 @@ from vipline.errors import ViplineError
 from vipline.preview.consequences import Facts, consequences
 from vipline.report.plan import report_plan
 from vipline.report.terminal import progress, show
-from vipline.runtime import descriptors
+from vipline.runtime import descriptors, memory
 from vipline.sources import Source
 from vipline.sync.observer import Observer, SyncReport
 
@@ -32,6 +31,7 @@ _STDERR = 2
 def serve(settings: Settings, output: str) -> None:
     # A crash in C code would otherwise leave no word in the log.
     faulthandler.enable(_STDERR)
+    memory.use_one_arena()
     observers: list[wiring.ObserverFactory] = [lambda _: [_Freezer()]]
     chores: list[wiring.Chore] = []
     if settings.dry_run:
@@ -119,12 +119,6 @@ async def _end_on_change(path: Path, content: bytes) -> None:
                 raise ViplineError(f"{path} has changed: exiting, to be started with the new settings")
 
 
-def _return_free_memory() -> None:
-    """The C library keeps what a start has freed. Only glibc can be told otherwise."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class _Freezer(Observer):
     """Hides what the first sync built from the collector, which would otherwise walk all of it now and then."""
 
@@ -134,7 +128,7 @@ class _Freezer(Observer):
         if not self._has_frozen:
             self._has_frozen = True
             gc.freeze()
-            asyncio.get_running_loop().call_later(_TRIM_SECONDS, _return_free_memory)
+            asyncio.get_running_loop().call_later(_TRIM_SECONDS, memory.trim)
 
 
 class _PlanPrinter(Observer):

@@ -1,5 +1,6 @@
 """The objects, joined by Service. Each write notes the Services that it may affect."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ _MOST_WRITTEN_SLICES = 32
 def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
     """The Service that the label names, whether or not it exists."""
     if piece and piece.metadata.labels and piece.metadata.labels.service_name and not piece.metadata.is_headless:
-        return key[0], piece.metadata.labels.service_name
+        return key[0], sys.intern(piece.metadata.labels.service_name)
     return None
 
 

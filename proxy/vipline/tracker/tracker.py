@@ -1,5 +1,6 @@
 """From a stream of objects to the frontends that changed."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from types import MappingProxyType
@@ -77,7 +78,9 @@ class Tracker:
         self.ruleset = Ruleset(self._families, self._frontends.winners)
 
     def put(self, obj: Object) -> None:
-        if self._write(type(obj), key_of(obj), obj) and isinstance(obj, EndpointSlice):
+        namespace, name = key_of(obj)
+        # Several indexes hold the key, and thousands of keys one namespace.
+        if self._write(type(obj), (sys.intern(namespace), sys.intern(name)), obj) and isinstance(obj, EndpointSlice):
             time = obj.metadata.annotations.get(TRIGGER_TIME) if obj.metadata.annotations else None
             if isinstance(time, str) and len(self._trigger_times) < _MOST_TRIGGER_TIMES:
                 self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))
