@@ -2,7 +2,17 @@
 
 import itertools
 
-from support.manifests import STATES, annotated, endpoint, endpoint_slice, node, pod, service, service_cidr
+from support.manifests import (
+    STATES,
+    annotated,
+    endpoint,
+    endpoint_slice,
+    node,
+    pod,
+    pod_endpoint,
+    service,
+    service_cidr,
+)
 
 _NAMES = "abcd"
 _ADDRESSES = {
@@ -105,3 +115,9 @@ def every_shape():
         for weight, last in (0, 30), (100, 31), (300, 32):
             for family, address in (4, f"10.244.2.{last}"), (6, f"fd00:244:2::{last}"):
                 yield annotated(endpoint_slice(f"s{n}", [address], name=f"s{n}-{family}-{weight}"), weight=str(weight))
+    # A range has so many frontends that they share one table, here with another for outside clients.
+    for n, annotations in enumerate([{"scheduler": "source-hash"}, {"split": "canary=10"}], 121):
+        ranged = service(f"s{n}", f"10.96.0.{n}", node_port=30000 + n, externalTrafficPolicy="Local", protocols=["TCP"])
+        yield annotated(ranged, port_range="tcp=80-89", **annotations)
+        pods = {"canary": "10.244.1.11", "a": "10.244.1.12", "b": "10.244.2.31"}
+        yield endpoint_slice(f"s{n}", [pod_endpoint(*it) for it in pods.items()], protocols=["TCP"])

@@ -48,7 +48,10 @@ class HeldChains(Snapshot):
 
 
 class IptablesBackend(Backend[HeldChains, IptablesPlan]):
-    limits = ("an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",)
+    limits = (
+        "an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",
+        "passive health checks miss a withdrawn route, and share their probes by namespace, not by client",
+    )
     offers_loopback_node_ports = True
     drops_unused_service_addresses = False
     supports_weights = True

@@ -53,6 +53,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     limits = (
         "session affinity is kept for each address of a Service, not shared among them",
         "open connections end when their Service or its port is deleted",
+        "passive health checks miss a withdrawn route",
     )
     drops_unused_service_addresses = False
     supports_weights = True

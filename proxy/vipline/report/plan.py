@@ -15,7 +15,7 @@ from vipline.runtime.logs import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_MARKDOWN, _MOST_MARKDOWN_REMARKS = 28_000, 6_000
-_MOST_RULES_OF_A_RANGE = 10
+_MOST_RULES_OF_A_RANGE, _MOST_SHARED_RULES = 10, 500
 
 
 class Rule(Struct):
@@ -63,11 +63,13 @@ class PlanReport(Struct):
             yield Styled(
                 tag(change.environment) + (f"Service {change.service}" if change.service else "Shared rules"), "bold"
             )
-            shown = change.rules[:_MOST_RULES_OF_A_RANGE] if change.service in with_ranges else change.rules
+            # A range's table of weights or of a hash is among the shared rules.
+            is_table = with_ranges and not change.service and len(change.rules) > _MOST_SHARED_RULES
+            shown = change.rules[:_MOST_RULES_OF_A_RANGE] if is_table or change.service in with_ranges else change.rules
             for rule in shown:
                 yield Styled(f"{rule.sign} {rule.text}", "green" if rule.sign == "+" else "red")
             if more := len(change.rules) - len(shown):
-                yield Styled(f"  and {more:,} more for its port range, which `-o json` lists", "dim")
+                yield Styled(f"  and {more:,} more for a port range, which `-o json` lists", "dim")
             yield Styled("")
         yield from placeholders_text(self.placeholders)
 
