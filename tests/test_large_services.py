@@ -24,4 +24,4 @@ def test_each_endpoint_of_a_large_pool_has_one_slot_and_most_keep_it_at_a_change
     pool = tuple(Endpoint(f"10.128.{n // 250}.{n % 250 + 1}", 80) for n in range(5000))
     before, after = slots(pool[1:]), slots(pool[:-1])
     assert set(after) == set(pool[:-1])
-    assert sum(old != new for old, new in zip(before, after, strict=True)) < 500
+    assert sum(old != new for old, new in zip(before, after, strict=True)) < 50

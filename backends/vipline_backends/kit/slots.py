@@ -6,7 +6,6 @@ The order depends on the pool alone, so that every node, a restart and `diff` al
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import itemgetter
 from zlib import crc32
 
 from vipline.model import Endpoint, Forward, Hashing, Scheduler
@@ -14,7 +13,6 @@ from vipline_backends.kit.hashing import hash_table, table_size
 
 # Weights that add up to more are rounded, to a tenth of a percent or to a tenth of an average endpoint's share.
 _MOST_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT = 1000, 10
-_MOST_PROBING = 256
 # CRCs of neighbouring addresses are related, and a multiplication by this hides that.
 _MIXER = 0x9E3779B97F4A7C15
 
@@ -79,22 +77,7 @@ def slots_for_each(weights: tuple[int, ...]) -> tuple[int, ...]:
 @lru_cache(64)
 def slots(endpoints: tuple[Endpoint, ...]) -> list[Endpoint]:
     """One slot for each endpoint."""
-    place = _placed if len(endpoints) <= _MOST_PROBING else _placed_quickly
-    return place([(crc32(it.address.encode(), it.port), it) for it in endpoints])
-
-
-def _placed_quickly(hashed: list[tuple[int, Endpoint]]) -> list[Endpoint]:
-    """Each takes the first free slot from its own on. That moves more at a change, and takes a third of the time."""
-    count = len(hashed)
-    size = 1 << (count - 1).bit_length()
-    mask, fold = size - 1, size >> 1
-    is_free, taken = bytearray(b"\1") * count, [hashed[0][1]] * count
-    for digest, endpoint in sorted(hashed, key=itemgetter(0)):
-        own = digest * _MIXER >> 32 & mask
-        if (slot := is_free.find(1, own if own < count else own - fold)) < 0:
-            slot = is_free.find(1)
-        is_free[slot], taken[slot] = 0, endpoint
-    return taken
+    return _placed([(crc32(it.address.encode(), it.port), it) for it in endpoints])
 
 
 def _placed(hashed: list[tuple[int, Endpoint]]) -> list[Endpoint]:
