@@ -1,6 +1,7 @@
 """One bad object never blocks another."""
 
 from lab.network import V4
+from lab.traffic import SILENT
 from support.manifests import endpoint, endpoint_slice, service, serving
 from support.waiting import eventually
 
@@ -57,6 +58,20 @@ def test_ranges_of_every_length_load(proxy):
     )
     proxy.serve(objects, endpoint_slice("lb", [V4.r]))
     assert proxy.lab.reached("203.0.113.1", origin="outside") == {V4.r}
+    assert proxy.agrees()
+
+
+def test_ranges_of_many_lengths_admit_their_own_clients_alone(proxy):
+    others = ["64.0.0.0/3", "172.16.0.0/13"]
+    near = serving(
+        "near", "10.96.0.1", [V4.r], ingress=["203.0.113.1"], loadBalancerSourceRanges=[*others, "192.168.50.96/29"]
+    )
+    far = serving(
+        "far", "10.96.0.2", [V4.s], ingress=["203.0.113.2"], loadBalancerSourceRanges=[*others, "192.168.50.96/30"]
+    )
+    proxy.serve(*near, *far)
+    assert proxy.lab.reached("203.0.113.1", origin="outside") == {V4.r}
+    assert proxy.lab.reached("203.0.113.2", origin="outside", times=2) == {SILENT}
     assert proxy.agrees()
 
 

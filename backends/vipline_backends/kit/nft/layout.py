@@ -16,7 +16,7 @@ from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.kit.nft.objects import Chain, Item, Set
-from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, sources_chain_name
+from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, prefix_lengths, sources_chain_name
 from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
 from vipline_backends.kit.nft.values import SADDR, concatenate
 from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
@@ -100,7 +100,7 @@ class Layout(ABC):
             self._outcome_shape(frontend, frontend.pod),
             self._outcome_shape(frontend, frontend.outside) if outside_differs(frontend) else None,
             masquerade_flags(frontend) if self.masquerades else _NO_MASQUERADE,
-            None if sources is None else tuple(sorted({network.prefixlen for network in sources})),
+            None if sources is None else prefix_lengths(sources),
         )
 
     def _outcome_shape(self, frontend: Frontend, outcome: Outcome) -> PoolShape | Block:

@@ -1,8 +1,10 @@
 """A frontend's shape: all that its chain depends on. Frontends of one shape share one chain."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from vipline.addresses import Network
 from vipline.model import Block, Origin
 from vipline_backends.kit.nft.names import SLOT_TABLE
 
@@ -47,9 +49,18 @@ class Shape(NamedTuple):
         return [it for it in (self.internal, self.outside) if isinstance(it, PoolShape)]
 
 
+def prefix_lengths(sources: Iterable[Network]) -> tuple[int, ...]:
+    """The lengths to look a client up by. More than two become a run between whole bytes, which many shapes share."""
+    lengths = sorted({network.prefixlen for network in sources})
+    if len(lengths) <= 2:
+        return tuple(lengths)
+    shortest, longest = lengths[0] // 8 * 8, (lengths[-1] + 7) // 8 * 8
+    return tuple(range(max(shortest, 1), longest + 1))
+
+
 def sources_chain_name(lengths: tuple[int, ...]) -> str:
-    if len(lengths) > 8:
-        return f"from-x{sum(1 << length for length in lengths):x}"
+    if len(lengths) > 2:
+        return f"from-{lengths[0]}-to-{lengths[-1]}"
     return "from-" + ("-".join(map(str, lengths)) or "nobody")
 
 
