@@ -41,8 +41,9 @@ def test_disturbed_strands_its_flows_and_sees_the_repairs():
 
 
 def test_herd_lists_once_for_each_client():
-    (row,) = bench("herd", "--clients=20", "--services=30", "--outage=0.5")
+    row, events = bench("herd", "--clients=20", "--services=30", "--outage=0.5")
     assert (row["slice_lists_each"], row["requests_each"] <= 12) == (1, True)
+    assert 1 <= events["event_requests"] <= events["event_requests_after_a_restart"] <= 4
 
 
 def test_busy_node_sees_the_takeover_end_and_no_second_read():

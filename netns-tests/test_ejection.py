@@ -37,7 +37,7 @@ def silenced(lab, *addresses):
 
 
 def is_ejected(proxy, endpoint):
-    return f"endpoint {endpoint} is ejected" in proxy.log()
+    return f"endpoint {endpoint} (on node-2) is ejected" in proxy.log()
 
 
 def test_no_connection_fails_when_a_node_dies(lab, mode, at):

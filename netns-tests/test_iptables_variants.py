@@ -1,6 +1,7 @@
 """How each variant is read and written, with other versions of iptables as the judges. It runs in this process."""
 
 import os
+import re
 import shlex
 import socket
 import time
@@ -90,7 +91,7 @@ def test_iptables_lists_what_we_write_and_we_read_what_it_loads(lab, mode, backe
 def without_the_port_of_a_cluster_ip(line):
     """iptables-nft 1.8.7 does not list the native test of a port."""
     if " -d " in line and "-j DNAT" in line:
-        return line.replace(" -m tcp --dport 80", "").replace(" -m udp --dport 80", "")
+        return re.sub(r" -m (tcp|udp) --dport \d+", "", line)
     return line
 
 

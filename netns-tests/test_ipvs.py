@@ -137,7 +137,7 @@ def test_syns_to_a_dead_node_reach_a_live_one_through_every_kind_of_virtual_serv
         proxy.serve(watched, endpoint_slice("web", [at.r]), endpoint_slice("web", [dead[at]], name="dead", port=port))
         sockets = [lab.enter_context(traffic.dial(lab, *target, "tcp")) for _ in range(4)]
         assert {answer.who for answer in traffic.exchange(sockets, 20)} == {at.r}
-        assert f":{port} is ejected" in proxy.log()
+        assert f":{port} (on node-2) is ejected" in proxy.log()
 
 
 def test_a_policy_that_works_as_calicos_does_sees_every_connection(proxy):
