@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -28,16 +29,17 @@ def commit_each(
 
     Most changes are one transaction, and pay for no thread.
     """
-    first = next(transactions, None)
-    if (second := next(transactions, None)) is None:
-        return None if first is None else commit(first)
+    ready = list(islice(transactions, 2))
+    if len(ready) < 2:
+        return commit(ready[0]) if ready else None
 
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1, "preparing") as thread:
-        while first is not None:
-            third = thread.submit(next, transactions, None)
-            with around_large():
-                commit(first)
-            first, second = second, third.result()
+        while ready:
+            upcoming = thread.submit(lambda: list(islice(transactions, 1)))
+            for transaction in ready:
+                with around_large():
+                    commit(transaction)
+            ready = upcoming.result()
     return None

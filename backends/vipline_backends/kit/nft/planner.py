@@ -93,6 +93,8 @@ class Planner:
             owners = held.owners() | {frontend.key: frontend.service for frontend in frontends}
             self._add_leftovers(groups, shared, present, owners)
         yield from (*groups, *shared.values())
+        # The keys lie among the plan's elements, and would keep their memory from being freed. Copies lie together.
+        self._shared = Counter({(name, bytes(bytearray(it))): uses for (name, it), uses in self._shared.items()})
 
     def _add_leftovers(
         self,
