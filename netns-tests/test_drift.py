@@ -1,11 +1,12 @@
 """Other programs change our rules, and their own."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lab.network import V4, V6
-from lab.proxy import MODES
+from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, MODES
 from support.manifests import serving
 from support.waiting import SLOWDOWN, eventually
 
@@ -85,6 +86,36 @@ def test_only_the_difference_is_written(proxy):
     proxy.lab.sh(edits_for(proxy.mode)[6 if proxy.mode.name == "nftables" else 2])
     eventually(lambda: "repaired with" in proxy.log()[logged:])
     assert int(proxy.log()[logged:].split("repaired with ")[1].split()[0]) == 1
+
+
+@pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
+def test_no_repair_comes_between_a_scripts_flush_and_its_deletion_of_chains(proxy):
+    proxy.serve(*OBJECTS)
+    iptables, statuses = f"iptables-{proxy.mode.variant}", []
+    for tenths in range(5):  # One of these has the proxy look during the gap.
+        time.sleep(tenths / 10)
+        repairs = proxy.lab.metric("vipline_drift_repairs_total")
+        script = f"date +%s.%N; {iptables} -F; sleep 0.15; {iptables} -X && echo 0 || echo $?; date +%s.%N"
+        started, status, ended = map(float, proxy.lab.sh(script).split())
+        statuses += [status] if ended - started < 0.3 else []  # The proxy waits for no longer gap.
+        eventually(lambda repairs=repairs: proxy.lab.metric("vipline_drift_repairs_total") > repairs)
+    assert not any(statuses)
+    eventually(proxy.agrees)
+
+
+@pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
+def test_a_script_that_never_ends_does_not_hold_up_a_repair(proxy):
+    proxy.serve(*OBJECTS)
+    iptables, done = f"iptables-{proxy.mode.variant} --wait -t nat", proxy.lab.folder / "done"
+    script = f"for i in $(seq 600); do [ -e {done} ] || {{ {iptables} -N VIPLINE-STRAY-$i; sleep 0.05; }}; done"
+    proxy.lab.sh(f"{iptables} -F PREROUTING")
+    with ThreadPoolExecutor() as pool:
+        editing = pool.submit(proxy.lab.sh, script)
+        try:
+            eventually(lambda: proxy.lab.reached("10.96.0.1", times=1), {V4.r})
+            assert not editing.done()
+        finally:
+            done.touch()
 
 
 @names_our_rules

@@ -67,7 +67,8 @@ def test_iptables_mode_gets_node_ports_past_its_policies_of_drop_and_leaves_its_
     ufw, proxy = configured(lab, root, MANAGE_BUILTINS=flushes), lab.proxy(mode).start()
     proxy.serve(*SERVICES)
     for verb in "stop", "start", "force-reload":
-        ufw(verb)
+        with proxy.paused():  # A repair waits for a script, but a loaded machine can make one outlast the wait.
+            ufw(verb)
         eventually(lambda: node_ports(lab), SERVED[:2])
         eventually(proxy.agrees)
     theirs = its_rules(lab)

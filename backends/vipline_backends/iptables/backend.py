@@ -1,6 +1,7 @@
 """The backend's operations."""
 
 import logging
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,9 @@ from vipline_backends.iptables.unanswered import Unanswered
 from vipline_backends.iptables.variant import VARIANTS, choose_variant
 
 log = logging.getLogger(__name__)
+
+# A repair waits until our rules have been left alone for this long, but not for ever.
+_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.3, 1.0
 
 
 @dataclass
@@ -94,6 +98,21 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             tables.close()
 
     def read(self) -> HeldChains:
+        """After another program's edit, let its script end first.
+
+        A repair between `iptables -F` and `iptables -X` would fail the second, and ufw then stays turned off.
+        """
+        if not self._tables.drifted():
+            return self._read()
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while True:
+            quiet_at = min(time.monotonic() + _QUIET_SECONDS, deadline)
+            held = self._read()
+            time.sleep(max(0, quiet_at - time.monotonic()))
+            if time.monotonic() >= deadline or not self._tables.drifted():
+                return held
+
+    def _read(self) -> HeldChains:
         self._tables.watch()
         route_localnet = loopback.read_route_localnet()
         self._was_routing = route_localnet.is_on
