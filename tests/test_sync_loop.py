@@ -115,6 +115,16 @@ async def test_drift_is_repaired_within_half_a_second_and_a_false_alarm_is_no_re
 
 
 @on_a_loop
+async def test_the_log_counts_a_small_repair_and_not_all_of_a_large_one(caplog):
+    many = [obj for n in range(30) for obj in serving(f"s{n}", f"10.96.1.{n}", [R], protocols=["TCP"])]
+    async with running(*web(R), *many) as it:
+        for kernel in {key: held for key, held in it.backend.kernel.items() if key != WEB}, {}:
+            it.backend.kernel, it.backend.was_edited = kernel, True
+            await it.clock.advance(0.5)
+    assert [it.split("repaired with ")[1] for it in caplog.messages] == ["1 write(s)", "20 or more write(s)"]
+
+
+@on_a_loop
 async def test_a_family_that_comes_or_goes_is_read_from_the_kernel():
     async with running(*web(R)) as it:
         for host in HostFacts((4,)), HostFacts((4,), frozenset(["192.0.2.1"])), HostFacts():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
 
 from vipline.addresses import Family
 from vipline.backend import AnyBackend, WriteFailed
@@ -25,6 +26,8 @@ _RESOLVED_PER_TURN = 500
 _ONCE_ATTEMPTS = 5
 _WARNING_SECONDS = 60.0
 _MOST_TRIGGER_TIMES = 10_000
+# To count a write is to put it in words, and a whole table would hold up the health checks for seconds.
+_MOST_COUNTED_WRITES = 20
 
 
 class SyncLoop:
@@ -167,8 +170,9 @@ class SyncLoop:
         self._changes, self._health_checks, self._trigger_times = {}, {}, []
         self._probes, self._new_problems = {}, set()
         if written.repaired:
-            writes = sum(1 for _ in written.plan.lines())
-            log.warning("another program changed our rules: repaired with %d write(s)", writes)
+            writes = len(list(islice(written.plan.lines(), _MOST_COUNTED_WRITES)))
+            count = f"{writes} or more" if writes == _MOST_COUNTED_WRITES else writes
+            log.warning("another program changed our rules: repaired with %s write(s)", count)
         log.debug("synced %d changed frontend(s) in %.1f ms", len(report.changes), seconds * 1000)
         notify(self._observers, lambda observer: observer.synced(report))
         if self._is_queued:  # Something changed during the write.

@@ -1,7 +1,7 @@
 """The difference between two states of one table, and how it reads in nft's syntax."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
@@ -28,19 +28,22 @@ class Group(NamedTuple):
 
 
 class LazyGroups:
-    """Groups that are worked out as they are first read, so that a first load writes some while it plans the rest."""
+    """A first load's groups. They are worked out as they are read, and not kept: a thousand hashes would take 80 MB.
 
-    def __init__(self, groups: Iterator[Group]) -> None:
-        self._known, self._rest = list[Group](), groups
+    Most plans are read once, to be written or to be shown. A later reading gets the same groups from `again`.
+    """
+
+    def __init__(self, groups: Iterator[Group], again: Callable[[], Iterable[Group]]) -> None:
+        self._groups, self._again, self._was_read = groups, again, False
 
     def __iter__(self) -> Iterator[Group]:
-        yield from self._known
-        for group in self._rest:
-            self._known.append(group)
-            yield group
+        was_read, self._was_read = self._was_read, True
+        return iter(self._again()) if was_read else self._groups
 
     def finish(self) -> None:
-        self._known += self._rest
+        self._was_read = True
+        for _ in self._groups:
+            pass
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Working out a table's plan, from the kernel's state or from the last plan."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
 
 from vipline.model import Change, Frontend, FrontendKey
 from vipline_backends.kit.nft import elements, names
@@ -16,15 +17,16 @@ from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.structure import ItemChanges, Structure, count, item_id
 from vipline_backends.kit.turns import FirstTurns
 
+LayoutT = TypeVar("LayoutT", bound=Layout)
 _SharedElement = tuple[str, bytes]
 
 
-class Planner:
+class Planner(Generic[LayoutT]):
     """It remembers no frontend's elements: a change carries its old frontend, which gives them again."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.structure = Structure(layout)
+    def __init__(self, make_layout: Callable[[], LayoutT]) -> None:
+        self._make_layout, self.layout = make_layout, make_layout()
+        self.structure = Structure(self.layout)
         self._shared: Counter[_SharedElement] = Counter()
         self._turns = FirstTurns()
         self._unfinished: LazyGroups | None = None
@@ -48,8 +50,9 @@ class Planner:
         plan.items = self._item_changes(held)
         groups = self._element_changes(frontends, shapes, held)
         if plan.creates_table:
-            plan.groups = lazy = LazyGroups(groups)
-            self._unfinished = lazy
+            plan.groups = self._unfinished = LazyGroups(
+                groups, lambda: Planner(self._make_layout).plan(surroundings, frontends, None).groups
+            )
         else:
             plan.groups = list(groups)
         return plan

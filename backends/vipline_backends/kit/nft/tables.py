@@ -4,8 +4,8 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from functools import cached_property, partial
+from typing import Generic, NamedTuple
 
 from vipline.addresses import FAMILIES, Family
 from vipline.backend import Document, Line, Plan, Sign, Snapshot, WriteFailed
@@ -15,18 +15,15 @@ from vipline.model import Change, Frontend, FrontendKey, Ruleset
 from vipline_backends.kit.nft import counters, lease, names, signs
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
-from vipline_backends.kit.nft.layout import Layout
 from vipline_backends.kit.nft.lookup import look_up
 from vipline_backends.kit.nft.monitor import Monitor
 from vipline_backends.kit.nft.plan import TablePlan
-from vipline_backends.kit.nft.planner import Planner
+from vipline_backends.kit.nft.planner import LayoutT, Planner
 from vipline_backends.kit.nft.reader import HeldTable, read_table
 from vipline_backends.kit.nft.support import EVERY_LAYOUT_NEEDS, require_support
 from vipline_backends.kit.nft.writer import Writer
 
 log = logging.getLogger(__name__)
-
-LayoutT = TypeVar("LayoutT", bound=Layout)
 
 
 @dataclass
@@ -79,8 +76,8 @@ class Tables(Generic[LayoutT]):
         self._name = self.layouts[4].table_name
 
     def _start_afresh(self) -> None:
-        self.layouts = {family: self._make_layout(family) for family in FAMILIES}
-        self.planners = {family: Planner(layout) for family, layout in self.layouts.items()}
+        self.planners = {family: Planner(partial(self._make_layout, family)) for family in FAMILIES}
+        self.layouts = {family: planner.layout for family, planner in self.planners.items()}
 
     @cached_property
     def sockets(self) -> Sockets:
