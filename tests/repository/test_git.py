@@ -10,20 +10,9 @@ import pytest
 import yaml
 
 from support.commands import CHECKOUT
-from support.repositories import LISTED, NO_POD, PLAIN, TYPO, check, save, service, under
+from support.repositories import LISTED, NO_POD, PLAIN, TYPO, check, commit, git, save, service, under
 
 BROKEN = "! " + NO_POD.format("wbe")
-
-
-def git(*arguments):
-    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def commit(files):
-    save(Path(), files)
-    git("add", ".")
-    return git("commit", "--quiet", "--message=change")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Folders of manifests as teams keep them, and `diff` between two of them."""
 
 import json
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,17 @@ def save(folder, files):
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
+
+
+def git(*arguments):
+    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def commit(files):
+    save(Path(), files)
+    git("add", ".")
+    return git("commit", "--quiet", "--message=change")
 
 
 def invoke(command, *arguments):

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from vipline.config.stream import MOST_BYTES
 from vipline.errors import SourceError
+from vipline.repository.programs import search_path
 from vipline.repository.tree import Tree
 
 BUILD_SECONDS = 60
@@ -30,7 +31,7 @@ class Sandbox:
         self._variables = {
             "HOME": str(home),
             "TMPDIR": str(home),
-            "PATH": os.pathsep.join(filter(os.path.isabs, os.get_exec_path())),
+            "PATH": search_path(),
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file" if allows_remote else "",
         }

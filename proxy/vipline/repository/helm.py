@@ -10,6 +10,7 @@ from vipline.config.documents import parse_documents
 from vipline.config.stream import Content, read_whole
 from vipline.errors import SourceError
 from vipline.repository.building import Buildable, Sandbox
+from vipline.repository.programs import find_program
 from vipline.repository.tree import SUFFIXES, Tree
 
 FILE_NAME = "Chart.yaml"
@@ -83,19 +84,20 @@ class Chart(Buildable):
 
     @staticmethod
     def program() -> list[str] | None:
-        return [os.path.abspath(path)] if (path := shutil.which("helm")) else None
+        return [path] if (path := find_program("helm")) else None
 
     def build(self, sandbox: Sandbox, program: list[str]) -> bytes:
-        chart = self.folder
-        if self.remote or len(self._copies) > 1:
-            chart = self._assemble(sandbox, program)
+        chart = self._assemble(sandbox, program)
         # A schema can refer to any URL or file, which helm would fetch.
         flags = "--skip-schema-validation", "--no-hooks", f"--kube-version={_KUBERNETES}"
         return sandbox.run(*program, "template", self._release, chart, *flags)
 
     def _assemble(self, sandbox: Sandbox, program: list[str]) -> Path:
-        """A copy that has its dependencies, so that nothing is written to the user's folder."""
-        hidden = shutil.ignore_patterns(".git")
+        """A copy that has the chart's dependencies, and no ignored file for a template's `.Files` to print."""
+
+        def hidden(directory: str, names: list[str]) -> list[str]:
+            return [name for name in names if self.tree.hides(Path(directory, name))]
+
         if not self.remote:
             for source, place in self._copies:
                 shutil.copytree(source, sandbox.home / place, ignore=hidden)

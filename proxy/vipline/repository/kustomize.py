@@ -5,7 +5,6 @@ kustomize has no switch that keeps it off the network or inside a tree, so each 
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from vipline.config.documents import parse_documents
 from vipline.config.stream import Content, read_whole
 from vipline.errors import SourceError
 from vipline.repository.building import Buildable, Sandbox
+from vipline.repository.programs import find_program
 from vipline.repository.tree import SUFFIXES, Tree
 
 FILE_NAMES = "kustomization.yaml", "kustomization.yml", "Kustomization"
@@ -149,8 +149,8 @@ class Kustomization(Buildable):
     @staticmethod
     def program() -> list[str] | None:
         for name, verb in ("kustomize", "build"), ("kubectl", "kustomize"):
-            if path := shutil.which(name):
-                return [os.path.abspath(path), verb]
+            if path := find_program(name):
+                return [path, verb]
         return None
 
     def build(self, sandbox: Sandbox, program: list[str]) -> bytes:

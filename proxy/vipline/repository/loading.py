@@ -13,7 +13,7 @@ from vipline.repository import git
 from vipline.repository.pairing import Pairing, pair
 from vipline.repository.side import Reader, Side
 from vipline.repository.survey import Survey
-from vipline.repository.tree import Tree, boundary_of
+from vipline.repository.tree import Tree, boundary_of, checkout_of, resolve_named
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +65,24 @@ def _places(
     """`others` are the paths of the other side. Where there are several, those of the `new` side name both."""
     for number, path in enumerate(paths):
         label = os.path.normpath(new[number] if len(new) == len(paths) else path) if len(paths) > 1 else ""
-        if not os.path.isdir(path):
-            yield _File(label or os.path.basename(path), path)
-            continue
-        top = Path(path).resolve()
-        counterpart = Path(others[number]).resolve() if len(others) == len(paths) else None
-        yield Tree(top, boundary_of(top, counterpart), path, label, options.recursive, options.excluded)
+        other = others[number] if len(others) == len(paths) else None
+        top = Path(path).resolve() if options.follows_links else resolve_named(path, other)
+        counterpart = Path(other).resolve() if other else None
+        tree = Tree(top, boundary_of(top, counterpart), path, label, options.recursive, options.excluded)
+        is_link = top != Path(os.path.abspath(path))
+        if checkout_of(top) and not options.follows_links and (top.is_dir() or is_link):
+            earlier_root = checkout_of(counterpart) if counterpart else None
+            tree = _with_ignored(tree, git.Checkout(tree.boundary).ignored(earlier_root))
+        yield tree if top.is_dir() else _File(label or os.path.basename(path), path)
+
+
+def _with_ignored(tree: Tree, ignored: frozenset[Path]) -> Tree:
+    """The user may name an ignored directory, such as one of rendered manifests. A link may not lead to one."""
+    named = Path(os.path.abspath(tree.shown))
+    tree = tree._replace(ignored=ignored - {named, *named.parents})
+    if not tree.holds(tree.top):
+        raise SourceError(tree.why_outside(tree.top))
+    return tree
 
 
 def _from_git(
@@ -80,20 +92,24 @@ def _from_git(
         raise ConfigError(f"--from {git.PREFIX}REVISION is given once, and needs the paths of the new manifests")
     if missing := next((it for it in new if not os.path.isfile(it) and not os.path.isdir(it)), None):
         raise SourceError(f"{missing}: it is no file or folder of a git checkout")
-    revision, first = old[0].removeprefix(git.PREFIX), Path(os.path.abspath(new[0]))
-    inside = first if first.is_dir() and not first.is_symlink() else first.parent
-    checkout, copy, fork_point = git.export(revision, inside, scratch)
+    revision = old[0].removeprefix(git.PREFIX)
+    if not (checkout := checkout_of(resolve_named(new[0]))):
+        raise SourceError(f"{new[0]}: it is not in a git checkout")
+    repository = git.Checkout(checkout)
+    copy, fork_point = repository.export(revision, scratch)
+    ignored, submodules = repository.ignored(copy), repository.submodules()
     if fork_point:
         remarks.append(f"Compared with commit {fork_point}, where this branch left {revision}")
     earlier, later = list[Tree | _File](), list[Tree | _File]()
     for path in new:
-        top, label = Path(path).resolve(), os.path.normpath(path)
+        top, label = resolve_named(path), os.path.normpath(path)
         if not top.is_relative_to(checkout):
             raise SourceError(f"{path} leads out of the checkout {checkout}")
         then, shown = (copy / top.relative_to(checkout)).resolve(), f"{revision}:{label}"
         has_past = then.is_relative_to(copy) and then.exists()
+        tree = Tree(top, checkout, path, label, options.recursive, options.excluded, submodules=submodules)
+        tree = _with_ignored(tree, ignored)
         if top.is_dir():
-            tree = Tree(top, checkout, path, label, options.recursive, options.excluded, git.unversioned(checkout, top))
             later.append(tree)
             earlier += [tree._replace(top=then, boundary=copy, shown=shown)] if has_past else []
         else:
