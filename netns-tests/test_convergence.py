@@ -15,10 +15,10 @@ from support.manifests import serving
 from support.tracking import feed, settings, tracked
 from support.waiting import SLOWDOWN
 from vipline.backend import WriteFailed, load_backend
-from vipline.daemon.setup import enter_and_check, tracker_for
+from vipline.daemon.sync.loop import SyncLoop
 from vipline.kernel.host import read_host
 from vipline.runtime.worker import Worker
-from vipline.sync.loop import SyncLoop
+from vipline.startup import enter_and_check, tracker_for
 from vipline_backends.kit.nft import elements
 
 EDITS = (

@@ -11,7 +11,7 @@ from lab.network import V4, V6
 from lab.others import NATIVE_RULES, iptables, leave_kube_proxy_rules
 from lab.proxy import IPTABLES_LEGACY, IPVS, NFTABLES, USERSPACE
 from support.manifests import serving
-from vipline.doctor.rules import listing, programs
+from vipline.diagnose.doctor.rules import listing, programs
 
 pytestmark = pytest.mark.xdist_group("doctor")
 SERVICES = [

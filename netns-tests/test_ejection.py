@@ -16,8 +16,8 @@ from lab.network import V4
 from lab.proxy import MODES, NFTABLES, USERSPACE
 from support.manifests import annotated, endpoint, endpoint_slice, service, serving
 from support.waiting import eventually
+from vipline.kernel.probe import knock
 from vipline.model import Endpoint
-from vipline.probing.probe import knock
 
 IP, T = "10.96.0.1", "10.244.2.33"
 pytestmark = pytest.mark.modes(*MODES)

@@ -53,9 +53,9 @@ def test_node_ports_stay_closed_while_there_is_no_node_to_name_their_addresses(l
         service("web", "10.96.0.1", "fd00:96::1", node_port=30080),
         *(endpoint_slice("web", [at.r]) for at in (V4, V6)),
     )
-    for name, wanted in ("another", {REFUSED}), ("node-1", {V4.r, V6.r}):
+    for name, desired in ("another", {REFUSED}), ("node-1", {V4.r, V6.r}):
         proxy.serve(node(name), *web)
-        assert {lab.reached(at.node, 30080, origin="outside", times=1).pop() for at in (V4, V6)} == wanted
+        assert {lab.reached(at.node, 30080, origin="outside", times=1).pop() for at in (V4, V6)} == desired
 
 
 def test_an_endpoint_that_is_its_frontend_meets_only_the_blocks_that_are_meant_for_its_client(proxy, at):

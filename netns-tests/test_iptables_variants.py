@@ -15,8 +15,8 @@ from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT
 from support.clusters import every_shape
 from support.manifests import serving
 from support.tracking import settings, tracked
-from vipline.abilities import Abilities
 from vipline.backend import WriteFailed
+from vipline.capabilities import Capabilities
 from vipline_backends.iptables import IptablesBackend
 from vipline_backends.iptables.legacy import programs
 from vipline_backends.iptables.legacy.tables import LegacyTables
@@ -36,7 +36,7 @@ def backend(lab, mode, monkeypatch):
 
 
 def ruleset_of(*objects, **fields):
-    return tracked(*objects, abilities=Abilities(offers_loopback_node_ports=True), **fields).ruleset
+    return tracked(*objects, capabilities=Capabilities(offers_loopback_node_ports=True), **fields).ruleset
 
 
 def sync(lab, backend, ruleset):
@@ -76,12 +76,12 @@ def test_iptables_lists_what_we_write_and_we_read_what_it_loads(lab, mode, backe
         backend.check()
     sync(lab, backend, ruleset)
     for family, part in zip((4, 6), backend.render(ruleset), strict=False):
-        wanted = [line.replace("-I", "-A", 1) if line[:2] == "-I" else line for line in part.text.split("\n")]
+        desired = [line.replace("-I", "-A", 1) if line[:2] == "-I" else line for line in part.text.split("\n")]
         if is_old and mode.variant == "nft":
-            wanted = list(map(without_the_port_of_a_cluster_ip, wanted))
+            desired = list(map(without_the_port_of_a_cluster_ip, desired))
         listed = lab.sh(iptables(lab, mode.variant, family, "-save")).split("\n")
         # iptables-nft 1.8.7 ends a rule that has no target with a space.
-        assert sorted(it.rstrip() for it in listed if it[:2] == "-A") == sorted(it for it in wanted if it[:2] == "-A")
+        assert sorted(it.rstrip() for it in listed if it[:2] == "-A") == sorted(it for it in desired if it[:2] == "-A")
         # Without --noflush, this replaces the tables.
         lab.sh(iptables(lab, mode.variant, family, "-restore"), stdin=part.text)
     assert sync(lab, backend, ruleset) == []
@@ -120,13 +120,13 @@ def test_a_write_that_is_cut_into_transactions_serves_after_each_of_them(lab, ba
         seen.append(set().union(*(lab.reached(it, times=2) for it in ("10.96.0.1", "203.0.113.1", "10.96.0.2"))))
 
     sync(lab, backend, cluster([V4.r]))
-    commit, seen, wanted = NftTables._commit, [], {V4.r} | lab.reached("10.96.0.2", times=1)
+    commit, seen, desired = NftTables._commit, [], {V4.r} | lab.reached("10.96.0.2", times=1)
     monkeypatch.setattr(nft_tables, "_BATCH_BYTES", 1)
     monkeypatch.setattr(NftTables, "_commit", commit_and_look)
     for fields in {"sessionAffinity": "ClientIP"}, {}:
         sync(lab, backend, cluster([V4.r], **fields))
     assert len(seen) > 10
-    assert seen == [wanted] * len(seen)
+    assert seen == [desired] * len(seen)
 
 
 @pytest.mark.modes(IPTABLES_NFT)

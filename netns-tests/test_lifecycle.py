@@ -25,8 +25,8 @@ from support.scripted_api import ScriptedApi, silence, status
 from support.waiting import eventually
 from vipline.config.settings import Settings
 from vipline.daemon import wiring
+from vipline.daemon.monitoring.monitor import Monitor
 from vipline.kernel.instance import is_ready
-from vipline.monitoring.monitor import Monitor
 from vipline.sources.api.reflector import Reflector
 
 SITUATIONS = "idle", "mid-list", "backing-off", "connecting", "plugin", "files", "pipe"

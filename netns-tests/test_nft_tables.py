@@ -48,7 +48,7 @@ def tables(layout, request):
     """The table of IPVS mode needs no IPVS, so these tests use the kit alone."""
     chosen = settings(**getattr(request, "param", {}))
     it = Tables(lambda family: layout(chosen, family))
-    it.wanted = tracked(
+    it.desired = tracked(
         *every_shape(), service_cidr("10.96.0.0/16", "fd00:96::/112"), **getattr(request, "param", {})
     ).ruleset
     yield it
@@ -58,7 +58,7 @@ def tables(layout, request):
 def write(lab, tables):
     """Returns the lines that were written."""
     with lab.inside():
-        plan = tables.plan(tables.wanted, tables.read())
+        plan = tables.plan(tables.desired, tables.read())
         tables.apply(plan)
     return [line.text for line in plan.lines()]
 
@@ -88,7 +88,7 @@ def kernel_objects(lab):
 def test_libnftables_makes_of_our_text_what_we_write_ourselves(lab, tables):
     write(lab, tables)
     with Lab() as other, other.inside():
-        text = tables.plan(tables.wanted, None).script().text
+        text = tables.plan(tables.desired, None).script().text
         subprocess.run([sys.executable, "-c", LOAD], input=text, text=True, check=True)
         theirs = kernel_objects(other)
     assert len(theirs[0]) > 30
@@ -179,7 +179,7 @@ def test_a_read_is_whole_and_bounded_while_a_neighbour_commits(lab, tables, monk
         for _ in range(3):
             with repeating(commit, 0.001), lab.inside():
                 held = tables.read()
-            lines = {line.text for line in tables.plan(tables.wanted, held).lines()}
+            lines = {line.text for line in tables.plan(tables.desired, held).lines()}
             assert lines <= {"chain ip vipline layout-3"}  # It is empty, so writing it again does no harm.
             assert 1 <= listings.count(4) <= most_listings
             assert not tables.drifted()

@@ -112,7 +112,7 @@ def test_a_full_affinity_map_is_reported_and_is_never_listed(lab, mode):
     proxy = lab.proxy(mode).start()
     proxy.serve(*sticky([V4.a, V4.r]))
     assert len(lab.reached("10.96.0.1")) == 1
-    clients = (ip_address("100.64.0.0") + n for n in range(affinity.MOST_REMEMBERED_CLIENTS - 1))
+    clients = (ip_address("100.64.0.0") + n for n in range(affinity.MAX_REMEMBERED_CLIENTS - 1))
     crowd = [elements.element(it.packed + bytes(4), elements.value(bytes(4))) for it in clients]
     with lab.inside(), Nftables() as nftables:
         for start in range(0, len(crowd), 20_000):

@@ -83,11 +83,11 @@ def test_what_somebody_else_turned_on_is_guarded_and_stays_on(lab, mode):
     assert [after(lab, mode, *ONCE, NO_LOCALHOST) for _ in range(2)] == ["guarded"] * 2
 
 
-@pytest.mark.parametrize(("has_guard", "wanted"), [(True, "guarded"), (False, "off")])
-def test_it_outlives_kube_proxy_only_behind_the_kubelets_guard(lab, mode, has_guard, wanted):
+@pytest.mark.parametrize(("has_guard", "desired"), [(True, "guarded"), (False, "off")])
+def test_it_outlives_kube_proxy_only_behind_the_kubelets_guard(lab, mode, has_guard, desired):
     leave_kube_proxy_rules(lab, mode.variant, {"10.96.0.1": [V4.r]}, guard=has_guard)
     lab.sysctl(SYSCTL, 1)
-    assert after(lab, NFTABLES, *ONCE) == wanted
+    assert after(lab, NFTABLES, *ONCE) == desired
 
 
 def test_a_read_only_sysctl_is_a_warning_and_keeps_its_guard(lab, mode):

@@ -35,11 +35,11 @@ def test_connections_are_counted_by_outcome_and_across_changes(lab, mode):
     lab.ask(V4.node, 30080, origin="outside", times=2)
     lab.ask("10.96.0.2", times=4)
     lab.ask("10.96.0.3", protocol="udp", times=6)
-    wanted = {"web tcp forwarded": 10, "web udp forwarded": 1, "empty tcp rejected": 4, "elsewhere udp dropped": 6}
-    eventually(lambda: counts(lab), wanted)
+    desired = {"web tcp forwarded": 10, "web udp forwarded": 1, "empty tcp rejected": 4, "elsewhere udp dropped": 6}
+    eventually(lambda: counts(lab), desired)
     assert proxy.ask("diff").returncode == 0
     proxy.serve(*others)
-    eventually(lambda: counts(lab), {key: count for key, count in wanted.items() if not key.startswith("web")})
+    eventually(lambda: counts(lab), {key: count for key, count in desired.items() if not key.startswith("web")})
 
 
 def test_it_is_off_by_default(proxy):

@@ -92,9 +92,9 @@ def test_external_policy_local_keeps_the_clients_address(proxy, at):
 
 
 def test_internal_policy_local_prefers_a_draining_endpoint_here_to_a_ready_one_elsewhere(proxy, at):
-    for endpoints, wanted in (([at.a, at.r], at.a), ([endpoint(at.b, "draining"), at.r], at.b), ([at.r], SILENT)):
+    for endpoints, desired in (([at.a, at.r], at.a), ([endpoint(at.b, "draining"), at.r], at.b), ([at.r], SILENT)):
         proxy.serve(*serving("web", at.cluster + "1", endpoints, internalTrafficPolicy="Local"))
-        assert proxy.lab.reached(at.cluster + "1") == {wanted}
+        assert proxy.lab.reached(at.cluster + "1") == {desired}
 
 
 def test_no_endpoints_is_a_reject_on_every_frontend(proxy, at):
@@ -130,17 +130,17 @@ def test_an_external_ip_that_is_a_neighbours_address_takes_only_its_port(proxy, 
 
 def test_an_address_is_matched_before_a_node_port(proxy, at):
     node_port = serving("any", at.cluster + "1", [at.a, at.s], node_port=30080, externalTrafficPolicy="Local")
-    for endpoints, wanted in ([at.r], at.r), ([], REFUSED):
+    for endpoints, desired in ([at.r], at.r), ([], REFUSED):
         proxy.serve(*node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, externalIPs=[at.node]))
-        assert proxy.lab.reached(at.node, 30080, "udp", "outside", times=4) == {wanted}
+        assert proxy.lab.reached(at.node, 30080, "udp", "outside", times=4) == {desired}
 
 
 def test_source_ranges_guard_the_load_balancer_alone(proxy, at):
     ranges = [" 192.168.50.101/31", "192.168.50.96/28", "10.244.1.11/32", "fd00:50::100/120", "fd00:244:1::11/128"]
     objects, (node_port, balancer, external) = exposed(at, [at.r], loadBalancerSourceRanges=ranges)
     proxy.serve(*objects)
-    for origin, wanted in ("outside", at.r), ("pod-a", at.r), ("client", SILENT), ("node", SILENT):
-        assert proxy.lab.reached(*balancer, origin=origin, times=2) == {wanted}, origin
+    for origin, desired in ("outside", at.r), ("pod-a", at.r), ("client", SILENT), ("node", SILENT):
+        assert proxy.lab.reached(*balancer, origin=origin, times=2) == {desired}, origin
     assert proxy.lab.reached(*node_port) == proxy.lab.reached(*external) == {at.r}
     proxy.serve(*exposed(at, [at.r], loadBalancerSourceRanges=["everybody"])[0])
     assert proxy.lab.reached(*balancer, origin="outside", times=2) == {SILENT}
@@ -164,9 +164,9 @@ def test_a_large_pool_is_used_whole(proxy):
 
 def test_hints_follow_the_nodes_zone(proxy):
     hinted = [endpoint(it, hints={"forZones": [{"name": zone}]}) for it, zone in ((V4.r, "zone-a"), (V4.s, "zone-b"))]
-    for zone, wanted in ("zone-a", {V4.r}), ("zone-b", {V4.s}), ("zone-c", {V4.r, V4.s}):
+    for zone, desired in ("zone-a", {V4.r}), ("zone-b", {V4.s}), ("zone-c", {V4.r, V4.s}):
         proxy.serve(node(zone=zone), *serving("web", "10.96.0.1", hinted))
-        assert proxy.lab.reached("10.96.0.1") == wanted
+        assert proxy.lab.reached("10.96.0.1") == desired
 
 
 def test_a_terminal_pod_gets_nothing_though_a_slice_lists_it(proxy):
@@ -200,6 +200,6 @@ def test_pods_told_by_interface(proxy):
 @keeps_client_address
 @pytest.mark.flags("--detect-local-mode=NodeCIDR")
 def test_pods_told_by_the_nodes_cidr_as_it_changes(proxy):
-    for cidr, wanted in ("10.244.1.0/24", V4.client), ("10.244.9.0/24", "192.168.60.2"):
+    for cidr, desired in ("10.244.1.0/24", V4.client), ("10.244.9.0/24", "192.168.60.2"):
         proxy.serve(node(podCIDRs=[cidr]), *serving("web", "10.96.0.1", [V4.r]))
-        assert peers(proxy.lab, "10.96.0.1") == {wanted}
+        assert peers(proxy.lab, "10.96.0.1") == {desired}

@@ -26,7 +26,7 @@ for iptables in iptables-legacy ip6tables-legacy; do $iptables -t nat -F; $iptab
 KILLED_AFTER_A_REMOVAL = """
 import os
 from vipline.cli import main
-from vipline.conntrack.cleaner import FlowCleaner
+from vipline.daemon.conntrack.cleaner import FlowCleaner
 synced = FlowCleaner.synced
 FlowCleaner.synced = lambda self, it: synced(self, it) if all(change.new for change in it.changes) else os._exit(9)
 main()
@@ -111,8 +111,8 @@ def test_flows_that_are_valid_or_unrelated_are_never_touched(proxy):
 
     def entries():
         lines = lab.sh("conntrack -L -o id 2>/dev/null").splitlines()
-        wanted = f"dst={V4.outside} ", f"src={V4.client} dst={V4.s} ", f"ESTABLISHED src={V4.client}"
-        return {line.split()[-1] for line in lines if any(text in line for text in wanted)}
+        desired = f"dst={V4.outside} ", f"src={V4.client} dst={V4.s} ", f"ESTABLISHED src={V4.client}"
+        return {line.split()[-1] for line in lines if any(text in line for text in desired)}
 
     known = entries()
     proxy.serve(*dns(V4, [endpoint(V4.r, "draining"), V4.a]))

@@ -168,10 +168,10 @@ def test_one_socket_can_ask_two_services(proxy):
     proxy.serve(*serving("one", "10.96.0.1", [V4.r]), *serving("two", "10.96.0.2", [V4.s]))
     with proxy.lab.inside("client"), socket.socket(type=socket.SOCK_DGRAM) as client:
         client.settimeout(5)
-        for address, wanted in [("10.96.0.1", V4.r), ("10.96.0.2", V4.s)] * 2:
+        for address, desired in [("10.96.0.1", V4.r), ("10.96.0.2", V4.s)] * 2:
             client.sendto(b"?", (address, 80))
             answer, sender = client.recvfrom(100)
-            assert (answer.split()[0].decode(), sender[0]) == (wanted, address)
+            assert (answer.split()[0].decode(), sender[0]) == (desired, address)
 
 
 @pytest.mark.flags("--userspace-max-connections=3", "--userspace-max-udp-sessions=3", "--userspace-udp-idle-timeout=3s")

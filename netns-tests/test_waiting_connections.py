@@ -13,11 +13,11 @@ from support.manifests import endpoint, endpoint_slice, service
 from support.waiting import eventually
 from vipline.addresses import pack
 from vipline.config.settings import Settings
-from vipline.conntrack.cleaner import FlowCleaner
-from vipline.conntrack.entries import route_of
-from vipline.conntrack.table import FlowTable
+from vipline.daemon.conntrack.cleaner import FlowCleaner
+from vipline.daemon.sync.observer import SyncReport
+from vipline.kernel.conntrack.entries import route_of
+from vipline.kernel.conntrack.table import FlowTable
 from vipline.model import Block, Change, Endpoint, FamilyRules, Frontend, FrontendKey, Kind, Ruleset
-from vipline.sync.observer import SyncReport
 
 BOTH = V4, V6
 # These are routed to a neighbour that ignores them.
@@ -46,9 +46,9 @@ def waiting_ids(lab, port):
 def test_a_waiting_connection_gets_what_a_new_one_would(proxy):
     lab = proxy.lab
     proxy.serve(*web(1, dead, node_port=30080), *web(2, dead))
-    wanted = {}
+    desired = {}
     for at in BOTH:
-        wanted |= {
+        desired |= {
             ("client", at.cluster + "1", 80): at.r,  # Its endpoint is replaced.
             ("node", at.cluster + "1", 80): at.r,
             ("outside", at.node, 30080): at.r,
@@ -59,12 +59,12 @@ def test_a_waiting_connection_gets_what_a_new_one_would(proxy):
             ("client", at.cluster + "4", 80): traffic.REFUSED,
         }
         if proxy.mode == IPVS:  # It resets this masqueraded connection, if the SYN comes before the deletion.
-            del wanted["client", at.external + "3", 80]
-    sockets = [lab.enter_context(traffic.dial(lab, *target, "tcp")) for target in wanted]
+            del desired["client", at.external + "3", 80]
+    sockets = [lab.enter_context(traffic.dial(lab, *target, "tcp")) for target in desired]
     assert {answer.who for answer in traffic.exchange(sockets, 0.1)} == {traffic.SILENT}
     late = web(3, alive, externalIPs=[at.external + "3" for at in BOTH])
     proxy.serve(*web(1, alive, node_port=30080), *web(2, lambda _: []), *late, *web(4, lambda _: []))
-    assert dict(zip(wanted, (answer.who for answer in traffic.exchange(sockets, 40)), strict=True)) == wanted
+    assert dict(zip(desired, (answer.who for answer in traffic.exchange(sockets, 40)), strict=True)) == desired
 
 
 @pytest.mark.modes(NFTABLES, IPTABLES_NFT)

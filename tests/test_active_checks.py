@@ -7,8 +7,8 @@ from asyncio import sleep
 import pytest
 
 from support.made_up_cluster import checked_cluster, in_virtual_time, pod
+from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
-from vipline.probing.probe import Failure
 from vipline.resolve.annotations import Check
 from vipline.resolve.health import Verdict
 

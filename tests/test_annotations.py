@@ -4,10 +4,10 @@ import pytest
 
 from support.manifests import annotated, endpoint_slice, node, pod_endpoint, service
 from support.tracking import brief, feed, frontend, tracked
-from vipline.abilities import Abilities
 from vipline.addresses import parse_network
+from vipline.capabilities import Capabilities
+from vipline.daemon.monitoring.owners import Owners
 from vipline.model import Endpoint, Scheduler
-from vipline.monitoring.owners import Owners
 from vipline.sources.api.events import REPEAT_SECONDS
 from vipline_backends.kit.slots import pool_slots
 
@@ -109,7 +109,7 @@ def test_every_port_is_hashed_as_the_first_alone_would_be():
 
 def test_a_mode_that_hashes_each_port_by_itself_says_so():
     objects = with_ports(web(scheduler="source-hash"), [("a", 1, 1), ("b", 2, 2)])
-    (message,) = messages(tracked(*objects, abilities=Abilities(hashes_alike_on_all_ports=False)))
+    (message,) = messages(tracked(*objects, capabilities=Capabilities(hashes_alike_on_all_ports=False)))
     assert "each target port by itself" in message
 
 

@@ -30,7 +30,7 @@ BOTH = {"a", "b"}
 @pytest.fixture(autouse=True)
 def _hurry(monkeypatch):
     monkeypatch.setattr(kubeconfig_watch, "CHECK_SECONDS", 0.02)
-    monkeypatch.setattr(backoff, "LONGEST_DELAY", 0.02)
+    monkeypatch.setattr(backoff, "MAX_DELAY", 0.02)
 
 
 @pytest.mark.parametrize(("errors", "connections"), [(2, 1), (3, 2), (23, 5)])

@@ -158,7 +158,7 @@ def test_a_list_that_is_not_being_read_holds_up_no_watch_and_fills_no_memory(api
 
 def test_an_outage_is_one_line_and_one_series_of_attempts(api, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(backoff, "LONGEST_DELAY", 0.4)
+    monkeypatch.setattr(backoff, "MAX_DELAY", 0.4)
     with follow(api) as following:
         await_watches(api)
         api.front.is_down = True

@@ -120,7 +120,7 @@ def test_a_list_goes_on_from_the_page_that_failed(api, fault):
 
 @pytest.mark.parametrize("fault", [status(429, Retry_After=1), status(429, {"details": {"retryAfterSeconds": 1}})])
 def test_retry_after_is_obeyed_in_the_middle_of_a_list(api, fault, monkeypatch):
-    monkeypatch.setattr(backoff, "LONGEST_DELAY", 0.1)
+    monkeypatch.setattr(backoff, "MAX_DELAY", 0.1)
     api.page_size = 1
     api.faults["services", "list"] += [None, fault]
     assert load(source(api)) == {"a", "b"}

@@ -60,8 +60,8 @@ def test_no_part_of_a_list_passes_for_the_whole():
 
 
 def test_an_endless_item_or_event_is_refused(monkeypatch):
-    monkeypatch.setattr(wire, "MOST_UNDECODED_BYTES", 1000)
-    monkeypatch.setattr(wire, "LONGEST_EVENT_BYTES", 1000)
+    monkeypatch.setattr(wire, "MAX_UNDECODED_BYTES", 1000)
+    monkeypatch.setattr(wire, "MAX_EVENT_BYTES", 1000)
     with pytest.raises(Malformed, match="longer than"):
         read_page(b'{"items":[{"a":"' + b"a" * 2000, 100)
     with pytest.raises(Malformed, match="longer than"):

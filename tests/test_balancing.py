@@ -4,12 +4,12 @@ import pytest
 
 from support.manifests import annotated, endpoint, endpoint_slice, node, pod, pod_endpoint, service
 from support.tracking import brief, frontend, tracked
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.model import Endpoint, Scheduler
 from vipline.resolve.health import Verdict
 
 IP, A, R, S, T, U = "10.96.0.1", "10.244.1.11", "10.244.2.31", "10.244.2.32", "10.244.2.33", "10.244.2.34"
-RELEASED_PLUGIN = Abilities(supports_weights=False, schedulers=frozenset(), notices_unanswered=False)
+RELEASED_PLUGIN = Capabilities(supports_weights=False, schedulers=frozenset(), notices_unanswered=False)
 
 
 def web(spec=None, **annotations):
@@ -63,10 +63,10 @@ def test_pods_that_stand_for_a_slice_bring_their_weights():
     assert percentages(frontend(tracked(web({"selector": {"app": "web"}}), *pods), IP).pod) == {R: 20, S: 80}
 
 
-@pytest.mark.parametrize("abilities", [None, RELEASED_PLUGIN])
-def test_weight_0_gets_no_connection_and_keeps_its_flows(abilities):
+@pytest.mark.parametrize("capabilities", [None, RELEASED_PLUGIN])
+def test_weight_0_gets_no_connection_and_keeps_its_flows(capabilities):
     found = frontend(
-        tracked(web(), weighted("0", R), endpoint_slice("web", [S]), abilities=abilities), IP, protocol="udp"
+        tracked(web(), weighted("0", R), endpoint_slice("web", [S]), capabilities=capabilities), IP, protocol="udp"
     )
     assert (brief(found.pod), found.pod.drained) == (S, (Endpoint(R, 8080),))
     assert found.serving == (Endpoint(R, 8080), Endpoint(S, 8080))
@@ -96,7 +96,7 @@ PODS = [pod_endpoint("web-1", R), pod_endpoint("web-2", S), pod_endpoint("web-ca
 
 
 @pytest.mark.parametrize(
-    ("split", "wanted"),
+    ("split", "desired"),
     [
         ("web-canary=10", {R: 45, S: 45, T: 10}),
         ("web-canary=0.5%", {R: 49.8, S: 49.8, T: 0.5}),
@@ -109,8 +109,8 @@ PODS = [pod_endpoint("web-1", R), pod_endpoint("web-2", S), pod_endpoint("web-ca
         ("web=0", {R: 33.3, S: 33.3, T: 33.3}),
     ],
 )
-def test_a_split_gives_each_group_its_share(split, wanted):
-    assert percentages(frontend(tracked(web(split=split), endpoint_slice("web", PODS)), IP).pod) == wanted
+def test_a_split_gives_each_group_its_share(split, desired):
+    assert percentages(frontend(tracked(web(split=split), endpoint_slice("web", PODS)), IP).pod) == desired
 
 
 def test_weights_apply_within_a_group_of_a_split():
@@ -126,7 +126,7 @@ def test_a_split_that_makes_no_sense_is_named_and_harms_nothing(split):
 
 
 def test_a_mode_without_weights_says_so():
-    tracker = tracked(web(), weighted("300", R), endpoint_slice("web", [S]), abilities=RELEASED_PLUGIN)
+    tracker = tracked(web(), weighted("300", R), endpoint_slice("web", [S]), capabilities=RELEASED_PLUGIN)
     assert frontend(tracker, IP).pod.weights == ()
     assert "cannot weigh" in messages(tracker)[0]
 
@@ -143,7 +143,7 @@ def test_a_mode_without_weights_says_so():
 )
 def test_a_mode_serves_with_the_nearest_scheduler_and_says_so(asked, offered, chosen, note):
     tracker = tracked(
-        web(scheduler=asked), endpoint_slice("web", [R, S]), abilities=Abilities(schedulers=frozenset(offered))
+        web(scheduler=asked), endpoint_slice("web", [R, S]), capabilities=Capabilities(schedulers=frozenset(offered))
     )
     assert frontend(tracker, IP).pod.scheduler == chosen
     assert [note in message for message in messages(tracker)] == [True] * bool(note)

@@ -6,7 +6,7 @@ import yaml
 
 from support.manifests import node, serving
 from support.tracking import frontend, tracked
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.config.load import as_configuration, load_settings
 from vipline.config.settings import Settings
 from vipline.config.values import format_duration, parse_duration
@@ -168,8 +168,8 @@ def networks(text):
 def test_node_port_keywords_mix_with_each_other_and_with_ranges(load, written, field, ipv4, ipv6, on_loopback):
     settings = load(f"nodePortAddresses: [{written}]", hostname_override="node-1").settings
     assert settings.node_port_addresses == (field if field == "primary" else networks(field))
-    abilities = Abilities(node_ports_default_to_primary=True, offers_loopback_node_ports=True)
-    rules = tracked(node(addresses=["192.168.50.2"]), abilities=abilities, **vars(settings)).ruleset.families
+    capabilities = Capabilities(node_ports_default_to_primary=True, offers_loopback_node_ports=True)
+    rules = tracked(node(addresses=["192.168.50.2"]), capabilities=capabilities, **vars(settings)).ruleset.families
     assert (rules[4].node_port_ranges, rules[6].node_port_ranges) == (networks(ipv4), networks(ipv6))
     assert (rules[4].loopback_node_ports, rules[6].loopback_node_ports) == (on_loopback, False)
 
@@ -194,7 +194,7 @@ def test_without_a_node_primary_adds_nothing_to_the_other_ranges(load):
 )
 def test_localhost_node_ports_that_will_not_answer_are_a_warning(load, written, is_offered, is_allowed, warning):
     settings = load(nodeport_addresses=written, iptables_localhost_nodeports=str(is_allowed)).settings
-    assert warning in str(localhost_warning(settings, Abilities(offers_loopback_node_ports=is_offered)))
+    assert warning in str(localhost_warning(settings, Capabilities(offers_loopback_node_ports=is_offered)))
 
 
 @pytest.mark.parametrize("is_allowed", [True, False])

@@ -11,8 +11,8 @@ import pytest
 from support.manifests import annotated, service_cidr, serving
 from support.tracking import settings, tracked
 from vipline.control import admission, client
-from vipline.control.history import History
-from vipline.control.server import ControlServer
+from vipline.daemon.control_server import ControlServer
+from vipline.daemon.history import History
 from vipline.kernel import instance
 from vipline.model import Endpoint, FrontendKey, HostFacts
 from vipline.resolve.health import Verdict

@@ -2,11 +2,11 @@
 
 import pytest
 
-from vipline.doctor.culprits import Evidence
-from vipline.doctor.rules.spans import Spans
-from vipline.doctor.trials import Result
+from vipline.diagnose.doctor.culprits import Evidence
+from vipline.diagnose.doctor.rules.spans import Spans
+from vipline.diagnose.doctor.trials import Result
+from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
-from vipline.probing.probe import Failure
 from vipline.report.diagnosis import Diagnosis, Finding, Note
 from vipline.resolve.names import Names
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from vipline.control.state import SyncState
-from vipline.doctor.capacity import judge_capacity
-from vipline.doctor.proxy import check_syncs
-from vipline.doctor.rules.listing import nft_command
-from vipline.doctor.rules.model import Table
-from vipline.doctor.services import kubectl
+from vipline.diagnose.doctor.capacity import judge_capacity
+from vipline.diagnose.doctor.proxy import check_syncs
+from vipline.diagnose.doctor.rules.listing import nft_command
+from vipline.diagnose.doctor.rules.model import Table
+from vipline.diagnose.doctor.services import kubectl
 from vipline.model import FrontendKey
 from vipline.report.diagnosis import Finding, Note
 

@@ -16,9 +16,9 @@ class Modest(MemoryBackend):
     def unsupported(self, frontend):
         return "no UDP" if frontend.key.protocol == "udp" else None
 
-    def plan(self, wanted, held):
-        self.wanted = wanted
-        return super().plan(wanted, held)
+    def plan(self, desired, held):
+        self.desired = desired
+        return super().plan(desired, held)
 
 
 def test_the_successor_gets_no_more_than_it_declares(monkeypatch):
@@ -33,4 +33,4 @@ def test_the_successor_gets_no_more_than_it_declares(monkeypatch):
     pool = successor.kernel[FrontendKey("10.96.0.1", "tcp", 80)].outside
     assert (len(pool.endpoints), pool.scheduler, pool.weights, pool.is_monitored) == (2, "round-robin", (), False)
     assert successor.kernel[FrontendKey("10.96.0.1", "udp", 80)].pod is Block.REJECT
-    assert successor.wanted.families[4].service_cidrs == ()
+    assert successor.desired.families[4].service_cidrs == ()

@@ -4,8 +4,8 @@ import logging
 
 from support.manifests import endpoint_slice, serving
 from support.tracking import feed, tracked
-from vipline.control.history import EVENTS_PER_SERVICE, History
-from vipline.sync.observer import SyncReport
+from vipline.daemon.history import EVENTS_PER_SERVICE, History
+from vipline.daemon.sync.observer import SyncReport
 
 A, R = "10.244.1.11", "10.244.2.31"
 

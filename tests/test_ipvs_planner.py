@@ -5,7 +5,7 @@ import pytest
 from support.manifests import annotated, endpoint_slice, service
 from support.tracking import feed, settings
 from vipline.backend import load_backend
-from vipline.daemon.setup import tracker_for
+from vipline.startup import tracker_for
 from vipline_backends.ipvs import planner
 from vipline_backends.ipvs.state import HeldIpvs
 from vipline_backends.kit.nft.tables import HeldTables

@@ -183,7 +183,7 @@ def test_a_mistake_is_named(tmp_path, content, name, message):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     (tmp_path / "huge.json").touch()
-    os.truncate(tmp_path / "huge.json", stream.MOST_BYTES + 1)
+    os.truncate(tmp_path / "huge.json", stream.MAX_BYTES + 1)
     with pytest.raises(SourceError, match="larger than the limit of 1024 MiB"):
         read_manifests(str(tmp_path / "huge.json"))
 
@@ -240,7 +240,7 @@ def test_a_stop_is_noticed_in_the_middle_of_parsing(tmp_path, name):
 def test_reading_json_does_not_import_yaml(tmp_path):
     (tmp_path / "in.json").write_text(AS_JSON)
     program = (
-        "import sys, vipline.cli.app, vipline.cli.daemon, vipline.monitoring.monitor;"
+        "import sys, vipline.cli.app, vipline.cli.daemon, vipline.daemon.monitoring.monitor;"
         "from vipline.sources.files.manifests import read_manifests;"
         "print(bool(read_manifests(sys.argv[1])), 'yaml' in sys.modules)"
     )

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from support.tracking import tracked
-from vipline.control.history import History
-from vipline.sync.observer import Observer, notify, run_observer
+from vipline.daemon.history import History
+from vipline.daemon.sync.observer import Observer, notify, run_observer
 
 
 class Broken(Observer):

@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from vipline.addresses import pack
+from vipline.daemon.healthcheck.overhearing import Progress
 from vipline.kernel.packets import ip_packet
-from vipline.probing.overhearing import Progress
 
 
 @pytest.mark.parametrize(("endpoint", "client"), [("10.0.0.1", "10.0.0.2"), ("fd00::1", "fd00::2")])

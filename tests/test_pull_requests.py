@@ -64,7 +64,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "edit", "wanted"),
+    ("old", "edit", "desired"),
     [
         (CART, ("cart:1", "cart:2"), []),
         (CART, ("  replicas: 2\n", ""), []),
@@ -100,9 +100,9 @@ def saved(tmp_path):
         ),
     ],
 )
-def test_an_edit_is_seen_for_what_it_is(saved, old, edit, wanted):
+def test_an_edit_is_seen_for_what_it_is(saved, old, edit, desired):
     assert edit[0] in old
-    assert said("--from", saved("old", old), "-f", saved("new", old.replace(*edit))) == wanted
+    assert said("--from", saved("old", old), "-f", saved("new", old.replace(*edit))) == desired
 
 
 @pytest.mark.parametrize("kind", ["StatefulSet", "DaemonSet", "ReplicaSet"])
@@ -130,7 +130,7 @@ def test_what_breaks_traffic_comes_first_and_can_alone_fail_the_check(saved):
 
 
 @pytest.mark.parametrize(
-    ("fields", "wanted"),
+    ("fields", "desired"),
     [
         ({"loadBalancerSourceRanges": ["10.0.0.0/9"]}, ["!on 203.0.113.1:80 now admits only 10.0.0.0/9"]),
         ({"loadBalancerSourceRanges": ["10.0.0.0/7"]}, ["on 203.0.113.1:80 now admits only 10.0.0.0/7"]),
@@ -144,13 +144,13 @@ def test_what_breaks_traffic_comes_first_and_can_alone_fail_the_check(saved):
         ),
     ],
 )
-def test_policies_are_put_in_words(saved, fields, wanted):
+def test_policies_are_put_in_words(saved, fields, desired):
     def web(**fields):
         fields = {"protocols": ["TCP"], "ingress": ["203.0.113.1"], "loadBalancerSourceRanges": ["10.0.0.0/8"]} | fields
         return [service("web", "10.96.0.1", **fields), endpoint_slice("web", [R])]
 
     found = said("--from", saved("old", web()), "-f", saved("new", web(**fields)))
-    assert [it for it in found if "node port" not in it] == wanted
+    assert [it for it in found if "node port" not in it] == desired
 
 
 def test_shares_are_shown(saved):
@@ -221,7 +221,7 @@ def cluster(*, with_pods):
 
 @pytest.mark.parametrize("with_pods", [True, False])
 @pytest.mark.parametrize(
-    ("edit", "wanted"),
+    ("edit", "desired"),
     [
         (("cart:1", "cart:2"), []),
         (('app: "cart"', 'app: "crat"'), ["!" + NO_POD.format("crat")]),
@@ -232,10 +232,10 @@ def cluster(*, with_pods):
         (("NodePort", "ClusterIP"), ["!no longer open to outside on 30080"]),
     ],
 )
-def test_manifests_are_laid_over_a_dump(saved, with_pods, edit, wanted):
+def test_manifests_are_laid_over_a_dump(saved, with_pods, edit, desired):
     assert (
         said("-f", saved("dump", cluster(with_pods=with_pods)), "--overlay", saved("new", NODE_PORT.replace(*edit)))
-        == wanted
+        == desired
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from support.manifests import endpoint, endpoint_slice, node, pod, service, serving
 from support.tracking import brief, frontend, settings, tracked
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.model import Origin, PodInterface
 from vipline.resolve.node import localhost_warning
 
@@ -199,12 +199,12 @@ def test_traffic_distribution_gives_hints_to_pods():
 
 
 def test_node_port_addresses():
-    def ranges(abilities, **settings):
-        rules = tracked(node(addresses=["192.168.50.2"]), abilities=abilities, **settings).ruleset.families
+    def ranges(capabilities, **settings):
+        rules = tracked(node(addresses=["192.168.50.2"]), capabilities=capabilities, **settings).ruleset.families
         return [rules[4].node_port_ranges, rules[6].node_port_ranges, rules[4].loopback_node_ports]
 
-    loopback, ten = Abilities(offers_loopback_node_ports=True), (ip_network("10.0.0.0/8"),)
-    assert ranges(Abilities(node_ports_default_to_primary=True)) == [(ip_network("192.168.50.2"),), None, False]
+    loopback, ten = Capabilities(offers_loopback_node_ports=True), (ip_network("10.0.0.0/8"),)
+    assert ranges(Capabilities(node_ports_default_to_primary=True)) == [(ip_network("192.168.50.2"),), None, False]
     assert ranges(loopback) == [None, None, True]
     assert ranges(loopback, node_port_addresses=ten) == [ten, None, False]
     assert ranges(loopback, iptables_localhost_node_ports=False) == [None, None, False]
@@ -236,14 +236,16 @@ def test_only_a_local_load_balancer_has_a_health_check_node_port(kind, policy, e
 
 @pytest.mark.parametrize(("given", "expected"), [("0.0.0.0/1", True), ("127.0.0.2/32", True), ("128.0.0.0/1", False)])
 def test_a_range_that_touches_loopback_opens_node_ports_there(given, expected):
-    tracker = tracked(abilities=Abilities(offers_loopback_node_ports=True), node_port_addresses=(ip_network(given),))
+    tracker = tracked(
+        capabilities=Capabilities(offers_loopback_node_ports=True), node_port_addresses=(ip_network(given),)
+    )
     assert tracker.ruleset.families[4].loopback_node_ports == expected
 
 
 @pytest.mark.parametrize(("given", "is_warned"), [("127.0.0.0/8", False), ("::1/128", True)])
 def test_node_ports_on_the_ipv6_loopback_get_a_warning(given, is_warned):
     asked = settings(node_port_addresses=(ip_network(given),))
-    assert bool(localhost_warning(asked, Abilities(offers_loopback_node_ports=True))) == is_warned
+    assert bool(localhost_warning(asked, Capabilities(offers_loopback_node_ports=True))) == is_warned
 
 
 def test_a_node_port_range_of_everything_is_no_limit():

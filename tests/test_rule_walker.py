@@ -5,12 +5,12 @@ from ipaddress import ip_address
 import pytest
 
 from vipline.backend import Footprint
-from vipline.doctor.rules.from_iptables import fill_legacy_table
-from vipline.doctor.rules.from_json import rules_from_json
-from vipline.doctor.rules.ipsets import Ipsets
-from vipline.doctor.rules.model import CT_STATES, Hook, Rule, Table
-from vipline.doctor.rules.ownership import Ownership
-from vipline.doctor.rules.walk import Walk
+from vipline.diagnose.doctor.rules.from_iptables import fill_legacy_table
+from vipline.diagnose.doctor.rules.from_json import rules_from_json
+from vipline.diagnose.doctor.rules.ipsets import Ipsets
+from vipline.diagnose.doctor.rules.model import CT_STATES, Hook, Rule, Table
+from vipline.diagnose.doctor.rules.ownership import Ownership
+from vipline.diagnose.doctor.rules.walk import Walk
 
 SYN = {"nfproto": 2, "l4proto": 6, "daddr": int(ip_address("10.96.0.1")), "dport": 80, "mark": 0, "ct status": 0}
 SYN["ct state"] = CT_STATES["new"]
@@ -44,22 +44,22 @@ def nftables(**chains):
     return Table("inet", "theirs", hooks={"INPUT": Hook("input", 0)}, chains=rules)
 
 
-@pytest.mark.parametrize(("option", "verb", "wanted"), [("-j", "jump", "drop"), ("-g", "goto", "pass")])
-def test_a_packet_comes_back_from_a_jump_and_not_from_a_goto(option, verb, wanted):
-    assert fate(iptables(f"INPUT {option} OTHER", "INPUT -j DROP", "OTHER -p udp -j ACCEPT")) == wanted
-    assert fate(nftables(INPUT=[[{verb: {"target": "other"}}], [{"drop": None}]], other=[])) == wanted
+@pytest.mark.parametrize(("option", "verb", "desired"), [("-j", "jump", "drop"), ("-g", "goto", "pass")])
+def test_a_packet_comes_back_from_a_jump_and_not_from_a_goto(option, verb, desired):
+    assert fate(iptables(f"INPUT {option} OTHER", "INPUT -j DROP", "OTHER -p udp -j ACCEPT")) == desired
+    assert fate(nftables(INPUT=[[{verb: {"target": "other"}}], [{"drop": None}]], other=[])) == desired
 
 
-@pytest.mark.parametrize(("port", "wanted"), [(79, "pass"), (80, "drop"), (90, "drop"), (91, "pass")])
-def test_a_range_of_ports_has_both_its_ends(port, wanted):
-    assert fate(iptables("INPUT -p tcp -m tcp --dport 80:90 -j DROP"), dport=port) == wanted
-    assert fate(iptables("INPUT -p tcp -m multiport --dports 22,80:90 -j DROP"), dport=port) == wanted
+@pytest.mark.parametrize(("port", "desired"), [(79, "pass"), (80, "drop"), (90, "drop"), (91, "pass")])
+def test_a_range_of_ports_has_both_its_ends(port, desired):
+    assert fate(iptables("INPUT -p tcp -m tcp --dport 80:90 -j DROP"), dport=port) == desired
+    assert fate(iptables("INPUT -p tcp -m multiport --dports 22,80:90 -j DROP"), dport=port) == desired
     in_range = {"match": {"op": "==", "left": DPORT, "right": {"range": [80, 90]}}}
-    assert fate(nftables(INPUT=[[in_range, {"drop": None}]]), dport=port) == wanted
+    assert fate(nftables(INPUT=[[in_range, {"drop": None}]]), dport=port) == desired
 
 
 @pytest.mark.parametrize(
-    ("rules", "wanted"),
+    ("rules", "desired"),
     [
         ([], "policy"),
         (["INPUT -j ACCEPT"], "pass"),
@@ -75,8 +75,8 @@ def test_a_range_of_ports_has_both_its_ends(port, wanted):
         (["INPUT -j INPUT"], "risk"),
     ],
 )
-def test_a_drop_is_certain_only_if_nothing_before_it_may_accept(rules, wanted):
-    assert fate(iptables(*rules, policy="DROP")) == wanted
+def test_a_drop_is_certain_only_if_nothing_before_it_may_accept(rules, desired):
+    assert fate(iptables(*rules, policy="DROP")) == desired
 
 
 @pytest.mark.parametrize(("mask", "is_cleared"), [("0x4000", True), ("0xff", False)])

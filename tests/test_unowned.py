@@ -6,7 +6,7 @@ import pytest
 
 from support.manifests import node, service, service_cidr, serving
 from support.tracking import feed, frontend, tracked
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.model import FrontendKey, HostFacts
 from vipline.resolve.unowned import outcome_without_frontend
 
@@ -54,7 +54,9 @@ def test_what_is_spared_follows_the_objects_and_holds_only_addresses_of_the_rang
 
 
 def test_a_backend_can_let_unused_addresses_pass():
-    assert outcome(tracked(*OBJECTS, abilities=Abilities(drops_unused_service_addresses=False)), "10.96.0.3") is None
+    assert (
+        outcome(tracked(*OBJECTS, capabilities=Capabilities(drops_unused_service_addresses=False)), "10.96.0.3") is None
+    )
 
 
 @pytest.mark.parametrize("address", ["169.254.77.16", "fe80::77"])
@@ -71,7 +73,7 @@ def test_a_link_local_address_is_served(address):
     ],
 )
 def test_primary_node_ports_without_a_node(fields, ranges, consequence):
-    tracker = tracked(node("node-2"), abilities=Abilities(node_ports_default_to_primary=True), **fields)
+    tracker = tracked(node("node-2"), capabilities=Capabilities(node_ports_default_to_primary=True), **fields)
     assert [rules.node_port_ranges for rules in tracker.ruleset.families.values()] == [ranges, ranges]
     assert f"there is no Node named 'node-1', so node ports {consequence}" in tracker.node_warning
     feed(tracker, node(addresses=()))

@@ -14,8 +14,8 @@ WEB, HOST_PORT = "10.96.0.80", 8888
 WEB_ADDRESSES = in_each_family(WEB, "fd00:96::80")
 
 
-def patiently(look, wanted=True):
-    eventually(look, wanted, seconds=TIMEOUT_SECONDS)
+def patiently(look, desired=True):
+    eventually(look, desired, seconds=TIMEOUT_SECONDS)
 
 
 def get(*words):

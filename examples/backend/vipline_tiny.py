@@ -47,16 +47,16 @@ class TinyBackend(Backend[Rules, Rewrite]):
         listing = nft(f"list {TABLE}") if TABLE in nft("list tables") else ""
         return Rules({line.strip() for line in listing.splitlines() if " dnat " in line})
 
-    def plan(self, wanted: Ruleset, held: Rules | None) -> Rewrite:
+    def plan(self, desired: Ruleset, actual: Rules | None) -> Rewrite:
         self._planned = {
             f"ip daddr {key.address} {key.protocol} dport {key.port} dnat to {frontend.pod.endpoints[0]}"
-            for key, frontend in wanted.frontends.items()
+            for key, frontend in desired.frontends.items()
             if isinstance(frontend.pod, Forward)
         }
-        return Rewrite(held.texts if held else set(), self._planned)
+        return Rewrite(actual.texts if actual else set(), self._planned)
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> Rewrite:
-        return self.plan(wanted, Rules(self._planned)) if changes else Rewrite(self._planned, self._planned)
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> Rewrite:
+        return self.plan(desired, Rules(self._planned)) if changes else Rewrite(self._planned, self._planned)
 
     def apply(self, plan: Rewrite) -> None:
         if plan:

@@ -1,7 +1,7 @@
 """Asking `vipline doctor` about the lab's node. It runs in this process, which saves the start of an interpreter."""
 
 from vipline.config.load import load_settings
-from vipline.doctor.examination import Examination
+from vipline.diagnose.doctor.examination import Examination
 
 
 def examine(proxy, probes_all=False):

@@ -13,7 +13,7 @@ FAMILIES: tuple[Family, ...] = (4, 6)
 _DOTTED_TAIL = re.compile(r"(.*:)?0*([0-9]{1,3})\.0*([0-9]{1,3})\.0*([0-9]{1,3})\.0*([0-9]{1,3})")
 _PREFIX_LENGTH = re.compile(r"0*([0-9]{1,3})")
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
-_LONGEST_TEXT = 100
+_MAX_TEXT = 100
 
 
 def family_of(address: str) -> Family:
@@ -38,7 +38,7 @@ def parse_address(text: str) -> str | None:
     try:
         packed = pack(text)
     except (OSError, ValueError):
-        dotted = _DOTTED_TAIL.fullmatch(text) if len(text) <= _LONGEST_TEXT else None
+        dotted = _DOTTED_TAIL.fullmatch(text) if len(text) <= _MAX_TEXT else None
         if dotted is None:
             return None
         unpadded = (dotted[1] or "") + ".".join(dotted.groups()[1:])

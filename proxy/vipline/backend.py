@@ -186,14 +186,14 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         """What the kernel holds of this backend's."""
 
     @abstractmethod
-    def plan(self, wanted: Ruleset, held: SnapshotT | None) -> PlanT:
-        """The least that turns `held`, which it may consume, into `wanted`. None is an empty kernel."""
+    def plan(self, desired: Ruleset, actual: SnapshotT | None) -> PlanT:
+        """The least that turns `actual`, which it may consume, into `desired`. None is an empty kernel."""
 
     @abstractmethod
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> PlanT:
-        """The least that turns the last plan's result into `wanted`, at a cost that follows the change.
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> PlanT:
+        """The least that turns the last plan's result into `desired`, at a cost that follows the change.
 
-        `changes` covers the frontends alone, so it must notice a change to the rest of `wanted` by itself. It is
+        `changes` covers the frontends alone, so it must notice a change to the rest of `desired` by itself. It is
         also called with no changes about twice a second, for work that time brings about.
         """
 
@@ -280,16 +280,16 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     # None leaves `doctor` unable to tell this backend's rules from those of other programs.
     footprint: ClassVar[Footprint | None] = None
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
+    def render(self, desired: Ruleset) -> Sequence[Document]:
         """The whole ruleset, the same for the same frontends in any order."""
-        text = "".join(f"{line.text}\n" for line in self.plan(wanted, None).lines())
+        text = "".join(f"{line.text}\n" for line in self.plan(desired, None).lines())
         return [Document("rules", "", text)]
 
     def traffic_path(self) -> TrafficPath:
         """Any thread may call this, so the answer must depend on the settings alone."""
         return TrafficPath(masquerade_mark=1 << self.settings.masquerade_bit)
 
-    def lacking(self, wanted: Ruleset) -> Sequence[Line] | None:
+    def lacking(self, desired: Ruleset) -> Sequence[Line] | None:
         """What the kernel lacks of the rules for these few frontends, at a cost that does not grow with the others.
 
         It only looks. With None, a question about one Service compares the whole ruleset.

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 import pytest
 
 from vipline.addresses import pack
-from vipline.conntrack.staleness import HostAddresses, Judge, Suspects, may_strand_flows
+from vipline.daemon.conntrack.staleness import HostAddresses, Judge, Suspects, may_strand_flows
 from vipline.model import Endpoint, FrontendKey, HostFacts, Ruleset
 
 R, S = Endpoint("10.244.2.31", 53), Endpoint("10.244.2.32", 53)

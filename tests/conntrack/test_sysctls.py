@@ -3,8 +3,8 @@ import errno
 import pytest
 
 from vipline.config.settings import Settings
-from vipline.conntrack import sysctls
-from vipline.conntrack.sysctls import machine_values, namespace_values, tune_conntrack
+from vipline.daemon.conntrack import sysctls
+from vipline.daemon.conntrack.sysctls import machine_values, namespace_values, tune_conntrack
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from collections import Counter
 from support.manifests import node
 from support.tracking import slim
 from vipline.backend import Sign
+from vipline.daemon.healthcheck.checker import Checker, Outputs
+from vipline.daemon.healthcheck.roster import Roster
+from vipline.daemon.healthcheck.senses import Answered
 from vipline.errors import SourceError
+from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
-from vipline.probing.checker import Checker, Outputs
-from vipline.probing.probe import Failure
-from vipline.probing.roster import Roster
-from vipline.probing.senses import Answered
 from vipline.resolve.annotations import Check
 from vipline.resolve.health import Member, Probes
 from vipline.runtime.clock import Clock

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from support.tracking import feed, settings
 from vipline.backend import Backend, Line, Plan, Snapshot, WriteFailed
-from vipline.daemon.setup import tracker_for
+from vipline.daemon.sync.loop import SyncLoop
+from vipline.daemon.sync.observer import Observer
 from vipline.runtime.clock import Clock
 from vipline.runtime.worker import Worker
-from vipline.sync.loop import SyncLoop
-from vipline.sync.observer import Observer
+from vipline.startup import tracker_for
 
 
 @dataclass
@@ -49,12 +49,12 @@ class MemoryBackend(Backend):
         self.was_edited = False
         return Held(dict(self.kernel))
 
-    def plan(self, wanted, held):
+    def plan(self, desired, held):
         self._called("plan")
-        old, new = held.frontends if held else {}, wanted.frontends
+        old, new = held.frontends if held else {}, desired.frontends
         return Writes({key: new.get(key) for key in old.keys() | new.keys() if old.get(key) != new.get(key)})
 
-    def plan_changes(self, wanted, changes):
+    def plan_changes(self, desired, changes):
         self._called("plan_changes")
         return Writes({change.key: change.new for change in changes})
 

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 import msgspec
 
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
 from vipline.kube import objects
 from vipline.model import Forward, FrontendKey
@@ -28,8 +28,8 @@ def feed(tracker, obj, is_present=True):
         tracker.delete(type(slim(obj)), objects.key_of(slim(obj)))
 
 
-def tracked(*manifests, abilities=None, host=None, **fields):
-    tracker = Tracker(settings(**fields), abilities or Abilities())
+def tracked(*manifests, capabilities=None, host=None, **fields):
+    tracker = Tracker(settings(**fields), capabilities or Capabilities())
     if host:
         tracker.set_host(host)
     for obj in manifests:

@@ -9,12 +9,12 @@ import pytest
 SLOWDOWN = float(os.environ.get("VIPLINE_TEST_SLOWDOWN", "1"))
 
 
-def eventually(look, wanted=True, seconds=15):
+def eventually(look, desired=True, seconds=15):
     """The timeout is generous, since it measures nothing."""
     deadline = time.monotonic() + seconds * SLOWDOWN
-    while (seen := look()) != wanted and time.monotonic() < deadline:
+    while (seen := look()) != desired and time.monotonic() < deadline:
         time.sleep(0.02 * SLOWDOWN)
-    assert seen == wanted, f"wanted {wanted!r}, still {seen!r}"
+    assert seen == desired, f"wanted {desired!r}, still {seen!r}"
 
 
 def require(condition, reason):

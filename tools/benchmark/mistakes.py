@@ -7,8 +7,8 @@ from support.manifests import annotated, endpoint, endpoint_slice, service
 from support.scripted_api import ScriptedApi
 from support.tracking import tracked
 from vipline.config.settings import Settings
-from vipline.monitoring.events import Events
-from vipline.monitoring.owners import LOOK_SECONDS
+from vipline.daemon.monitoring.events import Events
+from vipline.daemon.monitoring.owners import LOOK_SECONDS
 from vipline.sources.api import ApiSource
 
 

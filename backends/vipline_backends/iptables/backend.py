@@ -29,7 +29,7 @@ from vipline_backends.iptables.variant import VARIANTS, choose_variant
 log = logging.getLogger(__name__)
 
 # A repair waits until our rules have been left alone for this long, but not for ever.
-_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.3, 1.0
+_QUIET_SECONDS, _MAX_WAIT_SECONDS = 0.3, 1.0
 
 
 @dataclass
@@ -104,7 +104,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         """
         if not self._tables.drifted():
             return self._read()
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while True:
             quiet_at = min(time.monotonic() + _QUIET_SECONDS, deadline)
             held = self._read()
@@ -118,17 +118,17 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         self._was_routing = route_localnet.is_on
         return HeldChains({family: self._tables.read(family, is_managed) for family in read_families()}, route_localnet)
 
-    def plan(self, wanted: Ruleset, held: HeldChains | None) -> IptablesPlan:
+    def plan(self, desired: Ruleset, held: HeldChains | None) -> IptablesPlan:
         held = held or HeldChains({}, RouteLocalnet())
         self._route_localnet = held.route_localnet
-        return self._finish(self._plan_afresh(wanted, it, held.families.get(it, Held({}))) for it in FAMILIES)
+        return self._finish(self._plan_afresh(desired, it, held.families.get(it, Held({}))) for it in FAMILIES)
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> IptablesPlan:
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> IptablesPlan:
         def plan_family(planner: Planner) -> FamilyPlan:
-            if planner.rules != wanted.families.get(planner.family):
-                return self._plan_afresh(wanted, planner.family, Held(planner.chains))
+            if planner.rules != desired.families.get(planner.family):
+                return self._plan_afresh(desired, planner.family, Held(planner.chains))
             ours = (change for change in changes if change.key.family == planner.family)
-            return planner.plan_changes(ours, wanted.health_check_ports)
+            return planner.plan_changes(ours, desired.health_check_ports)
 
         return self._finish(map(plan_family, list(self._planners.values())))
 
@@ -138,16 +138,16 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         plans = list(families)
         return IptablesPlan(plans, None if self._route_localnet.is_on == was_on else not was_on)
 
-    def _plan_afresh(self, wanted: Ruleset, family: Family, held: Held) -> FamilyPlan:
-        rules, guards_loopback = wanted.families.get(family), False
+    def _plan_afresh(self, desired: Ruleset, family: Family, held: Held) -> FamilyPlan:
+        rules, guards_loopback = desired.families.get(family), False
         if family == 4:
             is_wanted, was_wanted = bool(rules and rules.loopback_node_ports), offers_loopback_node_ports(held.chains)
             self._route_localnet = self._route_localnet.after_plan(is_wanted=is_wanted, was_wanted=was_wanted)
             guards_loopback = is_wanted or self._route_localnet.is_on
         options = Options(self._mark, self._drops_invalid, guards_loopback, self.settings.service_metrics)
         planner = self._planners[family] = Planner(family, rules, options)
-        frontends = (frontend for key, frontend in wanted.frontends.items() if key.family == family)
-        return planner.plan(frontends, wanted.health_check_ports, held)
+        frontends = (frontend for key, frontend in desired.frontends.items() if key.family == family)
+        return planner.plan(frontends, desired.health_check_ports, held)
 
     def apply(self, plan: IptablesPlan) -> None:
         if plan.route_localnet is False and not loopback.turn_off():
@@ -184,8 +184,8 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
 
         return ChainCounters(VARIANTS[self._choice[0]](), counted)
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
-        plan = self.plan(wanted, None)
+    def render(self, desired: Ruleset) -> Sequence[Document]:
+        plan = self.plan(desired, None)
         rules = [
             Document(f"ipv{part.family}", f"{part.program}-restore --noflush", "\n".join(part.script()) + "\n")
             for part in plan.families

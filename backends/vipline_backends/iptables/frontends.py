@@ -46,7 +46,7 @@ from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outsi
 from vipline_backends.kit.slots import pool_slots, slots
 
 # A frontend with more endpoints gets a chain of its own, or it would slow the lookups of the leaf's other frontends.
-_MOST_ENDPOINTS_IN_LEAF = 8
+_MAX_ENDPOINTS_IN_LEAF = 8
 _RETURN, _DROP = "-j RETURN", "-j DROP"
 _COUNTER_SUFFIXES: Mapping[Action, str] = {"forward": "FWD", "reject": "REJ", "drop": "DRP"}
 
@@ -183,7 +183,7 @@ def _fits_in_leaf(outcome: Outcome) -> bool:
     """Round robin would start again whenever another frontend of the leaf changed."""
     return (
         isinstance(outcome, Forward)
-        and len(outcome.endpoints) <= _MOST_ENDPOINTS_IN_LEAF
+        and len(outcome.endpoints) <= _MAX_ENDPOINTS_IN_LEAF
         and not outcome.affinity
         and outcome.scheduler is not Scheduler.ROUND_ROBIN
     )

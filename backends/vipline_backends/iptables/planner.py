@@ -69,19 +69,19 @@ class Planner:
         plan = FamilyPlan(self.family, owned=self._owned)
         if self.rules is None:
             return plan
-        wanted: dict[ChainId, Rules | None] = {}
+        desired: dict[ChainId, Rules | None] = {}
         was_monitoring = bool(self.monitored)
-        paths = {path for change in changes for path in self._place(change, wanted)}
+        paths = {path for change in changes for path in self._place(change, desired)}
         if health_check_ports is not self._health_check_ports or was_monitoring != bool(self.monitored):
             self._health_check_ports = health_check_ports
-            wanted |= fixed_chains(
+            desired |= fixed_chains(
                 self.family, self.rules, health_check_ports, self._options, notes_unanswered=bool(self.monitored)
             )
             roots = (ChainId(table, root) for table in (NAT, FILTER) for root in (ADDRESSES, NODE_PORTS))
-            wanted |= {root: self.chains.get(root, ()) for root in roots}
+            desired |= {root: self.chains.get(root, ()) for root in roots}
         for path in paths:
-            self._rebuild(path, wanted)
-        for chain, new in wanted.items():
+            self._rebuild(path, desired)
+        for chain, new in desired.items():
             old = self.chains.pop(chain, None)
             if new is not None:
                 self.chains[chain] = new
@@ -90,7 +90,7 @@ class Planner:
                 self._owned[chain.table] += len(new or ()) - len(old or ())
         return plan
 
-    def _place(self, change: Change, wanted: dict[ChainId, Rules | None]) -> Iterator[Path]:
+    def _place(self, change: Change, desired: dict[ChainId, Rules | None]) -> Iterator[Path]:
         """Put the frontend in its leaf, or take it out, and yield each leaf that this changes."""
         key = change.key
         path = path_to(key)
@@ -101,11 +101,11 @@ class Planner:
             self._leaves[path][key] = change.new, new
         (self.monitored.add if change.new and _is_monitored(change.new) else self.monitored.discard)(key)
         if self._options.counts_connections:
-            self._place_counters(change, wanted)
+            self._place_counters(change, desired)
         if old.chain_name:
-            wanted[ChainId(NAT, old.chain_name)] = None
+            desired[ChainId(NAT, old.chain_name)] = None
         if new.chain_name:
-            wanted[ChainId(NAT, new.chain_name)] = new.chain
+            desired[ChainId(NAT, new.chain_name)] = new.chain
         if old.skip_node_port != new.skip_node_port:
             node_port = key.as_node_port()
             skips = self._skips[node_port]
@@ -115,24 +115,24 @@ class Planner:
             if node_port in self._leaves.get(path_to(node_port), ()):
                 yield path_to(node_port)
 
-    def _place_counters(self, change: Change, wanted: dict[ChainId, Rules | None]) -> None:
+    def _place_counters(self, change: Change, desired: dict[ChainId, Rules | None]) -> None:
         for action, name in counting_chains(change.key).items():
             if change.new:
-                wanted[ChainId(NAT, name)] = (f"{comment(change.new.service)} -j RETURN",)
+                desired[ChainId(NAT, name)] = (f"{comment(change.new.service)} -j RETURN",)
                 self.counted[name] = change.key, action
             else:
-                wanted[ChainId(NAT, name)] = None
+                desired[ChainId(NAT, name)] = None
                 self.counted.pop(name, None)
 
-    def _rebuild(self, path: Path, wanted: dict[ChainId, Rules | None]) -> None:
+    def _rebuild(self, path: Path, desired: dict[ChainId, Rules | None]) -> None:
         """Write the leaf again, and grow or prune the branches that lead to it."""
         for table, content in self._leaf_rules(path).items():
             for branch in reversed(path):
-                wanted[ChainId(table, branch.child)] = content or None
+                desired[ChainId(table, branch.child)] = content or None
                 siblings = self._branches[ChainId(table, branch.parent)]
                 (siblings.add if content else siblings.discard)(branch.rule)
                 content = tuple(sorted(siblings))
-            wanted[ChainId(table, path[0].parent)] = content
+            desired[ChainId(table, path[0].parent)] = content
         if not self._leaves[path]:
             del self._leaves[path]
 
@@ -153,12 +153,12 @@ class Planner:
 
     def frontends_with(self, refused: Collection[str]) -> list[FrontendKey]:
         """The frontends that have any of these rules."""
-        wanted = set(refused)
+        desired = set(refused)
         return [
             key
             for leaf in self._leaves.values()
             for key, (_, rules) in leaf.items()
-            if not wanted.isdisjoint(rules.nat + rules.filter + rules.chain)
+            if not desired.isdisjoint(rules.nat + rules.filter + rules.chain)
         ]
 
 

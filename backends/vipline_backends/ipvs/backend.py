@@ -133,47 +133,47 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         self._scanner.reset(len(foreign))
         return HeldIpvs(tables, _with_device(read_steering_by_mark()), ours, foreign)
 
-    def _node_port_addresses(self, wanted: Ruleset) -> dict[int, list[str]]:
+    def _node_port_addresses(self, desired: Ruleset) -> dict[int, list[str]]:
         """Without a host to look at, a node port is shown on the unspecified address."""
-        if self._addresses_for != (wanted.host, wanted.families):
-            self._addresses_for = wanted.host, wanted.families
+        if self._addresses_for != (desired.host, desired.families):
+            self._addresses_for = desired.host, desired.families
             self._addresses = {
-                family: wanted.node_port_addresses(family) if wanted.host else [NODE_PORT_ADDRESS[family]]
-                for family in wanted.families
+                family: desired.node_port_addresses(family) if desired.host else [NODE_PORT_ADDRESS[family]]
+                for family in desired.families
             }
         return self._addresses
 
-    def _plan_steering(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
+    def _plan_steering(self, desired: Ruleset, held: set[Steering]) -> SteeringPlan:
         table, mark = self.settings.ipvs_routing_table, self.settings.ipvs_steering_mark
         self._steering = {device.DEVICE}
-        for family in wanted.families:
+        for family in desired.families:
             self._steering |= {Route(family, table, NODE_PORT_ADDRESS[family], 0), MarkRule(family, table, mark, mark)}
         return SteeringPlan.between(held, self._steering)
 
-    def plan(self, wanted: Ruleset, held: HeldIpvs | None) -> IpvsPlan:
+    def plan(self, desired: Ruleset, held: HeldIpvs | None) -> IpvsPlan:
         if not re.fullmatch("[a-z0-9_]{1,15}", self.settings.ipvs_scheduler):
             raise ConfigError(f"{self.settings.ipvs_scheduler!r} is not the name of an IPVS scheduler")
         owners = held.tables.owners() if held else {}
-        tables = self._tables.plan(wanted, held.tables if held else None)
-        addresses, servers = self._node_port_addresses(wanted), held.servers if held else {}
+        tables = self._tables.plan(desired, held.tables if held else None)
+        addresses, servers = self._node_port_addresses(desired), held.servers if held else {}
         for server, foreign in held.foreign.items() if held else ():
             # Somebody else's server on one of our frontends, such as kube-proxy's, is taken over with its connections.
             if isinstance(server, FrontendKey):
                 has_node_ports = server.address in addresses.get(server.family, ())
-                if match_frontend(wanted.frontends, server, has_node_ports=has_node_ports):
+                if match_frontend(desired.frontends, server, has_node_ports=has_node_ports):
                     servers[server] = foreign
         self._planner.missing_schedulers = (
             stood_in_for(it.options for it in servers.values())
             if self._missing_schedulers is None
             else self._missing_schedulers
         )
-        steps = self._planner.plan(wanted, addresses, servers, owners)
-        return IpvsPlan(tables, self._plan_steering(wanted, held.steering if held else set()), steps)
+        steps = self._planner.plan(desired, addresses, servers, owners)
+        return IpvsPlan(tables, self._plan_steering(desired, held.steering if held else set()), steps)
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> IpvsPlan:
-        tables = self._tables.plan_changes(wanted, changes)
-        steps = self._planner.plan_changes(wanted, self._node_port_addresses(wanted), changes)
-        return IpvsPlan(tables, self._plan_steering(wanted, self._steering), steps)
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> IpvsPlan:
+        tables = self._tables.plan_changes(desired, changes)
+        steps = self._planner.plan_changes(desired, self._node_port_addresses(desired), changes)
+        return IpvsPlan(tables, self._plan_steering(desired, self._steering), steps)
 
     def apply(self, plan: IpvsPlan) -> None:
         """A second pool is in place before packets are marked for it, and source ranges before a frontend opens."""
@@ -210,8 +210,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     def traffic_path(self) -> TrafficPath:
         return TrafficPath("delivered", 1 << self.settings.masquerade_bit, self.settings.ipvs_steering_mark)
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
-        plan = self.plan(wanted, None)
+    def render(self, desired: Ruleset) -> Sequence[Document]:
+        plan = self.plan(desired, None)
         servers = Document("ipvs", "ipvsadm -R", "".join(f"{line.text}\n" for line in plan.server_lines()))
         return [servers, plan.tables.script(), plan.steering.script()]
 

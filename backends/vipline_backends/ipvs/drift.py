@@ -8,7 +8,7 @@ from vipline_backends.ipvs.wire import Ipvs
 
 # These hold for each check, of which there are two a second.
 _CPU_SECONDS = 0.0015
-_LEAST_SERVERS = 8
+_MIN_SERVERS = 8
 
 
 class DriftScanner:
@@ -37,7 +37,7 @@ class DriftScanner:
 
     def _scan(self, ipvs: Ipvs, waiting: list[ServerId]) -> bool:
         deadline, seen = time.thread_time() + _CPU_SECONDS, 0
-        while waiting and (seen < _LEAST_SERVERS or time.thread_time() < deadline):
+        while waiting and (seen < _MIN_SERVERS or time.thread_time() < deadline):
             server, seen = waiting.pop(), seen + 1
             if believed := self._planner.believed.get(server):
                 if ipvs.options(server) != believed.options:

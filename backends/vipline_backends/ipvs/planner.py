@@ -36,22 +36,24 @@ class Planner:
 
     def plan(
         self,
-        wanted: Ruleset,
+        desired: Ruleset,
         node_port_addresses: Mapping[int, list[str]],
         held: dict[ServerId, Server],
         last_owners: Mapping[FrontendKey, str],
     ) -> list[Step]:
         self.believed, self._node_port_addresses = held, node_port_addresses
         self._owners, self._marks = {}, {}
-        servers = {server for frontend in wanted.frontends.values() for server in self._servers_of(frontend)}
+        servers = {server for frontend in desired.frontends.values() for server in self._servers_of(frontend)}
         self.draining = {server: it for server, it in self.draining.items() if server in held}
         names: dict[ServerId, str | None] = {
             server: last_owners.get(server) for server in held if isinstance(server, FrontendKey)
         }
-        return [step for server in servers | held.keys() for step in self._reconcile(server, wanted, names.get(server))]
+        return [
+            step for server in servers | held.keys() for step in self._reconcile(server, desired, names.get(server))
+        ]
 
     def plan_changes(
-        self, wanted: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
+        self, desired: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
     ) -> list[Step]:
         touched: set[ServerId] = set()
         # Not for each change, since in a rollout many servers drain.
@@ -59,7 +61,7 @@ class Planner:
             self._next_drain_check = time.monotonic() + _DRAIN_CHECK_SECONDS
             touched.update(self.draining)
         if node_port_addresses != self._node_port_addresses:
-            changes = [*changes, *(Change(it, it) for key, it in wanted.frontends.items() if key.is_node_port)]
+            changes = [*changes, *(Change(it, it) for key, it in desired.frontends.items() if key.is_node_port)]
         changes = list(changes)
         for old in filter(None, (change.old for change in changes)):
             touched.update(self._addressed_servers(old.key))
@@ -68,7 +70,7 @@ class Planner:
         self._node_port_addresses = node_port_addresses
         for new in filter(None, (change.new for change in changes)):
             touched.update(self._servers_of(new))
-        return [step for server in touched for step in self._reconcile(server, wanted)]
+        return [step for server in touched for step in self._reconcile(server, desired)]
 
     def _addressed_servers(self, key: FrontendKey) -> list[FrontendKey]:
         """A node port has a virtual server for each address of the host that it answers on."""
@@ -83,7 +85,7 @@ class Planner:
             self._owners[mark] = frontend
             yield mark
 
-    def _wanted_server(self, server: ServerId, wanted: Ruleset) -> _WantedServer | None:
+    def _wanted_server(self, server: ServerId, desired: Ruleset) -> _WantedServer | None:
         if isinstance(server, Mark):
             owner = self._owners.get(server)
             if owner is None or self._marks.get(owner.key) != server:
@@ -92,14 +94,14 @@ class Planner:
                 owner, owner.outside if outside_differs(owner) and isinstance(owner.outside, Forward) else None
             )
         has_node_ports = server.address in self._node_port_addresses.get(server.family, ())
-        frontend = match_frontend(wanted.frontends, server, has_node_ports=has_node_ports)
+        frontend = match_frontend(desired.frontends, server, has_node_ports=has_node_ports)
         return _WantedServer(frontend, frontend.pod) if frontend else None
 
     def owner(self, server: ServerId) -> Frontend | None:
         return self._owners.get(server)
 
-    def _reconcile(self, server: ServerId, wanted: Ruleset, last_owner: str | None = None) -> list[Step]:
-        want, held = self._wanted_server(server, wanted), self.believed.pop(server, None)
+    def _reconcile(self, server: ServerId, desired: Ruleset, last_owner: str | None = None) -> list[Step]:
+        want, held = self._wanted_server(server, desired), self.believed.pop(server, None)
         if want is None:
             owner = self._owners.pop(server, None)
             self.draining.pop(server, None)

@@ -102,8 +102,8 @@ class SteeringPlan:
     added: list[Steering]
 
     @classmethod
-    def between(cls, held: Collection[Steering], wanted: Collection[Steering]) -> "SteeringPlan":
-        return cls(sorted({*held} - {*wanted}, key=repr), sorted({*wanted} - {*held}, key=repr))
+    def between(cls, held: Collection[Steering], desired: Collection[Steering]) -> "SteeringPlan":
+        return cls(sorted({*held} - {*desired}, key=repr), sorted({*desired} - {*held}, key=repr))
 
     def lines(self) -> Iterator[Line]:
         yield from (Line(None, "+", it.spelled("add")) for it in self.added)

@@ -12,7 +12,7 @@ from vipline.model import Endpoint, Forward, Hashing, Scheduler
 from vipline_backends.kit.hashing import hash_table, table_size
 
 # Weights that add up to more are rounded, to a tenth of a percent or to a tenth of an average endpoint's share.
-_MOST_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT = 1000, 10
+_MAX_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT = 1000, 10
 # CRCs of neighbouring addresses are related, and a multiplication by this hides that.
 _MIXER = 0x9E3779B97F4A7C15
 
@@ -70,7 +70,7 @@ def weighted_turns(weights: tuple[int, ...]) -> list[int]:
 
 @lru_cache(64)
 def slots_for_each(weights: tuple[int, ...]) -> tuple[int, ...]:
-    total, most = sum(weights), max(_MOST_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT * len(weights))
+    total, most = sum(weights), max(_MAX_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT * len(weights))
     return weights if total <= most else tuple(max(1, round(weight * most / total)) for weight in weights)
 
 

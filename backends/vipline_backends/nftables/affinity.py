@@ -21,7 +21,7 @@ from vipline_backends.kit.nft.statements import RETURN, Assign, Counter, Dynset,
 from vipline_backends.kit.nft.values import DADDR, DPORT, PRIORITY, SADDR, Bitwise, Jhash, Key, Mapped, concatenate
 
 AFFINITY, REMEMBER, REMEMBER_ENDPOINT = "affinity", "remember", "remember-endpoint"
-MOST_REMEMBERED_CLIENTS = 262144
+MAX_REMEMBERED_CLIENTS = 262144
 _HASHES, _SEED = 0xFFFFFFFF, 1
 # Layout 1 knew an IPv6 client by these bits, so its entries can be carried across only if we do too.
 _IPV6_CLIENT_BITS = bytes(4) + b"\xff" * 12
@@ -65,7 +65,7 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
     """`translate` names the chains that take a slot, for an address and for a node port."""
     key_type, (prepare, client) = matches.key_type(family), _client(family)
     client_type = (datatypes.ADDRESS[4], CLASSID) if family == 4 else (CLASSID,)
-    yield Set(AFFINITY, client_type, (CLASSID,), MOST_REMEMBERED_CLIENTS)
+    yield Set(AFFINITY, client_type, (CLASSID,), MAX_REMEMBERED_CLIENTS)
     for traffic in INTERNAL, EXTERNAL:
         yield Set(f"{traffic}affinity-groups", key_type, (CLASSID,))
         yield Set(f"{traffic}affinity-slots", (*key_type, CLASSID), (CLASSID,))

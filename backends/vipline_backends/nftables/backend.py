@@ -42,11 +42,11 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     def read(self) -> HeldTables:
         return self._tables.read()
 
-    def plan(self, wanted: Ruleset, held: HeldTables | None) -> TablesPlan:
-        return self._tables.plan(wanted, held)
+    def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
+        return self._tables.plan(desired, held)
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> TablesPlan:
-        return self._tables.plan_changes(wanted, changes)
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
+        return self._tables.plan_changes(desired, changes)
 
     def apply(self, plan: TablesPlan) -> None:
         self._tables.apply(plan, AffinityUpgrade(self._tables.sockets.nftables))
@@ -67,8 +67,8 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         before, self._overflows[family] = self._overflows.get(family, total), total
         return total - before if total >= before else total
 
-    def lacking(self, wanted: Ruleset) -> Sequence[Line]:
-        return self._tables.lacking(wanted)
+    def lacking(self, desired: Ruleset) -> Sequence[Line]:
+        return self._tables.lacking(desired)
 
     def lapsed_leases(self) -> Sequence[str]:
         return self._tables.lapsed_leases()
@@ -76,8 +76,8 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     def open_counters(self) -> ConnectionCounters:
         return self._tables.open_counters()
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
-        return [self.plan(wanted, None).script()]
+    def render(self, desired: Ruleset) -> Sequence[Document]:
+        return [self.plan(desired, None).script()]
 
     def cleanup(self) -> None:
         self._tables.cleanup()

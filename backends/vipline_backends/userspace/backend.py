@@ -100,18 +100,20 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     def read(self) -> HeldSteering:
         return HeldSteering(self._tables.read(), read_steering(LOCAL_TABLE))
 
-    def _plan_routes(self, wanted: Ruleset, held: set[Steering]) -> SteeringPlan:
-        self._routes = {Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in wanted.families}
+    def _plan_routes(self, desired: Ruleset, held: set[Steering]) -> SteeringPlan:
+        self._routes = {Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in desired.families}
         return SteeringPlan.between(held, self._routes)
 
-    def plan(self, wanted: Ruleset, held: HeldSteering | None) -> RelayPlan:
-        frontends = {**dict.fromkeys(self._relay.balancer.frontends if self._relay else ()), **wanted.frontends}
-        tables = self._tables.plan(wanted, held.tables if held else None)
-        return RelayPlan(tables, self._plan_routes(wanted, held.routes if held else set()), wanted.families, frontends)
+    def plan(self, desired: Ruleset, held: HeldSteering | None) -> RelayPlan:
+        frontends = {**dict.fromkeys(self._relay.balancer.frontends if self._relay else ()), **desired.frontends}
+        tables = self._tables.plan(desired, held.tables if held else None)
+        return RelayPlan(
+            tables, self._plan_routes(desired, held.routes if held else set()), desired.families, frontends
+        )
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> RelayPlan:
-        tables, frontends = self._tables.plan_changes(wanted, changes), {it.key: it.new for it in changes}
-        return RelayPlan(tables, self._plan_routes(wanted, self._routes), wanted.families, frontends)
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> RelayPlan:
+        tables, frontends = self._tables.plan_changes(desired, changes), {it.key: it.new for it in changes}
+        return RelayPlan(tables, self._plan_routes(desired, self._routes), desired.families, frontends)
 
     def apply(self, plan: RelayPlan) -> None:
         assert self._relay
@@ -149,8 +151,8 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     def open_counters(self) -> ConnectionCounters:
         return self._tables.open_counters()
 
-    def render(self, wanted: Ruleset) -> Sequence[Document]:
-        plan = self.plan(wanted, None)
+    def render(self, desired: Ruleset) -> Sequence[Document]:
+        plan = self.plan(desired, None)
         return [plan.tables.script(), plan.routes.script()]
 
     def cleanup(self) -> None:

@@ -14,8 +14,8 @@ from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.userspace.layout import RELAY_ADDRESSES
 from vipline_backends.userspace.schedulers import Schedule
 
-MOST_REMEMBERED_CLIENTS = 262144
-_MOST_UNANSWERED = 4096
+MAX_REMEMBERED_CLIENTS = 262144
+_MAX_UNANSWERED = 4096
 
 
 class Request(Struct, frozen=True, gc=False):
@@ -37,7 +37,7 @@ class Balancer:
         # The open connections and sessions of each endpoint, those that wait for an answer included.
         self._load: dict[Protocol, Counter[Endpoint]] = {"tcp": Counter(), "udp": Counter()}
         self._schedules: dict[FrontendKey, dict[str, Schedule]] = {}
-        self._unanswered: deque[Sign] = deque(maxlen=_MOST_UNANSWERED)
+        self._unanswered: deque[Sign] = deque(maxlen=_MAX_UNANSWERED)
         self._remembered: OrderedDict[tuple[str, str], tuple[Endpoint, float]] = OrderedDict()
 
     def put(self, key: FrontendKey, frontend: Frontend | None) -> None:
@@ -132,5 +132,5 @@ class Balancer:
     def _remember(self, key: tuple[str, str], endpoint: Endpoint, seconds: int) -> None:
         self._remembered[key] = endpoint, time.monotonic() + seconds
         self._remembered.move_to_end(key)
-        if len(self._remembered) > MOST_REMEMBERED_CLIENTS:
+        if len(self._remembered) > MAX_REMEMBERED_CLIENTS:
             self._remembered.popitem(last=False)

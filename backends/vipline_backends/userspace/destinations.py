@@ -11,8 +11,8 @@ from collections import deque
 from functools import lru_cache
 
 from vipline.addresses import FAMILIES, Family, pack, unpack
-from vipline.conntrack.entries import Peer, reply_destination_of, reply_zone_of, route_of
-from vipline.conntrack.table import FlowTable
+from vipline.kernel.conntrack.entries import Peer, reply_destination_of, reply_zone_of, route_of
+from vipline.kernel.conntrack.table import FlowTable
 from vipline.model import FrontendKey, Protocol
 from vipline.runtime.budget import CpuBudget
 from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PORTS
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 SO_ORIGINAL_DST = 80  # IP6T_SO_ORIGINAL_DST has the same value.
 _DEFAULT_ZONE = 0
-_MOST_RECENT_ZONES, _MOST_CLIENTS = 8, 65536
+_MAX_RECENT_ZONES, _MAX_CLIENTS = 8, 65536
 _RELAY = {family: pack(RELAY_ADDRESSES[family]) for family in FAMILIES}
 _LEVELS, _SOCKADDR_BYTES = {4: socket.IPPROTO_IP, 6: socket.IPPROTO_IPV6}, {4: 16, 6: 28}
 
@@ -39,7 +39,7 @@ class Destinations:
     def __init__(self) -> None:
         self._table = FlowTable()
         self._zones: dict[bytes, int] = {}  # by the client's address
-        self._recent_zones = deque([_DEFAULT_ZONE], _MOST_RECENT_ZONES)
+        self._recent_zones = deque([_DEFAULT_ZONE], _MAX_RECENT_ZONES)
         # All traffic waits during a dump.
         self._budget = CpuBudget(share=0.1, burst=1.0, longest_wait=2)
 
@@ -74,7 +74,7 @@ class Destinations:
             same_ports = list(self._table.answered_by(family, protocol, relay, client[1]))
         entry = next((it for it in same_ports if reply_destination_of(it) == client), None)
         if entry:
-            if len(self._zones) >= _MOST_CLIENTS:
+            if len(self._zones) >= _MAX_CLIENTS:
                 del self._zones[next(iter(self._zones))]
             self._zones[client[0]] = zone = reply_zone_of(entry)
             self._recent_zones.appendleft(zone)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Handler = Callable[[int], object]
 Call = Callable[[], object]
 
-_MOST_EVENTS = 256
+_MAX_EVENTS = 256
 
 
 class Poller:
@@ -93,7 +93,7 @@ class Poller:
                 while timers and timers[0][0] <= now:
                     heapq.heappop(timers)[2]()
                 timeout = 0
-            ready = poll(timeout, _MOST_EVENTS)
+            ready = poll(timeout, _MAX_EVENTS)
             self.ready_count = len(ready)
             for descriptor, events in ready:
                 if handler := handlers.get(descriptor):

@@ -24,14 +24,14 @@ from vipline_backends.userspace.udp import UdpRelay
 log = logging.getLogger(__name__)
 
 # Each takes one of the host's ephemeral ports.
-_MOST_UDP_SOCKETS = 16384
+_MAX_UDP_SOCKETS = 16384
 _DRAIN_CHECK_SECONDS = 0.02
 
 
 def _limits(settings: Settings) -> tuple[int, int]:
     """The most TCP connections, and UDP sockets. Each protocol gets half of the relay's file descriptors."""
     files = descriptors.for_relay()
-    return min(settings.userspace_max_connections, files // 4), min(_MOST_UDP_SOCKETS, files // 2)
+    return min(settings.userspace_max_connections, files // 4), min(_MAX_UDP_SOCKETS, files // 2)
 
 
 class Relay:

@@ -21,7 +21,7 @@ from vipline_backends.userspace import sockets
 from vipline_backends.userspace.sockets import Socket
 
 # After this many ports that are in use, the kernel chooses from the whole range.
-_MOST_TRIES = 4
+_MAX_TRIES = 4
 # Python would resolve the empty string through getaddrinfo each time.
 _ANY_ADDRESS = {4: "0.0.0.0", 6: "::"}
 _IN_USE = errno.EADDRINUSE, errno.EADDRNOTAVAIL
@@ -59,7 +59,7 @@ class Dialer:
     def connect(self, family: Family, endpoint: Endpoint) -> tuple[Socket, int]:
         """Begin a connection, and return its socket and the errno of `connect`. It raises if no socket can be made."""
         target = endpoint.address, endpoint.port
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             sock = sockets.outgoing_stream(family)
             try:
                 sock.bind((_ANY_ADDRESS[family], next(self._ports)))

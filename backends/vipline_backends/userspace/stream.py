@@ -17,7 +17,7 @@ from vipline_backends.userspace.sockets import Socket
 BUFFER_BYTES = 256 << 10
 SIOCATMARK = 0x8905
 # One connection gets this many reads before the others have their turn.
-_MOST_READS = 16
+_MAX_READS = 16
 # A read that gives less than this has most likely emptied the socket.
 _SHORT_READ_BYTES = BUFFER_BYTES // 16
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
@@ -98,7 +98,7 @@ class _End:
 
     def _read(self) -> None:
         pipe, peer = self.pipe, self.peer
-        for _ in range(_MOST_READS):
+        for _ in range(_MAX_READS):
             try:
                 count = os.splice(self.descriptor, pipe.write_end, BUFFER_BYTES, None, None, _SPLICE)
             except BlockingIOError:

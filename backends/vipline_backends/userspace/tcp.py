@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # The timeout of each endpoint that is tried. The last one that can be tried gets the longest.
 _DIAL_SECONDS = (1.0, 2.0, 4.0, 15.0)
-_MOST_ACCEPTS = 16
+_MAX_ACCEPTS = 16
 _ACCEPT_RETRY_SECONDS = 0.5
 _IN_PROGRESS = errno.EINPROGRESS, errno.EALREADY
 
@@ -80,7 +80,7 @@ class TcpRelay:
 
     def _on_clients(self, listener: socket.socket, _events: int) -> None:
         # An accept that finds nobody is costly, so we try for several only when the relay is busy.
-        self._accept(listener, min(self.poller.ready_count, _MOST_ACCEPTS))
+        self._accept(listener, min(self.poller.ready_count, _MAX_ACCEPTS))
 
     def _accept(self, listener: socket.socket, most: int) -> None:
         family, side = self._listeners[listener]

@@ -18,7 +18,7 @@ from vipline_backends.userspace.destinations import Destinations
 from vipline_backends.userspace.icmp import IcmpError, send_error
 from vipline_backends.userspace.layout import RELAY_PORTS
 from vipline_backends.userspace.poller import Poller
-from vipline_backends.userspace.udp_sockets import LARGEST_DATAGRAM, MOST_READS, Lease, SocketPool
+from vipline_backends.userspace.udp_sockets import MAX_DATAGRAM, MAX_READS, Lease, SocketPool
 
 log = logging.getLogger(__name__)
 
@@ -127,9 +127,9 @@ class UdpRelay:
         self._balancer.note_closed("udp", session.endpoint)
 
     def _on_datagrams(self, listener: _Listener, _events: int) -> None:
-        for _ in range(MOST_READS):
+        for _ in range(MAX_READS):
             try:
-                data, client = listener.socket.recvfrom(LARGEST_DATAGRAM)
+                data, client = listener.socket.recvfrom(MAX_DATAGRAM)
             except OSError:
                 return
             if session := self._session(listener, client):

@@ -20,9 +20,9 @@ from vipline_backends.userspace.icmp import IcmpError
 from vipline_backends.userspace.poller import Poller
 from vipline_backends.userspace.sockets import Socket
 
-LARGEST_DATAGRAM = 65535
+MAX_DATAGRAM = 65535
 # One socket gets this many reads before the others have their turn.
-MOST_READS = 32
+MAX_READS = 32
 SO_EE_ORIGIN_ICMP, SO_EE_ORIGIN_ICMP6 = 2, 3
 # The origin, type and code in a `struct sock_extended_err`.
 _EXTENDED_ERROR = struct.Struct("=4xBBB")
@@ -113,16 +113,16 @@ class SocketPool:
         if events & EPOLLERR:
             with contextlib.suppress(OSError):
                 self._read_errors(shared)
-        for _ in range(MOST_READS):
+        for _ in range(MAX_READS):
             try:
-                data, sender = shared.socket.recvfrom(LARGEST_DATAGRAM)
+                data, sender = shared.socket.recvfrom(MAX_DATAGRAM)
             except OSError:
                 return
             if receiver := shared.receivers.get(sender[:2]):
                 receiver.on_reply(data)
 
     def _read_errors(self, shared: _SharedSocket) -> None:
-        for _ in range(MOST_READS):
+        for _ in range(MAX_READS):
             quoted, control, _, endpoint = shared.socket.recvmsg(_QUOTED_BYTES, _CONTROL_BYTES, socket.MSG_ERRQUEUE)
             receiver = shared.receivers.get(endpoint[:2]) if endpoint else None
             for _, _, data in control:

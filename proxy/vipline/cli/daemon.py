@@ -14,13 +14,13 @@ import uvloop
 from vipline.cli import release_sighup
 from vipline.config.settings import Settings
 from vipline.daemon import wiring
+from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.errors import ViplineError
-from vipline.preview.consequences import Facts, consequences
+from vipline.impact.consequences import Facts, consequences
 from vipline.report.plan import report_plan
 from vipline.report.terminal import progress, show
 from vipline.runtime import descriptors, memory
 from vipline.sources import Source
-from vipline.sync.observer import Observer, SyncReport
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def serve(settings: Settings, output: str) -> None:
     if settings.dry_run:
         observers.append(lambda _: [_PlanPrinter(settings.mode, output)])
     elif not settings.once:
-        from vipline.control.server import serve_flows
+        from vipline.daemon.control_server import serve_flows
 
         descriptors.raise_limit()
         _set_oom_score(settings)
@@ -52,9 +52,9 @@ def serve(settings: Settings, output: str) -> None:
 
 def _answering_questions(settings: Settings, parts: wiring.Parts) -> list[Observer]:
     """The parts that probes, Prometheus and commands ask."""
-    from vipline.control.history import History
-    from vipline.control.server import ControlServer
-    from vipline.monitoring.monitor import Monitor
+    from vipline.daemon.control_server import ControlServer
+    from vipline.daemon.history import History
+    from vipline.daemon.monitoring.monitor import Monitor
 
     open_counters = partial(parts.worker.call, parts.backend.open_counters)
     is_relayed = parts.backend.traffic_path().kind == "relayed"

@@ -51,10 +51,10 @@ def diff(
       vipline diff -R --from git:origin/main -f manifests/ --fail-on breakage -o markdown
       vipline diff --overlay shop.yaml --kubeconfig ~/.kube/config
     """
-    from vipline.inspection import offline_plan
-    from vipline.inspection.comparison import compare_with_kernel
-    from vipline.inspection.subject import Subject
+    from vipline.diagnose.comparison import compare_with_kernel
     from vipline.report.plan import report_plan
+    from vipline.review import offline_plan
+    from vipline.subject import Subject
 
     with progress("Comparing"):
         subject = Subject(settings) if old and not overlay else choose_subject(settings)

@@ -32,7 +32,7 @@ def doctor(settings: Settings, service: str | None, probe: bool, output: str, re
 
         finish(diagnose(reach.fleet(settings), service, probe), output)
 
-    from vipline.doctor.examination import Examination
+    from vipline.diagnose.doctor.examination import Examination
 
     examination = Examination(settings, probes_all=probe, service=service or "")
     with progress("Examining"):
@@ -59,7 +59,7 @@ def connections(settings: Settings, service: str, output: str, reach: Reach) -> 
         finish(count_connections(reach.fleet(settings), service), output)
 
     from vipline.control.state import Question
-    from vipline.doctor.connections import report_connections
+    from vipline.diagnose.doctor.connections import report_connections
 
     with progress("Counting"):
         subject = choose_subject(settings, Question(service))

@@ -21,7 +21,7 @@ def preflight(settings: Settings, output: str) -> None:
       sudo vipline preflight --config /var/lib/kube-proxy/config.conf
       sudo vipline preflight --kubeconfig kubeconfig --proxy-mode nftables
     """
-    from vipline.inspection.preflight import inspect_node
+    from vipline.diagnose.preflight import inspect_node
 
     with progress("Looking"):
         report = inspect_node(settings)

@@ -14,9 +14,9 @@ from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
 
 if TYPE_CHECKING:
-    from vipline.inspection.subject import Subject
     from vipline.report.explain import Host
     from vipline.report.status import Status
+    from vipline.subject import Subject
     from vipline.tracker import Tracker
 
 
@@ -34,7 +34,7 @@ def render(settings: Settings, part: str | None, output: str) -> None:
       vipline render -f manifests/ | sudo nft -f -
       vipline render -f manifests/ --proxy-mode iptables --part ipv6
     """
-    from vipline.inspection.subject import Subject, load_offline
+    from vipline.subject import Subject, load_offline
 
     with progress("Rendering"):
         backend, tracker = load_offline(Subject(settings))
@@ -76,9 +76,9 @@ def explain(
       vipline explain shop/web --kubeconfig ~/.kube/config
     """
     from vipline.control.state import Question
-    from vipline.inspection.clients import pod_named, source_address
-    from vipline.inspection.subject import Subject, load_offline
+    from vipline.diagnose.clients import pod_named, source_address
     from vipline.report import explain as reasons
+    from vipline.subject import Subject, load_offline
 
     if (reach.namespace or reach.all_nodes) and ":" not in target:
         target = reach.qualified(settings, target)
@@ -147,8 +147,8 @@ def status(
         finish(compare_status(reach.fleet(settings), service), output)
 
     from vipline.control.state import Question
-    from vipline.inspection.subject import Subject
     from vipline.report.status import narrow_status, preview_status
+    from vipline.subject import Subject
 
     with progress("Comparing"):
         subject = subject_or_preview(settings, exclude, allow_remote, Question(service) if service else None)
@@ -162,10 +162,10 @@ def status(
 
 
 def _compared(subject: "Subject") -> "Status":
-    from vipline.inspection.comparison import compare
-    from vipline.inspection.subject import load_offline
+    from vipline.diagnose.comparison import compare
     from vipline.report.plan import report_plan
     from vipline.report.status import report_status
+    from vipline.subject import load_offline
 
     mode = subject.settings.mode
     try:

@@ -118,8 +118,8 @@ def ready(settings: Settings, service: str | None) -> None:
     """
     is_ready, reason = instance.is_ready(settings.netns), None
     if is_ready and service:
-        from vipline.doctor.readiness import why_not_ready
-        from vipline.inspection.subject import qualified
+        from vipline.diagnose.doctor.readiness import why_not_ready
+        from vipline.subject import qualified
 
         reason = why_not_ready(settings, qualified(service))
     write([f"not ready: {reason}\n" if reason else "ready\n" if is_ready else "not ready\n"])

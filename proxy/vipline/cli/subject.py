@@ -13,9 +13,9 @@ from vipline.report.terminal import Report, write_json, write_text
 
 if TYPE_CHECKING:
     from vipline.control.state import Question
-    from vipline.inspection.stand_ins import Preview
-    from vipline.inspection.subject import Subject
-    from vipline.repository.loading import Options
+    from vipline.review.repository.loading import Options
+    from vipline.review.stand_ins import Preview
+    from vipline.subject import Subject
 
 SHOWN = ("files", "recursive", "kubeconfig", "context", "config", "mode", "node_name", "cluster_cidrs", "netns")
 ALL_FLAGS = "Every flag of `vipline run` is taken too."
@@ -23,7 +23,7 @@ ASKS = f"{ALL_FLAGS} Without any, it asks the proxy that runs in this network na
 
 
 def choose_subject(settings: Settings, question: "Question | None" = None) -> "Subject":
-    from vipline.inspection.subject import Subject, ask_running_proxy
+    from vipline.subject import Subject, ask_running_proxy
 
     return Subject(settings) if were_settings_given() else ask_running_proxy(settings, question)
 
@@ -35,7 +35,7 @@ def repository_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def repository_options(settings: Settings, exclude: Sequence[str], allow_remote: bool) -> "Options":
-    from vipline.repository.loading import Options
+    from vipline.review.repository.loading import Options
 
     return Options(settings.recursive, exclude, allow_remote)
 
@@ -43,11 +43,11 @@ def repository_options(settings: Settings, exclude: Sequence[str], allow_remote:
 def subject_or_preview(
     settings: Settings, exclude: Sequence[str], allow_remote: bool, question: "Question | None" = None
 ) -> "Subject | Preview":
-    from vipline.inspection.subject import Subject
+    from vipline.subject import Subject
 
     if not settings.files:
         return choose_subject(settings, question)
-    from vipline.inspection.stand_ins import read_manifests
+    from vipline.review.stand_ins import read_manifests
 
     found = read_manifests(settings, repository_options(settings, exclude, allow_remote))
     return Subject(settings, objects=found) if isinstance(found, list) else found

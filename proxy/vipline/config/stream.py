@@ -12,7 +12,7 @@ from typing import Protocol
 
 from vipline.errors import SourceError
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 _POLL_MILLISECONDS = 100
 NO_BREAK_SPACE_HINT = "there is a no-break space, U+00A0: replace it with an ordinary one"
 _PASTE_SIGNS = {
@@ -89,8 +89,8 @@ class Stream:
 
     def read(self, size: int = 1 << 20) -> bytes:
         status = os.fstat(self._descriptor)
-        if max(status.st_size, self._total) > MOST_BYTES:
-            raise SourceError(f"{self.name}: larger than the limit of {MOST_BYTES >> 20} MiB")
+        if max(status.st_size, self._total) > MAX_BYTES:
+            raise SourceError(f"{self.name}: larger than the limit of {MAX_BYTES >> 20} MiB")
         self.raise_if_stopped()
         while not self._readable.poll(_POLL_MILLISECONDS):
             self.raise_if_stopped()

@@ -14,16 +14,16 @@ import yaml
 from vipline.config.stream import Bytes
 from vipline.errors import SourceError
 
-DEEPEST_NESTING = 100
+MAX_NESTING = 100
 # Aliases may add this many values, and a hundred more for each that is written out, up to the most.
-FREE_ALIASED_VALUES, ALIASED_PER_WRITTEN_VALUE, MOST_ALIASED_VALUES = 1_000_000, 100, 50_000_000
+FREE_ALIASED_VALUES, ALIASED_PER_WRITTEN_VALUE, MAX_ALIASED_VALUES = 1_000_000, 100, 50_000_000
 # A long text counts as one more value for each of this many characters.
 _CHARACTERS_PER_VALUE = 32
 
 _MERGE_KEY, _NO_KEY = "<<", object()
 _SCALARS = yaml.SafeLoader("")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
-_LONGEST_TYPED_SCALAR = 64
+_MAX_TYPED_SCALAR = 64
 
 
 def read_yaml(stream: Bytes, on_duplicate: Callable[[str], None]) -> Iterator[tuple[Any, int]]:
@@ -105,7 +105,7 @@ class _Assembler:
         is_key = self._open and self._open[-1].key is _NO_KEY and type(self._open[-1].value) is dict
         if is_key:
             value = self._keys.setdefault(value, value)
-        elif (event.implicit[0] or event.tag in _TYPED_TAGS) and len(value) <= _LONGEST_TYPED_SCALAR:
+        elif (event.implicit[0] or event.tag in _TYPED_TAGS) and len(value) <= _MAX_TYPED_SCALAR:
             value = _plain_scalar(value)
         self._values += size
         self._written += 1
@@ -120,8 +120,8 @@ class _Assembler:
 
     def _check_depth(self, depth: int, event: Any) -> None:
         """A value with this many levels is about to be put in the innermost open collection."""
-        if len(self._open) + depth > DEEPEST_NESTING:
-            raise SourceError(f"{self._where(event)}: nested deeper than the limit of {DEEPEST_NESTING}")
+        if len(self._open) + depth > MAX_NESTING:
+            raise SourceError(f"{self._where(event)}: nested deeper than the limit of {MAX_NESTING}")
         if self._open:
             self._open[-1].depth = max(self._open[-1].depth, depth + 1)
 
@@ -151,7 +151,7 @@ class _Assembler:
 
     def _count_aliased(self, size: int, event: Any) -> None:
         self._aliased += size
-        limit = min(FREE_ALIASED_VALUES + ALIASED_PER_WRITTEN_VALUE * self._written, MOST_ALIASED_VALUES)
+        limit = min(FREE_ALIASED_VALUES + ALIASED_PER_WRITTEN_VALUE * self._written, MAX_ALIASED_VALUES)
         if self._aliased > limit:
             raise SourceError(f"{self._where(event)}: aliases expand past the limit of {limit:,} values")
 

@@ -7,12 +7,12 @@ import dataclasses
 import logging
 import time
 
-from vipline.abilities import Abilities
 from vipline.backend import AnyBackend, load_backend
+from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
+from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.model import Ruleset
 from vipline.resolve.support import for_another_backend
-from vipline.sync.observer import Observer, SyncReport
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class Handover(Observer):
             backend = load_backend(mode, dataclasses.replace(self._settings, mode=mode))
             try:
                 backend.check()
-                wanted = for_another_backend(self._ruleset, Abilities.of(backend), backend.unsupported)
-                backend.apply(backend.plan(wanted, backend.read()))
+                desired = for_another_backend(self._ruleset, Capabilities.of(backend), backend.unsupported)
+                backend.apply(backend.plan(desired, backend.read()))
             finally:
                 backend.stop()
         except Exception as error:

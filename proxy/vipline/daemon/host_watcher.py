@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _RTNLGRP_LINK, _RTNLGRP_IPV4_IFADDR, _RTNLGRP_IPV4_ROUTE, _RTNLGRP_IPV6_IFADDR, _RTNLGRP_IPV6_ROUTE = 1, 5, 7, 9, 11
 # Pods come and go in bursts, and each brings an interface. Reading is held to a tenth of the time.
-_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_SECOND_READ = 0.05, 9
+_MIN_PAUSE_SECONDS, _PAUSE_PER_SECOND_READ = 0.05, 9
 _RETRY_SECONDS = 1.0
 
 
@@ -75,7 +75,7 @@ class HostWatcher:
                     log.warning("cannot read the host's addresses and routes (%s); trying again", error.strerror)
                     self._mark_stale(routes_too=True)
                     await asyncio.sleep(_RETRY_SECONDS)
-                await asyncio.sleep(max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_SECOND_READ * (time.monotonic() - started)))
+                await asyncio.sleep(max(_MIN_PAUSE_SECONDS, _PAUSE_PER_SECOND_READ * (time.monotonic() - started)))
         finally:
             loop.remove_reader(descriptor)
 

@@ -20,7 +20,7 @@ _SYNCED = "kubeproxy_sync_proxy_rules_last_timestamp_seconds"
 # It sets this one at its start, for each IP family that it is going to sync.
 _QUEUED = "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds"
 _LOOPBACK_OF_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_PAUSE_SECONDS, _ANSWER_SECONDS, _MOST_BYTES = 0.5, 5.0, 16 << 20
+_PAUSE_SECONDS, _ANSWER_SECONDS, _MAX_BYTES = 0.5, 5.0, 16 << 20
 
 
 def wait_for_kube_proxy(settings: Settings, seconds: float) -> None:
@@ -61,7 +61,7 @@ def _fetch_metrics(address: BindAddress) -> str:
         response = connection.getresponse()
         if response.status != http.client.OK:
             raise ValueError(f"the status is {response.status}")
-        return response.read(_MOST_BYTES).decode()
+        return response.read(_MAX_BYTES).decode()
 
 
 def _what_is_unsynced(metrics: str) -> str | None:

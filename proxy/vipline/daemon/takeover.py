@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from vipline.backend import AnyBackend, Removal, backend_names, bundled_backend_names, load_backend
 from vipline.config.settings import Settings
+from vipline.daemon.sync.observer import Observer, SyncReport, notify
 from vipline.errors import ViplineError
 from vipline.kernel import instance, netns
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
-from vipline.sync.observer import Observer, SyncReport, notify
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,10 @@ async def remove_rules(
     successor = keep_mode or ("kube-proxy" if keep_kube_proxy else "")
 
     async def ask(mode: str) -> Failure | None:
-        wanted = removals(mode, keep_mode=keep_mode, keep_kube_proxy=keep_kube_proxy)
+        desired = removals(mode, keep_mode=keep_mode, keep_kube_proxy=keep_kube_proxy)
         try:
             async with Worker(f"remove-{mode}") as worker, asyncio.timeout(_REMOVAL_SECONDS):
-                return await worker.call(_remove, settings, mode, wanted, successor)
+                return await worker.call(_remove, settings, mode, desired, successor)
         except TimeoutError:
             return Failure(mode, f"cannot remove the rules of mode {mode}: it took too long", is_transient=False)
 
@@ -74,13 +74,13 @@ def _bundled_in_turn(settings: Settings) -> list[str]:
     return sorted(turns, key=turns.__getitem__)
 
 
-def _remove(settings: Settings, mode: str, wanted: Sequence[Removal], successor: str) -> Failure | None:
+def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor: str) -> Failure | None:
     try:
         netns.enter(settings.netns)
         backend = load_backend(mode, settings)
         backend.successor = successor
         try:
-            for removal in wanted:
+            for removal in desired:
                 found = backend.removable(removal)
                 _method(backend, removal)()
                 for description in found:
@@ -95,16 +95,16 @@ def _remove(settings: Settings, mode: str, wanted: Sequence[Removal], successor:
 
 
 def find_leftovers(
-    settings: Settings, wanted: Callable[[str], Sequence[Removal]]
+    settings: Settings, desired: Callable[[str], Sequence[Removal]]
 ) -> tuple[list[Leftover], list[Failure]]:
-    """What the removals that are `wanted` of each installed mode would find now."""
+    """What the removals that are `desired` of each installed mode would find now."""
     found, failures = list[Leftover](), []
     for mode in backend_names():
         try:
             with netns.inside(settings.netns):
                 backend = load_backend(mode, settings)
                 try:
-                    found += (Leftover(mode, kind, it) for kind in wanted(mode) for it in backend.removable(kind))
+                    found += (Leftover(mode, kind, it) for kind in desired(mode) for it in backend.removable(kind))
                 finally:
                     backend.stop()
         except (ViplineError, OSError) as error:

@@ -7,28 +7,28 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from vipline import __version__
-from vipline.abilities import Abilities
 from vipline.addresses import Family
 from vipline.backend import AnyBackend, load_backend
+from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
-from vipline.conntrack.cleaner import FlowCleaner
-from vipline.conntrack.markers import mark_deleted
-from vipline.conntrack.sysctls import tune_conntrack
+from vipline.daemon.conntrack.cleaner import FlowCleaner
+from vipline.daemon.conntrack.markers import mark_deleted
+from vipline.daemon.conntrack.sysctls import tune_conntrack
 from vipline.daemon.handover import Handover
+from vipline.daemon.healthcheck.prober import Prober
 from vipline.daemon.host_watcher import watching_host
-from vipline.daemon.setup import enter_and_check, tracker_for
+from vipline.daemon.sync.loop import SyncLoop
+from vipline.daemon.sync.observer import Observer, notify, run_observer
 from vipline.daemon.takeover import Takeover
 from vipline.errors import ConfigError
 from vipline.kernel import instance, netns
 from vipline.kernel.host import old_kernel_warning
 from vipline.kernel.sysctl import restore_sysctls
-from vipline.probing.prober import Prober
 from vipline.resolve.node import localhost_warning
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
 from vipline.sources import Source, open_source
-from vipline.sync.loop import SyncLoop
-from vipline.sync.observer import Observer, notify, run_observer
+from vipline.startup import enter_and_check, tracker_for
 from vipline.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def _log_start(settings: Settings, backend: AnyBackend) -> None:
     log.info("vipline %s, %s mode, node %s", __version__, settings.mode, settings.node_name)
     for limit in backend.limits:
         log.info("%s mode: %s", settings.mode, limit)
-    if warning := localhost_warning(settings, Abilities.of(backend)):
+    if warning := localhost_warning(settings, Capabilities.of(backend)):
         log.warning("%s", warning)
     if settings.passive_health_checks and not backend.notices_unanswered:
         log.warning("%s mode cannot check health passively: --passive-health-checks has no effect", settings.mode)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from vipline.fleet.asking import Coverage, Fleet
-from vipline.preview.consequences import percent
+from vipline.impact.consequences import percent
 from vipline.report import Styled, plural
 from vipline.resolve.names import Names
 

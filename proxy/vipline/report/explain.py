@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from vipline.addresses import family_of, parse_address
 from vipline.errors import ConfigError
+from vipline.impact.consequences import percent
 from vipline.model import (
     PROTOCOL_NUMBERS,
     Block,
@@ -22,12 +23,11 @@ from vipline.model import (
     match_frontend,
     one_for_each_range,
 )
-from vipline.preview.consequences import percent
 from vipline.report import Styled
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.resolve.names import Names
-from vipline.resolve.port import Grounds
-from vipline.resolve.ranges import grounds_at
+from vipline.resolve.port import Reasons
+from vipline.resolve.ranges import reasons_at
 from vipline.resolve.unowned import outcome_without_frontend
 from vipline.tracker import Tracker
 
@@ -153,9 +153,9 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         if frontend is None:
             return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
         service, found = frontend.service, [frontend]
-    grounds = tracker.grounds(service)
+    reasons = tracker.reasons(service)
     explained = [
-        _explain(it, grounds_at(it, grounds), tracker.ruleset.families[it.key.family], source, host) for it in found
+        _explain(it, reasons_at(it, reasons), tracker.ruleset.families[it.key.family], source, host) for it in found
     ]
     for it, frontend in zip(explained, found, strict=True):
         it.frontend = frontend.label if isinstance(target, str) else it.frontend
@@ -213,16 +213,16 @@ def _origins(rules: FamilyRules, source: str | None, host: Host) -> list[Origin]
     return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
 
 
-def _explain(frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: str | None, host: Host) -> Explained:
+def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: str | None, host: Host) -> Explained:
     decisions: list[Decision] = []
     for origin in _origins(rules, source, host):
-        decision = _decide(frontend, grounds, origin, source)
+        decision = _decide(frontend, reasons, origin, source)
         if decisions and replace(decisions[-1], origins=[origin]) == decision:
             decisions[-1].origins.append(origin)
         else:
             decisions.append(decision)
     sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
-    names = {str(it.endpoint): Names(it.pod_name or None, it.node or None) for it in grounds.candidates}
+    names = {str(it.endpoint): Names(it.pod_name or None, it.node or None) for it in reasons.candidates}
     names = {endpoint: it for endpoint, it in names.items() if it}
     return Explained(
         str(frontend.key),
@@ -230,20 +230,20 @@ def _explain(frontend: Frontend, grounds: Grounds, rules: FamilyRules, source: s
         frontend.service,
         frontend.port_name,
         frontend.kind,
-        grounds.policy,
+        reasons.policy,
         sources,
         names=names,
     )
 
 
-def _decide(frontend: Frontend, grounds: Grounds, origin: Origin, source: str | None) -> Decision:
+def _decide(frontend: Frontend, reasons: Reasons, origin: Origin, source: str | None) -> Decision:
     allowed = frontend.allowed_sources
     if source and allowed is not None and not any(ip_address(source) in network for network in allowed):
         return Decision([origin], Block.DROP, f"{source} is outside loadBalancerSourceRanges")
-    outcome, pool = frontend.outcome(origin), grounds.pools[origin]
+    outcome, pool = frontend.outcome(origin), reasons.pools[origin]
     chosen = set(pool.endpoints)
     left_out = [
-        LeftOut(str(it.endpoint), pool.reason_against(it)) for it in grounds.candidates if it.endpoint not in chosen
+        LeftOut(str(it.endpoint), pool.reason_against(it)) for it in reasons.candidates if it.endpoint not in chosen
     ]
     if not isinstance(outcome, Forward):
         lack = "no endpoint on this node" if outcome is Block.DROP else "no endpoint is usable"

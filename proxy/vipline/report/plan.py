@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vipline.backend import Line
-from vipline.preview.consequences import Consequence
+from vipline.impact.consequences import Consequence
 from vipline.report import Styled, plural
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.runtime.logs import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
-_MOST_MARKDOWN, _MOST_MARKDOWN_REMARKS = 28_000, 6_000
-_MOST_RULES_OF_A_RANGE, _MOST_SHARED_RULES = 10, 500
+_MAX_MARKDOWN, _MAX_MARKDOWN_REMARKS = 28_000, 6_000
+_MAX_RULES_OF_A_RANGE, _MAX_SHARED_RULES = 10, 500
 
 
 class Rule(Struct):
@@ -64,8 +64,8 @@ class PlanReport(Struct):
                 tag(change.environment) + (f"Service {change.service}" if change.service else "Shared rules"), "bold"
             )
             # A range's table of weights or of a hash is among the shared rules.
-            is_table = with_ranges and not change.service and len(change.rules) > _MOST_SHARED_RULES
-            shown = change.rules[:_MOST_RULES_OF_A_RANGE] if is_table or change.service in with_ranges else change.rules
+            is_table = with_ranges and not change.service and len(change.rules) > _MAX_SHARED_RULES
+            shown = change.rules[:_MAX_RULES_OF_A_RANGE] if is_table or change.service in with_ranges else change.rules
             for rule in shown:
                 yield Styled(f"{rule.sign} {rule.text}", "green" if rule.sign == "+" else "red")
             if more := len(change.rules) - len(shown):
@@ -93,7 +93,7 @@ class PlanReport(Struct):
         if self.consequences:
             parts.append(_fenced(_marked(it).text for it in self.consequences))
         if self.remarks:
-            parts.append(_fenced((it.text for it in remarks_text(self.remarks)), _MOST_MARKDOWN_REMARKS))
+            parts.append(_fenced((it.text for it in remarks_text(self.remarks)), _MAX_MARKDOWN_REMARKS))
         if self.changes:
             parts += "<details><summary>Rules</summary>\n", _fenced(it.text for it in self._rules()), "</details>\n"
         return "\n".join(parts)
@@ -104,7 +104,7 @@ def _marked(it: Consequence) -> Styled:
     return Styled(f"{mark} {tag(it.environment)}{it}", style)
 
 
-def _fenced(lines: Iterable[str], most: int = _MOST_MARKDOWN) -> str:
+def _fenced(lines: Iterable[str], most: int = _MAX_MARKDOWN) -> str:
     text = "\n".join(map(printable, lines)).rstrip("\n")
     if len(text) > most:
         kept = text[:most].rpartition("\n")[0]

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vipline.errors import ConfigError
+from vipline.impact.consequences import percent
 from vipline.model import Forward, Frontend, Kind, Origin, Problem, one_for_each_range
-from vipline.preview.consequences import percent
 from vipline.report import Styled, plural
 from vipline.report.origin import timestamp
 from vipline.report.plan import PlanReport
@@ -16,7 +16,7 @@ from vipline.report.previews import placeholders_in, placeholders_text, remarks_
 from vipline.resolve.names import Names
 from vipline.tracker import Tracker
 
-_MOST_SHARES = 12
+_MAX_SHARES = 12
 _ONLY_A_PREVIEW = "The kernel was not read: stand-ins take the place of what a cluster would add to these manifests."
 
 
@@ -44,8 +44,8 @@ class FrontendStatus(Struct):
 
     def share_lines(self, names: Mapping[str, Names]) -> list[str]:
         lines = [f"  {it}  {percent(share)}  {names.get(it, '')}".rstrip() for it, share in self.shares.items()]
-        more = len(lines) - _MOST_SHARES
-        return [*lines[:_MOST_SHARES], f"  and {more} more: see `vipline explain`"] if more > 1 else lines
+        more = len(lines) - _MAX_SHARES
+        return [*lines[:_MAX_SHARES], f"  and {more} more: see `vipline explain`"] if more > 1 else lines
 
 
 class ServiceStatus(Struct):

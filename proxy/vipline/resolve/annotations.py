@@ -9,18 +9,18 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vipline.abilities import Abilities
 from vipline.addresses import parse_address
+from vipline.capabilities import Capabilities
 from vipline.config.values import parse_duration
+from vipline.did_you_mean import probably_meant
 from vipline.kube.objects import TRIGGER_TIME, Annotations
 from vipline.model import Scheduler
-from vipline.near_names import probably_meant
 from vipline.resolve.node import NodeView
 
-DEFAULT_WEIGHT, HEAVIEST_WEIGHT = 100, 10_000
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.5, 3600
-_MOST_SPLITS, _LONGEST_PATH, _LONGEST_QUOTE = 16, 1024, 80
-_MOST_DRAINED, _MOST_MISTAKES = 1000, 5
+DEFAULT_WEIGHT, MAX_ANNOTATION_WEIGHT = 100, 10_000
+_MIN_SECONDS, _MAX_SECONDS = 0.5, 3600
+_MAX_SPLITS, _MAX_PATH, _MAX_QUOTE = 16, 1024, 80
+_MAX_DRAINED, _MAX_MISTAKES = 1000, 5
 _PREFIX, _WEIGHT = "vipline/", "weight"
 _CHECK_OPTIONS = tuple(f"health-check-{it}" for it in ("path", "port", "interval", "timeout"))
 _OF_A_SERVICE = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
@@ -79,7 +79,7 @@ def items_of(text: str) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    return repr(text[:_LONGEST_QUOTE])
+    return repr(text[:_MAX_QUOTE])
 
 
 def _ignored(name: str, text: str, expected: str) -> str:
@@ -93,7 +93,7 @@ def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, war
         prefix, _, name = str(key).rpartition("/")
         if f"{prefix}/" == _PREFIX and name in known:
             found[name] = _text(value)
-        elif key != TRIGGER_TIME and len(mistakes) < _MOST_MISTAKES and (mistake := _mistake(str(key), known)):
+        elif key != TRIGGER_TIME and len(mistakes) < _MAX_MISTAKES and (mistake := _mistake(str(key), known)):
             mistakes.append(mistake)
     if is_obeyed:
         warnings += mistakes
@@ -120,15 +120,15 @@ def _mistake(key: str, known: tuple[str, ...]) -> str | None:
 def read_weight(annotations: Annotations, is_obeyed: bool, warnings: list[str]) -> int | None:
     """Of a slice or a Pod."""
     text = _ours(annotations, (_WEIGHT,), is_obeyed, warnings).get(_WEIGHT, "")
-    if text and re.fullmatch("[0-9]{1,5}", text) and int(text) <= HEAVIEST_WEIGHT:
+    if text and re.fullmatch("[0-9]{1,5}", text) and int(text) <= MAX_ANNOTATION_WEIGHT:
         return int(text)
     if text:
-        warnings.append(_ignored(_WEIGHT, text, f"a whole number from 0 to {HEAVIEST_WEIGHT}"))
+        warnings.append(_ignored(_WEIGHT, text, f"a whole number from 0 to {MAX_ANNOTATION_WEIGHT}"))
     return None
 
 
 def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeView, warnings: list[str]) -> Balancing:
-    default_check = _PASSIVE if node.checks_passively and node.abilities.notices_unanswered else None
+    default_check = _PASSIVE if node.checks_passively and node.capabilities.notices_unanswered else None
     if not annotations:
         return Balancing(check=default_check) if default_check else PLAIN
     texts = defaultdict(str, _ours(annotations, _OF_A_SERVICE, is_obeyed, warnings))
@@ -143,35 +143,35 @@ def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeV
 
 def _drain(text: str, warnings: list[str]) -> frozenset[str]:
     names = [name for item in items_of(text) for name in item.split()]
-    if len(names) > _MOST_DRAINED:
-        warnings.append(_ignored("drain", text, f"a list of up to {_MOST_DRAINED} Pod names or addresses"))
+    if len(names) > _MAX_DRAINED:
+        warnings.append(_ignored("drain", text, f"a list of up to {_MAX_DRAINED} Pod names or addresses"))
         return frozenset()
     return frozenset(parse_address(it) or it for it in names)
 
 
-def nearest_scheduler(wanted: Scheduler, abilities: Abilities) -> Scheduler | None:
-    return next((it for it in (wanted, *_NEAREST[wanted]) if it in abilities.schedulers), None)
+def nearest_scheduler(desired: Scheduler, capabilities: Capabilities) -> Scheduler | None:
+    return next((it for it in (desired, *_NEAREST[desired]) if it in capabilities.schedulers), None)
 
 
 def _scheduler(text: str, node: NodeView, warnings: list[str]) -> Scheduler | None:
     if not text:
         return None
     try:
-        wanted = Scheduler(text.lower())
+        desired = Scheduler(text.lower())
     except ValueError:
         warnings.append(_ignored("scheduler", text, f"one of {', '.join(Scheduler)}"))
         return None
-    chosen = nearest_scheduler(wanted, node.abilities)
-    if chosen is not wanted:
-        warnings.append(f"this mode has no {wanted} scheduler, and uses {chosen or 'its own'}")
+    chosen = nearest_scheduler(desired, node.capabilities)
+    if chosen is not desired:
+        warnings.append(f"this mode has no {desired} scheduler, and uses {chosen or 'its own'}")
     return chosen
 
 
 def _split(text: str, warnings: list[str]) -> tuple[tuple[str, Fraction], ...]:
     parts = [_SPLIT.fullmatch(part) for part in items_of(text)]
     shares = {part[1]: Fraction(part[2]) for part in parts if part}
-    if len(shares) < len(parts) or len(shares) > _MOST_SPLITS or sum(shares.values()) > 100:
-        expected = f"up to {_MOST_SPLITS} distinct PREFIX=PERCENT, like web-canary=10, that add up to 100 at most"
+    if len(shares) < len(parts) or len(shares) > _MAX_SPLITS or sum(shares.values()) > 100:
+        expected = f"up to {_MAX_SPLITS} distinct PREFIX=PERCENT, like web-canary=10, that add up to 100 at most"
         warnings.append(_ignored("split", text, expected))
         return ()
     return tuple(sorted(shares.items(), key=lambda share: (-len(share[0]), share[0])))
@@ -184,7 +184,7 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
             pass
         case "none":
             return None
-        case "passive" if not node.abilities.notices_unanswered:
+        case "passive" if not node.capabilities.notices_unanswered:
             warnings.append("this mode cannot check health passively, and probes by tcp instead")
             check = Check("tcp")
         case "passive" | "tcp" | "http":
@@ -196,7 +196,7 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
             warnings.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
         return None
     path, port = texts["health-check-path"] or check.path, texts["health-check-port"] or "0"
-    if not re.fullmatch(f"/[!-~]{{0,{_LONGEST_PATH}}}", path):
+    if not re.fullmatch(f"/[!-~]{{0,{_MAX_PATH}}}", path):
         warnings.append(_ignored("health-check-path", path, "a path like /healthz, without spaces"))
         path = check.path
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
@@ -210,7 +210,7 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
 def _seconds(name: str, texts: Mapping[str, str], default: float, warnings: list[str]) -> float:
     text = texts[name]
     try:
-        if len(text) < _LONGEST_QUOTE and _SHORTEST_SECONDS <= (seconds := parse_duration(text)) <= _LONGEST_SECONDS:
+        if len(text) < _MAX_QUOTE and _MIN_SECONDS <= (seconds := parse_duration(text)) <= _MAX_SECONDS:
             return seconds
     except ValueError:
         pass

@@ -21,7 +21,7 @@ _NO_CONDITIONS = Conditions()
 _SUSPECT_PREFIXES = ("0.", "127.", "169.254.", "::", "fe")
 
 # Of a Service with more than a few slices, this many are kept ready between changes.
-FEW_SLICES, MOST_KEPT_SLICES = 4, 128
+FEW_SLICES, MAX_KEPT_SLICES = 4, 128
 WeightIn = Callable[[Annotations], int | None]
 
 
@@ -113,7 +113,7 @@ class _Same:
         return isinstance(other, _Same) and other.piece is self.piece
 
 
-@lru_cache(MOST_KEPT_SLICES)
+@lru_cache(MAX_KEPT_SLICES)
 def _kept_offers(same: _Same, weight: int, node_name: str) -> tuple[_Offers, list[str]]:
     """Of a large Service, only the slice that has changed is read again. Sorted runs are quick to merge."""
     offers: _Offers = {}

@@ -16,12 +16,12 @@ def why_no_endpoint(service: Service, frontend: Frontend, slices: Sequence[Endpo
     if not populated:
         selector = ",".join(f"{name}={value}" for name, value in sorted((spec.selector or {}).items()))
         return f"no running Pod matches its selector {selector}" if selector else None
-    wanted = frontend.port_name, frontend.key.protocol.upper()
+    desired = frontend.port_name, frontend.key.protocol.upper()
     if any(
-        it.port and (it.name or "", it.protocol or "TCP") == wanted for piece in populated for it in piece.ports or ()
+        it.port and (it.name or "", it.protocol or "TCP") == desired for piece in populated for it in piece.ports or ()
     ):
         return None
-    target = next((it.target_port for it in spec.ports or () if (it.name or "", it.protocol or "TCP") == wanted), None)
+    target = next((it.target_port for it in spec.ports or () if (it.name or "", it.protocol or "TCP") == desired), None)
     if spec.selector and isinstance(target, str):
-        return f"none of its Pods has a {wanted[1]} port named {target}, which is its targetPort"
-    return f"none of its slices has a {wanted[1]} port " + (f"named {wanted[0]}" if wanted[0] else "without a name")
+        return f"none of its Pods has a {desired[1]} port named {target}, which is its targetPort"
+    return f"none of its slices has a {desired[1]} port " + (f"named {desired[0]}" if desired[0] else "without a name")

@@ -1,4 +1,4 @@
-"""What to check for a Service, and what a pool makes of the verdicts. `vipline.probing` reaches the verdicts."""
+"""What to check for a Service, and what a pool makes of the verdicts."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
-from vipline.near_names import probably_meant
+from vipline.did_you_mean import probably_meant
 from vipline.resolve.annotations import Balancing, quoted
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.shares import has_prefix
 
 # Comparing names is slow, and these bound it for a Service of any size.
-_MOST_NAMED, _MOST_COMPARED = 5, 200
+_MAX_NAMED, _MAX_COMPARED = 5, 200
 
 
 def unmatched_names(balancing: Balancing, candidates: Collection[Candidate]) -> Iterator[str]:
@@ -25,7 +25,7 @@ def unmatched_names(balancing: Balancing, candidates: Collection[Candidate]) -> 
                 f"That is as it should be if it is scaled to zero{_nearest(prefix, starts)}"
             )
     known = pods | {it.endpoint.address for it in candidates} if balancing.drain else pods
-    for name in sorted(balancing.drain - known)[:_MOST_NAMED]:
+    for name in sorted(balancing.drain - known)[:_MAX_NAMED]:
         yield (
             f"no endpoint has the name or address {quoted(name)} in vipline/drain. "
             f"That is as it should be if it has gone{_nearest(name, known)}"
@@ -38,5 +38,5 @@ def _starts(pod_name: str, words: int) -> set[str]:
 
 
 def _nearest(written: str, names: Collection[str]) -> str:
-    meant = probably_meant(written, sorted(names)[:_MOST_COMPARED])
+    meant = probably_meant(written, sorted(names)[:_MAX_COMPARED])
     return f", or did you mean {quoted(meant)}?" if meant else ""

@@ -5,8 +5,8 @@ from ipaddress import ip_address, ip_network
 
 from msgspec import Struct
 
-from vipline.abilities import Abilities
 from vipline.addresses import Family, Network, family_of, merge_networks, parse_address, parse_network
+from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
 from vipline.kube.objects import Node, ServiceCIDR
 from vipline.model import FamilyRules, HostFacts, PodDetector, PodInterface
@@ -26,7 +26,7 @@ class NodeView(Struct, frozen=True):
     obeys_node_hints: bool
     serves_external_ips: bool
     checks_passively: bool
-    abilities: Abilities
+    capabilities: Capabilities
     # With None, annotations count in every namespace.
     annotation_namespaces: frozenset[str] | None
     max_annotated_size: int
@@ -50,7 +50,7 @@ def is_eligible(settings: Settings, node: Node | None) -> bool:
     return not node.metadata.deletion_timestamp and not is_tainted
 
 
-def view_node(settings: Settings, abilities: Abilities, host: HostFacts, node: Node | None) -> NodeView:
+def view_node(settings: Settings, capabilities: Capabilities, host: HostFacts, node: Node | None) -> NodeView:
     return NodeView(
         name=settings.node_name,
         zone=zone_of(node),
@@ -61,7 +61,7 @@ def view_node(settings: Settings, abilities: Abilities, host: HostFacts, node: N
         obeys_node_hints=dict(settings.feature_gates).get("PreferSameTrafficDistribution", True),
         serves_external_ips=dict(settings.feature_gates).get("AllowServiceExternalIPs", True),
         checks_passively=settings.passive_health_checks,
-        abilities=abilities,
+        capabilities=capabilities,
         annotation_namespaces=(frozenset(settings.annotation_namespaces) or None)
         if settings.annotations
         else frozenset(),
@@ -77,28 +77,28 @@ def service_ranges(service_cidrs: Iterable[ServiceCIDR]) -> tuple[Network, ...]:
 
 
 def family_rules(
-    settings: Settings, abilities: Abilities, host: HostFacts, node: Node | None, service_cidrs: Iterable[Network]
+    settings: Settings, capabilities: Capabilities, host: HostFacts, node: Node | None, service_cidrs: Iterable[Network]
 ) -> dict[Family, FamilyRules]:
     rules = {}
     for family in host.families:
-        ranges = _node_port_ranges(settings, abilities, node, family)
-        loopback = family == 4 and abilities.offers_loopback_node_ports and settings.iptables_localhost_node_ports
+        ranges = _node_port_ranges(settings, capabilities, node, family)
+        loopback = family == 4 and capabilities.offers_loopback_node_ports and settings.iptables_localhost_node_ports
         rules[family] = FamilyRules(
             pod_detector=_pod_detector(settings, node, family),
             node_port_ranges=ranges,
             loopback_node_ports=loopback and (ranges is None or any(map(_covers_loopback, ranges))),
-            service_cidrs=merge_networks(service_cidrs, family) if abilities.drops_unused_service_addresses else (),
+            service_cidrs=merge_networks(service_cidrs, family) if capabilities.drops_unused_service_addresses else (),
             # A VRF is there to keep a network apart, so its addresses get node ports only if a range names them.
             vrf_node_port_addresses=tuple(sorted(it for it in host.vrfs if _is_in_any(it, ranges or ()))),
         )
     return rules
 
 
-def missing_node_warning(settings: Settings, abilities: Abilities, node: Node | None) -> str | None:
+def missing_node_warning(settings: Settings, capabilities: Capabilities, node: Node | None) -> str | None:
     """It says what becomes of `primary` node ports while there is no address to open them on."""
-    if not _uses_primary(settings, abilities) or _node_addresses(settings, node):
+    if not _uses_primary(settings, capabilities) or _node_addresses(settings, node):
         return None
-    if _node_port_ranges(settings, abilities, None, 4) is None:
+    if _node_port_ranges(settings, capabilities, None, 4) is None:
         consequence = "answer on every address"
     else:
         consequence = "stay closed on its addresses" if settings.node_ports_also_on_primary else "stay closed"
@@ -108,10 +108,10 @@ def missing_node_warning(settings: Settings, abilities: Abilities, node: Node | 
     return f"there is no Node named {settings.node_name!r}, so node ports {consequence}: {remedy}"
 
 
-def localhost_warning(settings: Settings, abilities: Abilities) -> str | None:
+def localhost_warning(settings: Settings, capabilities: Capabilities) -> str | None:
     """It says so if node ports were asked for on a loopback address, and will not answer there."""
     families = {network.version for network in _given_ranges(settings) if network.network_address.is_loopback}
-    if families and not abilities.offers_loopback_node_ports:
+    if families and not capabilities.offers_loopback_node_ports:
         return f"{settings.mode} mode cannot serve node ports on localhost: iptables mode can, on 127.0.0.1"
     if families and not settings.iptables_localhost_node_ports:
         return "node ports do not answer on localhost, because --iptables-localhost-nodeports is false"
@@ -122,9 +122,9 @@ def _given_ranges(settings: Settings) -> tuple[Network, ...]:
     return () if settings.node_port_addresses == "primary" else settings.node_port_addresses
 
 
-def _uses_primary(settings: Settings, abilities: Abilities) -> bool:
+def _uses_primary(settings: Settings, capabilities: Capabilities) -> bool:
     if not settings.node_port_addresses:
-        return abilities.node_ports_default_to_primary
+        return capabilities.node_ports_default_to_primary
     return settings.node_port_addresses == "primary" or settings.node_ports_also_on_primary
 
 
@@ -165,14 +165,14 @@ def _pod_detector(settings: Settings, node: Node | None, family: Family) -> PodD
 
 
 def _node_port_ranges(
-    settings: Settings, abilities: Abilities, node: Node | None, family: Family
+    settings: Settings, capabilities: Capabilities, node: Node | None, family: Family
 ) -> tuple[Network, ...] | None:
-    wanted = _given_ranges(settings)
-    if _uses_primary(settings, abilities):
+    desired = _given_ranges(settings)
+    if _uses_primary(settings, capabilities):
         addresses = _node_addresses(settings, node).values()
         awaits_address = not addresses and (settings.node_port_addresses or not settings.files)
-        if awaits_address and not merge_networks(wanted, family):
+        if awaits_address and not merge_networks(desired, family):
             return ()  # They would otherwise open on every address, the public ones too.
-        wanted += tuple(ip_network(address) for address in addresses if not ip_address(address).is_loopback)
-    ranges = merge_networks(wanted, family)
+        desired += tuple(ip_network(address) for address in addresses if not ip_address(address).is_loopback)
+    ranges = merge_networks(desired, family)
     return ranges if ranges and ranges[0].prefixlen else None

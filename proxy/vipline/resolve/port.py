@@ -29,11 +29,11 @@ from vipline.resolve.pools import Pool, Scope, cluster_pool, local_pool
 from vipline.resolve.shares import balance
 
 PROTOCOLS: Mapping[str, Protocol] = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}
-_DEFAULT_AFFINITY_SECONDS, _LONGEST_AFFINITY_SECONDS = 10800, 86400
+_DEFAULT_AFFINITY_SECONDS, _MAX_AFFINITY_SECONDS = 10800, 86400
 _NO_VERDICTS: Unhealthy = {}
 
 
-class Grounds(NamedTuple):
+class Reasons(NamedTuple):
     """What the outcomes of one frontend rest on."""
 
     policy: str
@@ -86,7 +86,7 @@ class PortPolicy:
     def balance(self, warnings: list[str]) -> None:
         for scope, pool in self._pools.items():
             self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, self.verdicts, warnings)
-            if pool.weights and not self._node.abilities.supports_weights:
+            if pool.weights and not self._node.capabilities.supports_weights:
                 warnings.append(
                     "this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none"
                 )
@@ -136,12 +136,12 @@ class PortPolicy:
     def _lingering(self) -> tuple[Endpoint, ...]:
         return tuple(c.endpoint for c in self._candidates if not (c.serving or c.ready or c.terminal))
 
-    def grounds(self, kind: Kind) -> Grounds:
+    def reasons(self, kind: Kind) -> Reasons:
         if kind is Kind.CLUSTER_IP:
             pools = dict.fromkeys(Origin, self._pools[self._internal])
-            return Grounds(f"internalTrafficPolicy: {self._internal}", pools, self._candidates)
+            return Reasons(f"internalTrafficPolicy: {self._internal}", pools, self._candidates)
         pools = dict.fromkeys(Origin, self._pools["Cluster"]) | {Origin.OUTSIDE: self._pools[self._external]}
-        return Grounds(f"externalTrafficPolicy: {self._external}", pools, self._candidates)
+        return Reasons(f"externalTrafficPolicy: {self._external}", pools, self._candidates)
 
     def _internal_outcomes(self) -> tuple[Outcome, Outcome, Outcome]:
         from_pod = self._outcome(self._internal, self._node.masquerade_all)
@@ -156,17 +156,17 @@ class PortPolicy:
         return self._outcome("Cluster", False), masqueraded, self._outcome("Local", False)
 
     def _outcome(self, scope: Scope, masquerade: bool) -> Outcome:
-        pool, balancing, abilities = self._pools[scope], self._balancing, self._node.abilities
+        pool, balancing, capabilities = self._pools[scope], self._balancing, self._node.capabilities
         if not pool.endpoints:
             return Block.DROP if self._has_endpoints else Block.REJECT
         return Forward(
             pool.endpoints,
             masquerade,
             self._affinity(scope),
-            pool.weights if abilities.supports_weights else (),
+            pool.weights if capabilities.supports_weights else (),
             balancing.scheduler,
             pool.drained,
-            balancing.check is not None and self._protocol != "sctp" and abilities.notices_unanswered,
+            balancing.check is not None and self._protocol != "sctp" and capabilities.notices_unanswered,
             pool.hashing,
         )
 
@@ -175,6 +175,6 @@ class PortPolicy:
             return None
         config = self._spec.session_affinity_config
         seconds = (config.client_ip.timeout_seconds or 0) if config and config.client_ip else 0
-        seconds = min(seconds, _LONGEST_AFFINITY_SECONDS) if seconds > 0 else _DEFAULT_AFFINITY_SECONDS
+        seconds = min(seconds, _MAX_AFFINITY_SECONDS) if seconds > 0 else _DEFAULT_AFFINITY_SECONDS
         # The names are quoted, so that no two Services can spell the same group.
         return Affinity(f"{self._service!r} {self._port.name or ''!r} {self._protocol} {scope}", seconds)

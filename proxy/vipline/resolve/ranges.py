@@ -7,12 +7,12 @@ from ipaddress import ip_address
 
 from msgspec.structs import replace
 
+from vipline.did_you_mean import probably_meant
 from vipline.kube.objects import ServicePort
 from vipline.model import Block, Endpoint, Frontend, FrontendKey, Kind, Outcome, PortRange
-from vipline.near_names import probably_meant
 from vipline.resolve.annotations import items_of, quoted
 from vipline.resolve.node import NodeView
-from vipline.resolve.port import Grounds
+from vipline.resolve.port import Reasons
 
 _RANGE = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,5})\s*-\s*([0-9]{1,5})")
 _IGNORED = "the annotation vipline/port-range is ignored"
@@ -106,12 +106,12 @@ def _shifted(frontend: Frontend, span: PortRange) -> Iterator[Frontend]:
         )
 
 
-def grounds_at(frontend: Frontend, grounds: Mapping[FrontendKey, Grounds]) -> Grounds:
-    """`grounds` has only the listed ports."""
+def reasons_at(frontend: Frontend, reasons: Mapping[FrontendKey, Reasons]) -> Reasons:
+    """`reasons` has only the listed ports."""
     if frontend.port_range is None or frontend.is_listed:
-        return grounds[frontend.key]
+        return reasons[frontend.key]
     listed, offset = (
-        grounds[frontend.key._replace(port=frontend.port_range.listed)],
+        reasons[frontend.key._replace(port=frontend.port_range.listed)],
         frontend.key.port - frontend.port_range.listed,
     )
     pools = {
@@ -124,7 +124,7 @@ def grounds_at(frontend: Frontend, grounds: Mapping[FrontendKey, Grounds]) -> Gr
         for origin, it in listed.pools.items()
     }
     candidates = [replace(it, endpoint=_moved([it.endpoint], offset)[0]) for it in listed.candidates]
-    return Grounds(listed.policy, pools, candidates)
+    return Reasons(listed.policy, pools, candidates)
 
 
 def _moved(endpoints: Iterable[Endpoint], offset: int) -> tuple[Endpoint, ...]:

@@ -13,7 +13,7 @@ from vipline.resolve.exposure import Exposure, exposures
 from vipline.resolve.health import Probes, Unhealthy, probes_for, why_it_stays
 from vipline.resolve.mistakes import unmatched_names
 from vipline.resolve.node import NodeView
-from vipline.resolve.port import PROTOCOLS, Grounds, PortPolicy
+from vipline.resolve.port import PROTOCOLS, PortPolicy, Reasons
 from vipline.resolve.ranges import read_ranges
 from vipline.resolve.shares import name_for_hashes, with_drains
 from vipline.resolve.size import within_size
@@ -32,9 +32,9 @@ def resolve(
     node: NodeView,
     pods: Mapping[Key, Pod],
     unhealthy: Unhealthy,
-    grounds: dict[FrontendKey, Grounds] | None = None,
+    reasons: dict[FrontendKey, Reasons] | None = None,
 ) -> Resolution:
-    """`grounds`, if given, is filled with the reasons behind each frontend."""
+    """`reasons`, if given, is filled with the reasons behind each frontend."""
     spec, name = service.spec or ServiceSpec(), "/".join(key_of(service))
     # Complaints are about what is not served at all, and warnings about what is served otherwise than was asked.
     complaints, warnings, problems = list[str](), list[str](), list[Problem]()
@@ -67,8 +67,8 @@ def resolve(
     frontends: dict[FrontendKey, Frontend] = {}
     for policy in policies:
         for frontend in policy.frontends(unhealthy):
-            if frontends.setdefault(frontend.key, frontend) is frontend and grounds is not None:
-                grounds[frontend.key] = policy.grounds(frontend.kind)
+            if frontends.setdefault(frontend.key, frontend) is frontend and reasons is not None:
+                reasons[frontend.key] = policy.reasons(frontend.kind)
     if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
         spans = read_ranges(balancing.port_ranges, spec.ports or (), node, warnings)
         frontends = within_size(frontends, spans, node, warnings)
@@ -98,7 +98,7 @@ def _as_annotated(
         if (
             has_other_ports
             and balancing.scheduler is Scheduler.SOURCE_HASH
-            and not node.abilities.hashes_alike_on_all_ports
+            and not node.capabilities.hashes_alike_on_all_ports
         ):
             warnings.append("this mode hashes each target port by itself, so a client may get another Pod on each")
     return found

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vipline.abilities import Abilities
+from vipline.capabilities import Capabilities
 from vipline.model import Block, Forward, Frontend, FrontendKey, Outcome, Problem, Ruleset
 from vipline.resolve.annotations import nearest_scheduler
 from vipline.resolve.service import Resolution
@@ -38,7 +38,7 @@ def within_limits(
     return replace(resolution, frontends=tuple(frontends), problems=(*resolution.problems, *problems))
 
 
-def for_another_backend(ruleset: Ruleset, abilities: Abilities, unsupported: Unsupported) -> Ruleset:
+def for_another_backend(ruleset: Ruleset, capabilities: Capabilities, unsupported: Unsupported) -> Ruleset:
     """The same frontends on the same addresses, with no more than that backend declares."""
 
     def limited(outcome: Outcome) -> Outcome:
@@ -46,9 +46,9 @@ def for_another_backend(ruleset: Ruleset, abilities: Abilities, unsupported: Uns
             return outcome
         return replace(
             outcome,
-            weights=outcome.weights if abilities.supports_weights else (),
-            scheduler=outcome.scheduler and nearest_scheduler(outcome.scheduler, abilities),
-            is_monitored=outcome.is_monitored and abilities.notices_unanswered,
+            weights=outcome.weights if capabilities.supports_weights else (),
+            scheduler=outcome.scheduler and nearest_scheduler(outcome.scheduler, capabilities),
+            is_monitored=outcome.is_monitored and capabilities.notices_unanswered,
         )
 
     frontends = {}
@@ -58,8 +58,8 @@ def for_another_backend(ruleset: Ruleset, abilities: Abilities, unsupported: Uns
     families = {
         family: replace(
             rules,
-            loopback_node_ports=rules.loopback_node_ports and abilities.offers_loopback_node_ports,
-            service_cidrs=rules.service_cidrs if abilities.drops_unused_service_addresses else (),
+            loopback_node_ports=rules.loopback_node_ports and capabilities.offers_loopback_node_ports,
+            service_cidrs=rules.service_cidrs if capabilities.drops_unused_service_addresses else (),
         )
         for family, rules in ruleset.families.items()
     }

@@ -3,13 +3,13 @@
 import resource
 
 # A quarter of the limit, within these bounds, is reserved for our own work and for the clients of our HTTP servers.
-_LEAST_RESERVED, _MOST_RESERVED = 80, 512
+_MIN_RESERVED, _MAX_RESERVED = 80, 512
 # Netlink, the API, files and child processes need about this many.
 _FOR_OWN_WORK = 48
-_MOST_HTTP_CLIENTS = 128
+_MAX_HTTP_CLIENTS = 128
 # In userspace mode, health check ports get one in this many of the unreserved descriptors.
 _PARTS_BESIDE_RELAY = 8
-_MOST_PROBES = 4096
+_MAX_PROBES = 4096
 
 
 def raise_limit() -> None:
@@ -23,12 +23,12 @@ def limit() -> int:
 
 
 def _reserved() -> int:
-    return min(max(limit() // 4, _LEAST_RESERVED), _MOST_RESERVED)
+    return min(max(limit() // 4, _MIN_RESERVED), _MAX_RESERVED)
 
 
 def for_http_clients() -> int:
     """For each of the two groups of listeners. A third share covers clients that are about to be closed."""
-    return min((_reserved() - _FOR_OWN_WORK) // 3, _MOST_HTTP_CLIENTS)
+    return min((_reserved() - _FOR_OWN_WORK) // 3, _MAX_HTTP_CLIENTS)
 
 
 def for_health_checks(*, beside_relay: bool) -> int:
@@ -37,7 +37,7 @@ def for_health_checks(*, beside_relay: bool) -> int:
 
 def for_probes() -> int:
     """A probe's socket is open for a moment, and a probe without one is made later. So none is reserved."""
-    return min(max(limit() // 8, 32), _MOST_PROBES)
+    return min(max(limit() // 8, 32), _MAX_PROBES)
 
 
 def for_relay() -> int:

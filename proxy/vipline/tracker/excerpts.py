@@ -12,7 +12,7 @@ from vipline.resolve.derived import slices_of_endpoints
 from vipline.resolve.names import named_addresses
 from vipline.tracker.store import Store
 
-_MOST_STAND_INS = 20
+_MAX_STAND_INS = 20
 
 
 def objects_of(store: Store, services: Iterable[Key], node: Key) -> list[tuple[type[Object], Iterable[Object]]]:
@@ -47,7 +47,7 @@ def speaker_for(store: Store, service: Key) -> str | None:
 
     def in_turn() -> Iterator[Key]:
         yield from (service, ("kube-system", "kube-dns"))
-        yield from nsmallest(_MOST_STAND_INS, store.services)
+        yield from nsmallest(_MAX_STAND_INS, store.services)
 
     for key in in_turn():
         pieces = store.join(key, store.services.get(key))

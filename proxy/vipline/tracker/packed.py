@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from vipline.kube.objects import Key
-from vipline.resolve.candidates import MOST_KEPT_SLICES
+from vipline.resolve.candidates import MAX_KEPT_SLICES
 
 T = TypeVar("T")
 _ENCODER = msgspec.msgpack.Encoder()
@@ -16,7 +16,7 @@ _ENCODER = msgspec.msgpack.Encoder()
 class Packed(MutableMapping[Key, T]):
     def __init__(self, kind: type[T]) -> None:
         self._kind, self._decode = kind, msgspec.msgpack.Decoder(kind).decode
-        self._decode_and_keep: Callable[[bytes], T] = lru_cache(MOST_KEPT_SLICES)(self._decode)
+        self._decode_and_keep: Callable[[bytes], T] = lru_cache(MAX_KEPT_SLICES)(self._decode)
         self._content: dict[Key, bytes | T] = {}
 
     def __setitem__(self, key: Key, obj: T) -> None:

@@ -30,7 +30,7 @@ class PodJoin:
             for label in labels:
                 reindex(label, key)
                 for service in self._services_by_label[label]:
-                    if all(wanted in labels for wanted in self._selectors[service]):
+                    if all(desired in labels for desired in self._selectors[service]):
                         yield service
 
     def select(self, service: Key, selector: Mapping[str, str | None] | None) -> list[Pod]:

@@ -13,7 +13,7 @@ from vipline.tracker.index import Index
 from vipline.tracker.packed import Packed
 from vipline.tracker.pods import PodJoin
 
-_MOST_WRITTEN_SLICES = 32
+_MAX_WRITTEN_SLICES = 32
 
 
 def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
@@ -42,7 +42,7 @@ class Store:
         }
         self.dirty: set[Key] = set()
         # The slices of the last few writes, before and after. They still name the Pods that have left.
-        self.written_slices: deque[EndpointSlice] = deque(maxlen=_MOST_WRITTEN_SLICES)
+        self.written_slices: deque[EndpointSlice] = deque(maxlen=_MAX_WRITTEN_SLICES)
         self.slices_by_owner: Index[Key, Key] = Index()
         self._zones: dict[str, str] = {}
         self._zone_users: set[Key] = set()

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from vipline.abilities import Abilities
 from vipline.addresses import Family, Network
+from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
 from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object, Service, ServiceCIDR, key_of
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, HealthCheck, HostFacts, Kind, Problem, Ruleset
@@ -18,7 +18,7 @@ from vipline.resolve.diagnosis import why_no_endpoint
 from vipline.resolve.health import Probes, Unhealthy
 from vipline.resolve.names import Names, endpoint_names
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
-from vipline.resolve.port import Grounds
+from vipline.resolve.port import Reasons
 from vipline.resolve.service import Resolution, resolve
 from vipline.resolve.support import Refusal, Unsupported, within_limits
 from vipline.tracker import excerpts
@@ -26,7 +26,7 @@ from vipline.tracker.claims import Claims, Settled
 from vipline.tracker.store import Store
 
 _NOTHING = Resolution()
-_MOST_TRIGGER_TIMES = 10_000
+_MAX_TRIGGER_TIMES = 10_000
 
 
 class Delta(Struct, frozen=True):
@@ -51,13 +51,15 @@ class Tracker:
     It stores, joins and marks dirty, and leaves every decision to `vipline.resolve`. `collect` replaces `ruleset`.
     """
 
-    def __init__(self, settings: Settings, abilities: Abilities, unsupported: Unsupported = lambda _: None) -> None:
+    def __init__(
+        self, settings: Settings, capabilities: Capabilities, unsupported: Unsupported = lambda _: None
+    ) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.event_counts: Counter[str] = Counter()
         self.pending_counts: Counter[str] = Counter()
         # Some of the slices that the last `collect` took in, before and after their change.
         self.collected_slices: Sequence[EndpointSlice] = ()
-        self._settings, self._abilities, self._unsupported = settings, abilities, unsupported
+        self._settings, self._capabilities, self._unsupported = settings, capabilities, unsupported
         self._store = Store()
         self._node_key = ("", settings.node_name)
         self._resolutions: dict[Key, Resolution] = {}
@@ -73,7 +75,7 @@ class Tracker:
         self._api_addresses: Set[str] = frozenset()
         self._other_proxys: dict[Key, tuple[str, ...]] = {}
         self._spared: frozenset[str] | None = None  # None until `collect` has worked them out again.
-        self._view = view_node(settings, abilities, HostFacts(), None)
+        self._view = view_node(settings, capabilities, HostFacts(), None)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._frontends.winners)
 
@@ -82,7 +84,7 @@ class Tracker:
         # Several indexes hold the key, and thousands of keys one namespace.
         if self._write(type(obj), (sys.intern(namespace), sys.intern(name)), obj) and isinstance(obj, EndpointSlice):
             time = obj.metadata.annotations.get(TRIGGER_TIME) if obj.metadata.annotations else None
-            if isinstance(time, str) and len(self._trigger_times) < _MOST_TRIGGER_TIMES:
+            if isinstance(time, str) and len(self._trigger_times) < _MAX_TRIGGER_TIMES:
                 self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))
 
     def holds(self, obj: Object) -> bool:
@@ -129,8 +131,8 @@ class Tracker:
         # The host's facts should hold the routes inside these ranges.
         self.route_ranges: tuple[Network, ...] = ranges
         self._spared = None
-        self._families = MappingProxyType(family_rules(self._settings, self._abilities, host, self.node, ranges))
-        view = view_node(self._settings, self._abilities, host, self.node)
+        self._families = MappingProxyType(family_rules(self._settings, self._capabilities, host, self.node, ranges))
+        view = view_node(self._settings, self._capabilities, host, self.node)
         if view != self._view:
             self._view = view
             self._store.dirty.update(self._store.services)
@@ -234,7 +236,7 @@ class Tracker:
 
     @property
     def node_warning(self) -> str | None:
-        return missing_node_warning(self._settings, self._abilities, self.node)
+        return missing_node_warning(self._settings, self._capabilities, self.node)
 
     def newly_checked(self) -> list[str]:
         """The Services with a health check that have been resolved since `collect`."""
@@ -328,13 +330,13 @@ class Tracker:
         service = self._store.services[key]
         return why_no_endpoint(service, frontend, self._store.join(key, service))
 
-    def grounds(self, service: str) -> dict[FrontendKey, Grounds]:
+    def reasons(self, service: str) -> dict[FrontendKey, Reasons]:
         """The reasons behind a Service's frontends, from the very code that decides them."""
-        key, grounds = _service_key(service), dict[FrontendKey, Grounds]()
+        key, reasons = _service_key(service), dict[FrontendKey, Reasons]()
         store, unhealthy = self._store, self._unhealthy.get(key, {})
         found = store.services[key]
-        resolve(found, store.join(key, found), self._view, store.pods, unhealthy, grounds)
-        return grounds
+        resolve(found, store.join(key, found), self._view, store.pods, unhealthy, reasons)
+        return reasons
 
 
 def _service_key(service: str) -> Key:

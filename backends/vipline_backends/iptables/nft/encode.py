@@ -50,11 +50,7 @@ def encode_rule(rule: str, family: Family) -> bytes:
 
 def _text_record(rule: str) -> bytes:
     text = rule.encode()
-    return (
-        attribute(NFTA_RULE_USERDATA, bytes([nf.TEXT_RECORD, len(text)]) + text)
-        if len(text) <= nf.LONGEST_TEXT
-        else b""
-    )
+    return attribute(NFTA_RULE_USERDATA, bytes([nf.TEXT_RECORD, len(text)]) + text) if len(text) <= nf.MAX_TEXT else b""
 
 
 def _number(kind: int, value: int) -> bytes:

@@ -14,11 +14,11 @@ from vipline_backends.kit.nft.statements import Dynset, Rule
 
 _COUNTED: Mapping[Action, str] = {"forward": "counted-forward", "reject": "counted-reject", "drop": "counted-drop"}
 # A frontend has a counter only while it has connections. The core reads it every minute, and keeps the totals.
-_COUNTER_SECONDS, _MOST_COUNTERS = 3600, 1 << 20
+_COUNTER_SECONDS, _MAX_COUNTERS = 3600, 1 << 20
 
 
 def counter_sets(family: Family) -> Iterator[Set]:
-    return (Set(name, matches.key_type(family), size=_MOST_COUNTERS) for name in _COUNTED.values())
+    return (Set(name, matches.key_type(family), size=_MAX_COUNTERS) for name in _COUNTED.values())
 
 
 def count(family: Family, action: Action, is_node_port: bool) -> Rule:

@@ -42,11 +42,11 @@ class Surroundings(NamedTuple):
     routes: frozenset[Network] = frozenset()
 
     @classmethod
-    def of(cls, wanted: Ruleset, family: Family) -> "Surroundings | None":
-        rules = wanted.families.get(family)
+    def of(cls, desired: Ruleset, family: Family) -> "Surroundings | None":
+        rules = desired.families.get(family)
         if rules is None or not rules.service_cidrs:
             return cls(rules) if rules else None
-        return cls(rules, wanted.spared_addresses, wanted.host.routes if wanted.host else frozenset())
+        return cls(rules, desired.spared_addresses, desired.host.routes if desired.host else frozenset())
 
 
 def base_chain(name: str, type: str, hook: str, priority: int, *rules: Rule) -> Chain:

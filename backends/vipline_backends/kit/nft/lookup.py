@@ -8,18 +8,18 @@ from vipline_backends.kit.nft.plan import TablePlan
 from vipline_backends.kit.nft.reader import HeldTable
 
 
-def look_up(nftables: Nftables, wanted: TablePlan) -> HeldTable | None:
-    table = wanted.table
-    if not wanted.creates_table or (fields := nftables.table(table)) is None:
+def look_up(nftables: Nftables, desired: TablePlan) -> HeldTable | None:
+    table = desired.table
+    if not desired.creates_table or (fields := nftables.table(table)) is None:
         return None
-    sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if it.name in wanted.sets}
+    sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if it.name in desired.sets}
     held = HeldTable({}, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))
-    for name in (it.name for _, it in wanted.items if isinstance(it, Chain)):
+    for name in (it.name for _, it in desired.items if isinstance(it, Chain)):
         if found := nftables.chain(table, name):
             rules = tuple(decompile(rule, table.family) for rule in nftables.rules(table, name))
             held.chains[name] = Chain.parse(found, rules)
-    listed = [(it.set, it.packed) for _, it in wanted.items if isinstance(it, Member)]
-    listed += ((name, packed) for group in wanted.groups for name, added in group.added.items() for packed in added)
+    listed = [(it.set, it.packed) for _, it in desired.items if isinstance(it, Member)]
+    listed += ((name, packed) for group in desired.groups for name, added in group.added.items() for packed in added)
     for name, packed in listed:
         if element := nftables.element(table, name, elements.identity(packed)):
             held.elements.setdefault(name, set()).add(element)

@@ -43,8 +43,8 @@ def is_interface(field: Field, name: str, *, is_prefix: bool = False, negated: b
     return Match(field, name.encode() if is_prefix else name.encode().ljust(datatypes.IFNAMSIZ, b"\0"), negated)
 
 
-def bits_equal(field: Field, mask: int, wanted: int, negated: bool = False) -> Match:
-    return Match(Bitwise(field, "&", host_u32(mask)), host_u32(wanted), negated)
+def bits_equal(field: Field, mask: int, desired: int, negated: bool = False) -> Match:
+    return Match(Bitwise(field, "&", host_u32(mask)), host_u32(desired), negated)
 
 
 def has_any_bit(field: Field, mask: int) -> Match:

@@ -67,14 +67,14 @@ class Planner(Generic[LayoutT]):
         return self.layout.entries(frontend, shape, self.structure.shape_numbers[shape])
 
     def _item_changes(self, held: HeldTable) -> ItemChanges:
-        wanted = self.structure.items
+        desired = self.structure.items
         # The elements of a set that is to go are left alone: after an upgrade, they serve until the hooks are swapped.
         holders = filter(names.holds_members, held.elements.keys() & self.structure.sets.keys())
         listed: list[Item] = [Member(name, packed) for name in holders for packed in held.elements.pop(name)]
         listed += held.chains.values()
         listed += held.sets.values()
         found = {item_id(it): it for it in listed}
-        pairs = ((found.get(key), wanted.get(key)) for key in found.keys() | wanted.keys())
+        pairs = ((found.get(key), desired.get(key)) for key in found.keys() | desired.keys())
         return [(old, new) for old, new in pairs if old != new]
 
     def _element_changes(
@@ -183,10 +183,10 @@ class _SharedGroups(dict[str, Group]):
         return self[service]
 
 
-def _take_out(wanted: Elements, present: Mapping[str, set[bytes]]) -> Elements:
+def _take_out(desired: Elements, present: Mapping[str, set[bytes]]) -> Elements:
     """Remove the wanted elements from those that are present, and return those that were not there."""
     missing = {}
-    for name, listed in wanted.items():
+    for name, listed in desired.items():
         found = present.get(name) or set()
         if not found.issuperset(listed):
             missing[name] = [packed for packed in listed if packed not in found]
@@ -199,9 +199,9 @@ def _without(these: Elements, those: Elements) -> Elements:
     return {name: list(difference) for name, difference in differences.items() if difference}
 
 
-def can_update_in_place(held: HeldTable, wanted: Iterable[Item]) -> bool:
+def can_update_in_place(held: HeldTable, desired: Iterable[Item]) -> bool:
     """A set cannot be redefined, nor a plain chain hooked or a base chain unhooked, while rules refer to it."""
-    for item in wanted:
+    for item in desired:
         if isinstance(item, Set) and held.sets.get(item.name, item) != item:
             return False
         if isinstance(item, Chain) and (held.chains.get(item.name, item).hook is None) != (item.hook is None):

@@ -9,7 +9,7 @@ from vipline.model import Block, Origin
 from vipline_backends.kit.nft.names import SLOT_TABLE
 
 # Source ranges with more prefix lengths than this are looked up by a run of lengths.
-_MOST_EXACT_LENGTHS = 2
+_MAX_EXACT_LENGTHS = 2
 
 
 @lru_cache(64)
@@ -55,14 +55,14 @@ class Shape(NamedTuple):
 def prefix_lengths(sources: Iterable[Network]) -> tuple[int, ...]:
     """The lengths to look a client up by. A run lies between whole bytes, so that many shapes share it."""
     lengths = sorted({network.prefixlen for network in sources})
-    if len(lengths) <= _MOST_EXACT_LENGTHS:
+    if len(lengths) <= _MAX_EXACT_LENGTHS:
         return tuple(lengths)
     shortest, longest = lengths[0] // 8 * 8, (lengths[-1] + 7) // 8 * 8
     return tuple(range(max(shortest, 1), longest + 1))
 
 
 def sources_chain_name(lengths: tuple[int, ...]) -> str:
-    if len(lengths) > _MOST_EXACT_LENGTHS:
+    if len(lengths) > _MAX_EXACT_LENGTHS:
         return f"from-{lengths[0]}-to-{lengths[-1]}"
     return "from-" + ("-".join(map(str, lengths)) or "nobody")
 

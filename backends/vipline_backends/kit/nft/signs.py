@@ -19,7 +19,7 @@ from vipline_backends.kit.nft.values import DADDR, L4PROTO, SADDR, Bitwise, conc
 WAITING, _ANSWERED, _CHAIN = "waiting", "answered", "note-waiting"
 # The core asks twice a second. The kernel keeps a timeout in ticks, and these are whole at any rate of them.
 _WAITING_SECONDS, _ANSWERED_SECONDS, _PATIENCE_SECONDS = 2, 0.3, 0.3
-_MOST_ELEMENTS = 16384
+_MAX_ELEMENTS = 16384
 
 
 def _has_tcp_flag(*names: str) -> Rule:
@@ -29,8 +29,8 @@ def _has_tcp_flag(*names: str) -> Rule:
 
 def items(family: Family) -> Iterator[Item]:
     address, source, destination = datatypes.ADDRESS[family], SADDR[family], DADDR[family]
-    yield Set(WAITING, (address, address, datatypes.PROTOCOL), size=_MOST_ELEMENTS)
-    yield Set(_ANSWERED, (address,), size=_MOST_ELEMENTS)
+    yield Set(WAITING, (address, address, datatypes.PROTOCOL), size=_MAX_ELEMENTS)
+    yield Set(_ANSWERED, (address,), size=_MAX_ELEMENTS)
     is_reply = Match(values.CT_DIRECTION, b"\1")
     forget = Dynset("delete", WAITING, concatenate(destination, source, L4PROTO))
     note = Dynset("add", WAITING, concatenate(source, destination, L4PROTO), timeout_seconds=_WAITING_SECONDS)

@@ -125,26 +125,28 @@ class Tables(Generic[LayoutT]):
         monitor.reset()
         return HeldTables({family: read_table(nftables, monitor, it.table) for family, it in self.layouts.items()})
 
-    def plan(self, wanted: Ruleset, held: HeldTables | None) -> TablesPlan:
+    def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
         self._start_afresh()
         plans = []
         for family, planner in self.planners.items():
-            frontends = [it for it in wanted.frontends.values() if it.key.family == family]
+            frontends = [it for it in desired.frontends.values() if it.key.family == family]
             plans.append(
-                planner.plan(Surroundings.of(wanted, family), frontends, held.tables[family] if held else None)
+                planner.plan(Surroundings.of(desired, family), frontends, held.tables[family] if held else None)
             )
         return TablesPlan(plans)
 
-    def lacking(self, wanted: Ruleset) -> list[Line]:
+    def lacking(self, desired: Ruleset) -> list[Line]:
         """Shared chains also hold what other frontends need, so only what is missing counts."""
-        plans = self.plan(wanted, None).tables
+        plans = self.plan(desired, None).tables
         held = HeldTables({it.table.family: look_up(self.sockets.nftables, it) for it in plans})
-        return [line for line in self.plan(wanted, held).lines() if line.sign == "+" or line.service]
+        return [line for line in self.plan(desired, held).lines() if line.sign == "+" or line.service]
 
-    def plan_changes(self, wanted: Ruleset, changes: Sequence[Change]) -> TablesPlan:
+    def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         return TablesPlan(
             [
-                planner.plan_changes(Surroundings.of(wanted, family), [it for it in changes if it.key.family == family])
+                planner.plan_changes(
+                    Surroundings.of(desired, family), [it for it in changes if it.key.family == family]
+                )
                 for family, planner in self.planners.items()
             ]
         )

@@ -3,7 +3,7 @@
 import random
 
 # Short, so that the kernel is current within ten seconds of the server's return.
-LONGEST_DELAY = 5.0
+MAX_DELAY = 5.0
 # The nodes' new lists are spread over this many seconds for each byte of JSON that the last one had.
 RELIST_SECONDS_PER_BYTE = 1.5e-6
 _RELIST_WINDOW_LIMITS = 0.5, 30.0
@@ -18,7 +18,7 @@ class Backoff:
 
     def next(self, longest: float = 0) -> float:
         """Each delay is about twice the last, up to LONGEST_DELAY or to `longest` if that is more."""
-        delay = min(self._delay, max(LONGEST_DELAY, longest))
+        delay = min(self._delay, max(MAX_DELAY, longest))
         self._delay = 2 * delay
         return random.uniform(delay / 2, delay)
 

@@ -33,8 +33,8 @@ HTTP2_WATCH_SECONDS = (300, 599)
 _HTTP2_SILENCE_SECONDS = 65.0
 # A body is handed on in pieces of at most this size, each of which is decoded in under a millisecond.
 _PIECE_BYTES = 96 << 10
-_MOST_ERROR_BYTES, _ERROR_BODY_SECONDS = 64 << 10, 5.0
-_MOST_RESENDS = 5
+_MAX_ERROR_BYTES, _ERROR_BODY_SECONDS = 64 << 10, 5.0
+_MAX_RESENDS = 5
 _USER_AGENT = f"vipline/{__version__} (linux/{os.uname().machine})"
 
 
@@ -144,7 +144,7 @@ class Client:
             except BaseException as error:
                 exchange.close()
                 resends += 1
-                if not isinstance(error, NotProcessed) or resends > _MOST_RESENDS:
+                if not isinstance(error, NotProcessed) or resends > _MAX_RESENDS:
                     raise
 
     def _build(
@@ -171,7 +171,7 @@ async def _refusal(head: Head, response: Response) -> Refused:
     body, status = b"", Status()
     with contextlib.suppress(OSError, ValueError, RecursionError):
         async with asyncio.timeout(_ERROR_BODY_SECONDS):
-            while len(body) < _MOST_ERROR_BYTES and (piece := await response.read()):
+            while len(body) < _MAX_ERROR_BYTES and (piece := await response.read()):
                 body += piece
         status = msgspec.json.decode(body, type=Status)
     status.code = head.code

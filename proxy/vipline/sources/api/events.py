@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # The API server keeps an Event for an hour.
 REPEAT_SECONDS = 3000
-_MOST_NOTE_BYTES, _POST_SECONDS = 1024, 30
+_MAX_NOTE_BYTES, _POST_SECONDS = 1024, 30
 
 
 class Event(NamedTuple):
@@ -54,7 +54,7 @@ async def post(client: Client, own_node: str, event: Event) -> None:
         "type": event.type,
         "reason": event.reason,
         "action": event.action,
-        "note": event.note.encode(errors="replace")[:_MOST_NOTE_BYTES].decode(errors="ignore"),
+        "note": event.note.encode(errors="replace")[:_MAX_NOTE_BYTES].decode(errors="ignore"),
     }
     path = f"/apis/events.k8s.io/v1/namespaces/{quote(namespace, safe='')}/events"
     try:

@@ -14,7 +14,7 @@ from vipline.errors import SourceError
 from vipline.sources.api.kubeconfig import Cluster, Plugin
 
 _PLUGIN_SECONDS = 60
-_MOST_OUTPUT_BYTES = 1 << 20
+_MAX_OUTPUT_BYTES = 1 << 20
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 
 
@@ -79,9 +79,9 @@ async def _output_of(command: list[str], environment: dict[str, str]) -> bytes:
             while process.returncode is None:
                 await asyncio.sleep(0.01)
                 process.poll()
-                output += process.stdout.read(_MOST_OUTPUT_BYTES) or b""
-                if len(output) > _MOST_OUTPUT_BYTES:
-                    raise ValueError(f"it printed more than {_MOST_OUTPUT_BYTES >> 20} MiB")
+                output += process.stdout.read(_MAX_OUTPUT_BYTES) or b""
+                if len(output) > _MAX_OUTPUT_BYTES:
+                    raise ValueError(f"it printed more than {_MAX_OUTPUT_BYTES >> 20} MiB")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):

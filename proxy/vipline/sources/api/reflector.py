@@ -26,7 +26,7 @@ _ABSENT_SECONDS = 60.0
 # The counts of 5xx answers at which we dial again. If that does not help, the fault is every server's, and a new
 # connection only interrupts the other watches, so it is done less often.
 _FIRST_REDIALS, _ERRORS_PER_REDIAL = (3, 5, 8, 12), 24
-_LONGEST_RETRY_AFTER = 600.0
+_MAX_RETRY_AFTER = 600.0
 # A command that lists once waits this long in all for a server that says it is busy.
 _LIST_ONCE_SECONDS = 30.0
 
@@ -211,4 +211,4 @@ def _retry_after(error: Exception) -> float:
     """A busy server tells every node the same time, so each adds a little."""
     if not isinstance(error, Refused) or not error.retry_after:
         return 0
-    return min(error.retry_after, _LONGEST_RETRY_AFTER) + random.random()
+    return min(error.retry_after, _MAX_RETRY_AFTER) + random.random()

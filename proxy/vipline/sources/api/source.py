@@ -31,8 +31,8 @@ _NOT_HEADLESS = {"fieldSelector": "spec.clusterIP!=None"}
 _SLICES = {"labelSelector": "!service.kubernetes.io/headless"}
 # ServiceCIDRs only close unused addresses, so Services are not kept waiting for them.
 _OPTIONAL_SECONDS = 2.0
-_NODES, _MOST_READ_BYTES = "/api/v1/nodes", 8 << 20
-_MOST_NODES, _NODES_SECONDS = 10, 3.0
+_NODES, _MAX_READ_BYTES = "/api/v1/nodes", 8 << 20
+_MAX_NODES, _NODES_SECONDS = 10, 3.0
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ class ApiSource:
         found = {}
         with contextlib.suppress(SourceError, TimeoutError):
             async with asyncio.timeout(_NODES_SECONDS):
-                for name in names[:_MOST_NODES]:
+                for name in names[:_MAX_NODES]:
                     found[name] = await self.read_node(name)
         return found
 
@@ -137,7 +137,7 @@ class ApiSource:
         try:
             async with self.client.request("GET", path, query) as response:
                 body = bytearray()
-                while len(body) < _MOST_READ_BYTES and (piece := await response.read()):
+                while len(body) < _MAX_READ_BYTES and (piece := await response.read()):
                     body += piece
             return msgspec.json.decode(body, type=kind)
         except (*FAILURES, msgspec.MsgspecError) as error:

@@ -12,14 +12,14 @@ from msgspec.json import Decoder
 from vipline.kube.objects import Key, Node, Object, ServiceCIDR
 from vipline.sources.api.failures import Malformed, Status
 
-LONGEST_EVENT_BYTES = 16 << 20
-MOST_UNDECODED_BYTES = 64 << 20
+MAX_EVENT_BYTES = 16 << 20
+MAX_UNDECODED_BYTES = 64 << 20
 
 _ITEMS = re.compile(rb'"items"\s*:\s*\[\s*(\{\s*"[^"]*")')
 _COMMA_AT_END = re.compile(rb",\s*\Z")
-_LONGEST_HEAD_BYTES = 64 << 10
-_LONGEST_INDENT_BYTES = 64
-_MOST_CUTS_TRIED = 3
+_MAX_HEAD_BYTES = 64 << 10
+_MAX_INDENT_BYTES = 64
+_MAX_CUTS_TRIED = 3
 
 T = TypeVar("T")
 
@@ -115,8 +115,8 @@ class PageReader:
 
     def feed(self, data: bytes) -> list[Object | Unreadable]:
         self._buffer += data
-        if len(self._buffer) > MOST_UNDECODED_BYTES:
-            raise Malformed(f"an item of the list is longer than {MOST_UNDECODED_BYTES >> 20} MiB")
+        if len(self._buffer) > MAX_UNDECODED_BYTES:
+            raise Malformed(f"an item of the list is longer than {MAX_UNDECODED_BYTES >> 20} MiB")
         if len(self._buffer) < self._retry_at_size:
             return []
         items = self._complete_items() if self._head or self._find_head() else []
@@ -132,7 +132,7 @@ class PageReader:
         return self._decoder.array(page.items)
 
     def _find_head(self) -> bool:
-        if found := _ITEMS.search(self._buffer, 0, _LONGEST_HEAD_BYTES):
+        if found := _ITEMS.search(self._buffer, 0, _MAX_HEAD_BYTES):
             head = bytes(self._buffer[: self._buffer.index(b"[", found.start())])
             with contextlib.suppress(Malformed):
                 _checked(_decode_page, head + b"[]}")  # The list's own items, and not something deeper.
@@ -141,7 +141,7 @@ class PageReader:
         return bool(self._head)
 
     def _complete_items(self) -> list[Object | Unreadable]:
-        for comma in itertools.islice(self._cuts(), _MOST_CUTS_TRIED):
+        for comma in itertools.islice(self._cuts(), _MAX_CUTS_TRIED):
             array = self._buffer[: comma + 1]
             array[-1:] = b"]"
             with contextlib.suppress(Malformed):
@@ -154,7 +154,7 @@ class PageReader:
         """The positions of the commas that may separate two items, from the last to the first."""
         start = len(self._buffer)
         while (start := self._buffer.rfind(self._item_start, 0, start)) > 0:
-            if comma := _COMMA_AT_END.search(self._buffer, max(0, start - _LONGEST_INDENT_BYTES), start):
+            if comma := _COMMA_AT_END.search(self._buffer, max(0, start - _MAX_INDENT_BYTES), start):
                 yield comma.start()
 
 
@@ -173,8 +173,8 @@ class EventSplitter:
         for line in lines:
             if line and not line.isspace():
                 yield _checked(_decode_event, line)
-        if len(self._partial) > LONGEST_EVENT_BYTES:
-            raise Malformed(f"a watch event is longer than {LONGEST_EVENT_BYTES >> 20} MiB")
+        if len(self._partial) > MAX_EVENT_BYTES:
+            raise Malformed(f"a watch event is longer than {MAX_EVENT_BYTES >> 20} MiB")
 
     def end(self) -> None:
         if self._partial.strip():

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from vipline.addresses import family_of
 from vipline.config.documents import read_documents
 from vipline.config.stream import NO_BREAK_SPACE_HINT, display_name
+from vipline.did_you_mean import probably_meant
 from vipline.errors import SourceError
-from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, key_of
-from vipline.kube.workloads import Manifest
-from vipline.near_names import probably_meant
+from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, Slim, key_of
 from vipline.sources.files.spelling import Misspelt, check_spelling
 
 # By API group, since Knative and others have a Service of their own.
@@ -28,10 +27,15 @@ KINDS: dict[tuple[str, str], type[Object]] = {
     ("networking.k8s.io", "ServiceCIDR"): ServiceCIDR,
 }
 _GROUPS = {kind: group for group, kind in KINDS}
-_DEEPEST_LISTS = 100
-MOST_COMBINATIONS = 250_000
+_MAX_LISTS = 100
+MAX_COMBINATIONS = 250_000
 
-T = TypeVar("T", bound=Manifest)
+
+class _HasKind(Protocol):
+    kind: ClassVar[str]
+
+
+T = TypeVar("T", bound=_HasKind)
 Identity = tuple[type[Object], Key]
 
 
@@ -71,8 +75,8 @@ def objects_in(
     """The items of a typed list, as the API serves it, have their kind `implied`."""
     if value is None:
         return
-    if depth > _DEEPEST_LISTS:
-        raise SourceError(f"{where}: lists are nested deeper than the limit of {_DEEPEST_LISTS}")
+    if depth > _MAX_LISTS:
+        raise SourceError(f"{where}: lists are nested deeper than the limit of {_MAX_LISTS}")
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from objects_in(item, where, implied, f" items[{index}]:", depth + 1)
@@ -117,7 +121,7 @@ def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
     if isinstance(namespace := metadata.get("namespace"), str):
         metadata["namespace"] = namespace.replace("/", "%2F")  # This way namespace/name has one meaning.
     try:
-        check_spelling(value, target)
+        check_spelling(value, cast(type[Slim], target))
         obj: Any = msgspec.convert(value, target)
         msgspec.json.encode(obj)  # It fails on text that could not be written to a rule or a log either.
     except Misspelt as error:
@@ -127,9 +131,9 @@ def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
     except UnicodeEncodeError:
         problem = "it has half of a surrogate pair, such as \\ud800, which is not text"
     else:
-        if _combinations(obj) <= MOST_COMBINATIONS:
+        if _combinations(obj) <= MAX_COMBINATIONS:
             return cast(T, _with_address_type(obj) if isinstance(obj, EndpointSlice) else obj)
-        problem = f"its ports times its addresses are more than the limit of {MOST_COMBINATIONS:,}"
+        problem = f"its ports times its addresses are more than the limit of {MAX_COMBINATIONS:,}"
     name = "/".join(it for field in ("namespace", "name") if isinstance(it := metadata.get(field), str) and it)
     raise SourceError(f"{where} {target.kind} {name or 'without a name'}: {problem}")
 

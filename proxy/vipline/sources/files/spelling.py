@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from vipline.config.stream import NO_BREAK_SPACE_HINT
+from vipline.did_you_mean import letters_of, probably_meant
 from vipline.kube import objects
-from vipline.near_names import letters_of, probably_meant
 
 _PROTOCOLS, _POLICIES = ("TCP", "UDP", "SCTP"), ("Cluster", "Local")
 _ENUMERATIONS: dict[type[Struct], dict[str, tuple[str, ...]]] = {

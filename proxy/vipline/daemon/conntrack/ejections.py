@@ -1,0 +1,89 @@
+"""Remembering ejections across a restart, in conntrack entries like those of `markers`.
+
+A *mark* is a UDP entry from the endpoint to port 0 of a made-up loopback address, so no packet can match it. That
+address holds the verdict's state, and 22 bits of a hash of the Service's name.
+"""
+
+import logging
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+from zlib import crc32
+
+from vipline.addresses import FAMILIES, pack, unpack
+from vipline.daemon.conntrack.markers import entry_creation, write_entries
+from vipline.kernel.conntrack.entries import CTA_TUPLE_ORIG, Peer, flow_of, header, tuple_attribute
+from vipline.kernel.conntrack.table import IPCTNL_MSG_CT_DELETE, FlowTable
+from vipline.kernel.netlink import message
+from vipline.model import NODE_PORT_ADDRESS, Endpoint, FrontendKey
+from vipline.resolve.health import State, Unhealthy, Verdict
+
+log = logging.getLogger(__name__)
+
+RENEWAL_SECONDS, _LIFETIME_SECONDS = 120, 600
+# Their order is stored, and must not change.
+_STATES: tuple[State, ...] = "silent", "unreachable", "failing", "dead"
+_LOOPBACK, _HASH_BITS = 127 << 24, 22
+_REASON = "it was out when the proxy restarted"
+
+
+class _Mark(NamedTuple):
+    endpoint: Peer
+    made_up: Peer
+
+    def creation(self) -> bytes:
+        return entry_creation((self.endpoint, self.made_up), (self.made_up, self.endpoint), _LIFETIME_SECONDS)
+
+    def deletion(self) -> bytes:
+        original = tuple_attribute(CTA_TUPLE_ORIG, socket.IPPROTO_UDP, *self)
+        return message(IPCTNL_MSG_CT_DELETE, 0, header(4 if len(self.endpoint[0]) == 4 else 6) + original)
+
+
+def _hash(service: str) -> int:
+    return crc32(service.encode(errors="backslashreplace")) % (1 << _HASH_BITS)
+
+
+def _mark(service: str, endpoint: Endpoint, state: State) -> _Mark:
+    address, number = pack(endpoint.address), _LOOPBACK | _STATES.index(state) << _HASH_BITS | _hash(service)
+    return _Mark((address, endpoint.port), (number.to_bytes(len(address)), 0))
+
+
+class Marks:
+    """For one thread, in the network namespace that is served. A failure costs only the memory."""
+
+    def __init__(self) -> None:
+        self._written: set[_Mark] = set()
+        self._renewed_at = -float("inf")
+
+    def recall(self, services: Collection[str]) -> dict[str, Unhealthy]:
+        by_hash, table = defaultdict[int, list[str]](list), FlowTable()
+        for service in services:
+            by_hash[_hash(service)].append(service)
+        found: dict[str, dict[Endpoint, Verdict]] = defaultdict(dict)
+        try:
+            keys = (FrontendKey(NODE_PORT_ADDRESS[family], "udp", 0) for family in FAMILIES)
+            for flow in (flow_of(it) for key in keys for it in table.entries(key.family, "udp", [key])):
+                number = int.from_bytes(flow.route[0]) - _LOOPBACK
+                if flow.route[1] == 0 and 0 <= number < len(_STATES) << _HASH_BITS:
+                    self._written.add(_Mark(flow.client, flow.route[:2]))
+                    endpoint = Endpoint(unpack(flow.client[0]), flow.client[1])
+                    for service in by_hash[number % (1 << _HASH_BITS)]:
+                        found[service][endpoint] = Verdict(_STATES[number >> _HASH_BITS], _REASON)
+        except OSError as error:
+            log.warning("cannot recall the ejections from before the restart: %s", error.strerror)
+        finally:
+            table.close()
+        return dict(found)
+
+    def write(self, verdicts: Mapping[str, Unhealthy]) -> None:
+        desired = {_mark(name, at, it.state) for name, unhealthy in verdicts.items() for at, it in unhealthy.items()}
+        is_due = time.monotonic() >= self._renewed_at + RENEWAL_SECONDS
+        creations = [it.creation() for it in (desired if is_due else desired - self._written)]
+        try:
+            write_entries([*creations, *(it.deletion() for it in self._written - desired)])
+        except OSError as error:
+            log.warning("cannot note ejections in conntrack (%s): a restart would forget them", error.strerror)
+            return
+        self._written, self._renewed_at = desired, time.monotonic() if is_due else self._renewed_at

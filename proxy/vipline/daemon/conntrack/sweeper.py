@@ -1,0 +1,163 @@
+"""Finding and deleting stale flows: the half of the cleaner that blocks. A *sweep* is one pass over the table."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Set
+from concurrent.futures import CancelledError
+from functools import lru_cache
+from itertools import islice
+
+from vipline.addresses import Family, pack, unpack
+from vipline.daemon.conntrack.markers import marked_frontend
+from vipline.daemon.conntrack.staleness import HostAddresses, Judge, ServingEndpoints, Suspects
+from vipline.kernel.conntrack.entries import Route, flow_of, route_of
+from vipline.kernel.conntrack.table import FlowTable
+from vipline.model import Endpoint, FrontendKey, Kind, Protocol, Ruleset, match_frontend
+
+# Rules reach the kernel a moment before we hear of them. Until then a flow to a new endpoint looks stale.
+_SETTLE_SECONDS = 0.05
+MAX_FLOWS_HELD = 10_000
+# Other threads get the interpreter at each system call, so the work between two is kept short.
+_DELETIONS_PER_CALL = 32
+_VERDICTS_KEPT = 4096
+_SCTP_UNESTABLISHED = "NONE", "CLOSED", "COOKIE_WAIT", "COOKIE_ECHOED"
+
+
+class Sweeper:
+    """The event loop keeps `udp_targets` and `ruleset` current, even during a sweep, and sets `interrupt`.
+
+    All else is for one thread, in the network namespace to be swept. After an `OSError`, close it and go on.
+    """
+
+    def __init__(self) -> None:
+        self.udp_targets: dict[FrontendKey, frozenset[Endpoint]] = {}
+        self.ruleset = Ruleset({}, {})
+        self.interrupt = threading.Event()
+        self._table = FlowTable()
+
+    def close(self) -> None:
+        self._table.close()
+
+    def delete_stale_udp(self, family: Family, suspects: Suspects, host: HostAddresses) -> int:
+        """Returns how many flows there were."""
+        # A marker is written before its rule goes, so that of a frontend which still looks live has to stay.
+        finished = {key for key in suspects.keys if key not in self.udp_targets}
+        markers: dict[FrontendKey, bytes] = {}
+        deleted = self._sweep_udp(family, suspects, host, markers)
+        inherited = {key for key in markers.keys() - finished if suspects.everything and key not in self.udp_targets}
+        if inherited:
+            deleted += self._sweep_udp(family, Suspects(inherited), host, {})
+        for batch in self._batches(markers[key] for key in markers.keys() & (finished | inherited)):
+            self._table.delete(batch)
+        return deleted
+
+    def _sweep_udp(
+        self, family: Family, suspects: Suspects, host: HostAddresses, markers: dict[FrontendKey, bytes]
+    ) -> int:
+        """It adds the markers that it meets to `markers`."""
+
+        def candidates() -> Iterator[bytes]:
+            is_stale = self._judge("udp", suspects, host)
+            for entry in self._table.entries(family, "udp", () if suspects.everything else suspects.keys):
+                self._stop_if_interrupted()
+                route = route_of(entry)
+                if key := marked_frontend(route):
+                    markers[key] = entry
+                elif is_stale(route):
+                    yield entry
+
+        def judge() -> Callable[[bytes], bool]:
+            is_stale = self._judge("udp", suspects, host)
+            return lambda entry: is_stale(route_of(entry))
+
+        return self._delete_if_still_stale(candidates(), judge)
+
+    def delete_stale_sctp(self, family: Family, suspects: Suspects, host: HostAddresses) -> int:
+        """Returns how many associations there were."""
+
+        def judge() -> Callable[[bytes], bool]:
+            ruleset = self.ruleset
+            strict = Judge("sctp", suspects, ServingEndpoints(ruleset), host, ruleset)
+            lenient = strict._replace(targets=ServingEndpoints(ruleset, with_lingering=True))
+
+            def is_stale(entry: bytes) -> bool:
+                self._stop_if_interrupted()
+                flow = flow_of(entry)
+                return (strict if flow.state in _SCTP_UNESTABLISHED else lenient).is_stale(flow.route)
+
+            return is_stale
+
+        entries = self._table.entries(family, "sctp", () if suspects.everything else suspects.keys)
+        return self._delete_if_still_stale(filter(judge(), entries), judge)
+
+    def _delete_if_still_stale(self, entries: Iterator[bytes], judge: Callable[[], Callable[[bytes], bool]]) -> int:
+        """`judge` gives a test by the frontends as they are when it is called."""
+        deleted = 0
+        while held := list(islice(entries, MAX_FLOWS_HELD)):
+            self.interrupt.wait(_SETTLE_SECONDS)
+            is_stale = judge()
+            for batch in self._batches(held):
+                deleted += self._table.delete(filter(is_stale, batch))
+        return deleted
+
+    def find_stale_syns(self, family: Family, suspects: Suspects, host: HostAddresses) -> list[bytes]:
+        """Up to `MAX_FLOWS_HELD` TCP entries that wait for an answer from the wrong place."""
+        found, is_stale = [], None
+        for entry in self._table.waiting(family):
+            self._stop_if_interrupted()
+            is_stale = is_stale or self._judge("tcp", suspects, host)  # Most sweeps find nothing to judge.
+            if is_stale(route_of(entry)):
+                found.append(entry)
+                if len(found) == MAX_FLOWS_HELD:
+                    self._table.close()  # That abandons the rest of the dump.
+                    break
+        return found
+
+    def delete_stale_syns(self, found: Iterable[bytes], suspects: Suspects, host: HostAddresses) -> int:
+        """Delete those of the entries that are still stale, and still unanswered."""
+        is_stale = self._judge("tcp", suspects, host)
+        return self._delete_waiting(entry for entry in found if is_stale(route_of(entry)))
+
+    def delete_syns_to(self, family: Family, endpoints: Set[Endpoint]) -> int:
+        """Delete every unanswered TCP entry that one of our frontends has translated to one of these."""
+        targets, ruleset = {(pack(it.address), it.port) for it in endpoints}, self.ruleset
+        answering = ruleset.node_port_addresses(family)
+
+        def is_wanted(route: Route) -> bool:
+            if route[2:] not in targets or route[2:] == route[:2]:
+                return False
+            key = FrontendKey(unpack(route[0]), "tcp", route[1])
+            return match_frontend(ruleset.frontends, key, has_node_ports=key.address in answering) is not None
+
+        return self._delete_waiting(entry for entry in self._table.waiting(family) if is_wanted(route_of(entry)))
+
+    def _delete_waiting(self, entries: Iterable[bytes]) -> int:
+        """Each is looked up just before it goes: deleting one whose handshake has completed would break it."""
+        deleted = 0
+        for entry in entries:
+            self._stop_if_interrupted()
+            if self._table.is_still_waiting(entry):
+                deleted += self._table.delete([entry])
+        return deleted
+
+    def _judge(self, protocol: Protocol, suspects: Suspects, host: HostAddresses) -> Callable[[Route], bool]:
+        """Verdicts by the frontends as they are now. Most flows share their route with many others."""
+        ruleset = self.ruleset
+        if protocol == "tcp":
+            frontends = ruleset.frontends.values() if suspects.everything else map(ruleset.frontends.get, suspects.keys)
+            cluster_ips = {it.key.address for it in frontends if it and it.kind is Kind.CLUSTER_IP}
+            return lru_cache(_VERDICTS_KEPT)(
+                Judge(protocol, suspects, ServingEndpoints(ruleset), host, ruleset, cluster_ips).is_stale
+            )
+        is_stale = lru_cache(_VERDICTS_KEPT)(Judge(protocol, suspects, self.udp_targets, host, ruleset).is_stale)
+        ports = {key.port for key in suspects.keys}
+        return is_stale if suspects.everything else lambda route: route[1] in ports and is_stale(route)
+
+    def _batches(self, entries: Iterable[bytes]) -> Iterator[list[bytes]]:
+        remaining = iter(entries)
+        while batch := list(islice(remaining, _DELETIONS_PER_CALL)):
+            self._stop_if_interrupted()
+            yield batch
+
+    def _stop_if_interrupted(self) -> None:
+        if self.interrupt.is_set():
+            raise CancelledError

@@ -1,0 +1,106 @@
+"""What has happened to each Service lately: in the log if it is grave, and for `vipline status SERVICE` in any case."""
+
+import asyncio
+import collections
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from vipline.daemon.sync.observer import Observer, SyncReport
+from vipline.impact.consequences import Facts, consequences
+from vipline.model import Change, Forward, Kind
+from vipline.resolve.names import Names, named_addresses
+from vipline.runtime.clock import Clock
+from vipline.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+EVENTS_PER_SERVICE, MAX_SERVICES = 10, 1000
+# A sync of more frontends, such as after a long outage, is noted without its details.
+_MAX_DESCRIBED_CHANGES = 500
+_LINES_PER_PERIOD, _PERIOD_SECONDS = 30, 30.0
+
+
+class History(Observer):
+    is_bystander = True
+
+    def __init__(self, tracker: Tracker, clock: Clock | None = None) -> None:
+        self._tracker = tracker
+        # Each event has a Unix time and a sentence. The Service that changed last comes last.
+        self.events: dict[str, tuple[tuple[float, str], ...]] = {}
+        self._clock = clock or Clock()
+        self._has_synced = False
+        self._lines = 0
+        self._period_has_begun = asyncio.Event()
+
+    def synced(self, report: SyncReport) -> None:
+        if not self._has_synced:  # To the first sync, every Service is new.
+            self._has_synced = True
+            return
+        for level, service, message in _availability_events(report.changes):
+            self._period_has_begun.set()
+            self._lines += 1
+            if self._lines <= _LINES_PER_PERIOD:
+                log.log(level, "Service %s %s", service, message)
+        if len(report.changes) <= _MAX_DESCRIBED_CHANGES:
+            named = _Named(self._tracker, report.changes)
+            events = [(it.service, str(it)) for it in consequences(report.changes, named, named)]
+        else:
+            services = dict.fromkeys(frontend.service for change in report.changes for frontend in change if frontend)
+            events = [(service, f"{service} changed, with many others") for service in list(services)[-MAX_SERVICES:]]
+        for service, text in events:
+            self.events[service] = (*self.events.pop(service, ()), (time.time(), text))[-EVENTS_PER_SERVICE:]
+            if len(self.events) > MAX_SERVICES:
+                del self.events[next(iter(self.events))]
+
+    async def run(self) -> None:
+        while True:
+            await self._period_has_begun.wait()
+            await self._clock.sleep(_PERIOD_SECONDS)
+            if (left_out := self._lines - _LINES_PER_PERIOD) > 0:
+                log.warning(
+                    "%d more time(s), a Service lost its last endpoint or got one back: see `vipline status`", left_out
+                )
+            self._lines = 0
+            self._period_has_begun.clear()
+
+
+class _Named(Facts):
+    """The changed slices name nearly every address that comes or goes, so few changes decode any other."""
+
+    def __init__(self, tracker: Tracker, changes: Sequence[Change]) -> None:
+        self._tracker, self._changes = tracker, changes
+
+    def name(self, address: str) -> str:
+        known = self._in_changed_slices if address in self._in_changed_slices else self._in_services
+        return known.get(address, Names()).after(address)
+
+    @cached_property
+    def _in_changed_slices(self) -> dict[str, Names]:
+        return {address: it for piece in self._tracker.collected_slices for address, it, _ in named_addresses(piece)}
+
+    @cached_property
+    def _in_services(self) -> dict[str, Names]:
+        services = {new.service for _, new in self._changes if new}
+        return {it.address: names for service in services for it, names in self._tracker.names(service).items()}
+
+
+def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, str]]:
+    """There is one for each Service and kind of event, however many ports and addresses it has."""
+    ports: dict[tuple[str, bool], set[str]] = collections.defaultdict(set)
+    for_outside: dict[tuple[str, bool], None] = {}
+    for old, new in changes:
+        if not old or not new or old.service != new.service:
+            continue
+        if (serves := isinstance(new.pod, Forward)) != isinstance(old.pod, Forward):
+            if new.kind is Kind.CLUSTER_IP:
+                ports[new.service, serves].add(f"{new.key.port}/{new.key.protocol}")
+        elif (serves := isinstance(new.outside, Forward)) != isinstance(old.outside, Forward):
+            for_outside[new.service, serves] = None
+    for (service, serves), listed in ports.items():
+        message = "has an endpoint here again" if serves else "has lost its last endpoint here"
+        yield logging.INFO if serves else logging.WARNING, service, f"{message}, for port {', '.join(sorted(listed))}"
+    for service, serves in (it for it in for_outside if it not in ports):
+        message = "has an endpoint on this node again" if serves else "has lost its last endpoint on this node"
+        yield logging.INFO, service, f"{message}, for outside clients"

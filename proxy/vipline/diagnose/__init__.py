@@ -1,0 +1,1 @@
+"""Diagnosis of one node: `doctor`, `connections`, `preflight`, and comparing the kernel with what is desired."""

@@ -1,0 +1,162 @@
+"""Running every check. One that cannot run becomes a note, and stops no other."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from vipline.backend import Line, load_backend
+from vipline.config.settings import Settings
+from vipline.control import client
+from vipline.control.state import Question
+from vipline.diagnose.comparison import compare
+from vipline.diagnose.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
+from vipline.diagnose.doctor.scene import Scene, ready_endpoints
+from vipline.diagnose.doctor.trials import Target
+from vipline.errors import SourceError, Unavailable, ViplineError
+from vipline.kernel import netns
+from vipline.kernel.host import require_net_admin
+from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
+from vipline.kernel.routing import Router
+from vipline.kube.objects import Node
+from vipline.report.diagnosis import Diagnosis, Finding, Note, Results, Trial
+from vipline.startup import tracker_for
+from vipline.subject import Subject, ask_again, load_offline, read_api, require_service, subject_of
+from vipline.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+# The kernel's counts of drops are watched for at least this long.
+_WATCH_SECONDS = 0.3
+# A Pod that stops may close its port this long before its slice says so.
+_ROLLOUT_SECONDS = 2.0
+_NO_SERVICES = Note("proxy", "the Services are not known, so most checks were left out")
+
+
+class Examination:
+    def __init__(self, settings: Settings, *, probes_all: bool, service: str = "") -> None:
+        self.subject = Subject(settings)
+        self._probes_all, self._service = probes_all, service
+        self._tried: list[Trial] = []
+        self._results: list[Finding | Note] = []
+
+    def run(self, *, asks_proxy: bool) -> Diagnosis:
+        with netns.inside(self.subject.settings.netns):
+            require_net_admin()
+        tracker, lines = self._load() if not asks_proxy or self._ask() else (None, ())
+        if tracker and self._service:
+            require_service(tracker, self._service)
+        settings = self.subject.settings
+        backend = load_backend(settings.mode, settings)
+        with netns.inside(settings.netns), Netlink(NETLINK_ROUTE) as netlink:
+            known = tracker or tracker_for(settings, backend)
+            here = dataclasses.replace(settings, netns="")
+            path, has_footprint = backend.traffic_path(), backend.footprint is not None
+            scene = Scene(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
+            self._check_all(scene, lines, knows_services=tracker is not None)
+        notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
+        return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes), self._tried)
+
+    def _ask(self) -> bool:
+        try:
+            answer = client.ask(self.subject.settings.netns, Question(self._service) if self._service else None)
+        except client.CannotAsk as error:
+            self._results.append(Note("proxy", f"{error}: give the flags that it was started with"))
+            return False
+        except Unavailable as error:
+            self._results.append(Finding("proxy", "The proxy does not answer", [str(error)], proxy.RESTART))
+            return False
+        if answer is None:
+            fix = "kubectl -n kube-system get pods -o wide  # or: systemctl start vipline"
+            evidence = ["Any rules that it left are going stale."]
+            self._results.append(Finding("proxy", "No vipline runs in this network namespace", evidence, fix))
+            return False
+        self.subject = subject_of(answer, self.subject.settings)
+        return True
+
+    def _load(self) -> tuple[Tracker | None, Sequence[Line]]:
+        subject = self.subject
+        if subject.state and not subject.state.sync.has_begun:
+            self._results.append(Note("proxy", f"the proxy has not yet read all of {subject.state.source.description}"))
+            return None, ()
+        try:
+            try:
+                tracker, lines, _ = compare(subject)
+            except Unavailable as error:
+                self._results.append(Note("drift", f"our rules were not compared with the Services: {error}"))
+                return load_offline(subject, warn=False)[1], ()
+        except SourceError as error:
+            if subject.settings.files:
+                raise
+            self._results.append(proxy.unreachable_api([str(error)]))
+            return None, ()
+        return tracker, [it for it in lines if not self._service or it.service in (None, self._service)]
+
+    def _check_all(self, scene: Scene, lines: Sequence[Line], *, knows_services: bool) -> None:
+        started, conntrack_drops, path_drops = time.monotonic(), 0, 0
+        with suppress(OSError):
+            path_drops, conntrack_drops = reverse_path.reverse_path_drops(), capacity.conntrack_drops()
+        self._check("source", partial(proxy.check_source, scene))
+        self._check("sync", partial(proxy.check_syncs, scene))
+        if not any(it.check in ("sync", "fight") for it in self._findings()):
+            self._check("drift", partial(proxy.check_drift, lines))
+        self._check("lease", partial(proxy.check_lease, scene))
+        self._check("forwarding", partial(network.check_forwarding, scene))
+        if knows_services:
+            for name, check in _OF_SERVICES:
+                self._check(name, partial(check, scene))
+            self._check("endpoint", partial(self._check_endpoints, scene))
+        else:
+            self._results.append(_NO_SERVICES)
+        time.sleep(max(0, started + _WATCH_SECONDS - time.monotonic()))
+        has_silent_endpoints = any(it.check == "endpoint" for it in self._findings())
+        self._check("rp-filter", partial(reverse_path.check_reverse_path, scene, path_drops, has_silent_endpoints))
+        self._check("conntrack", partial(capacity.check_capacity, conntrack_drops))
+
+    def _check_endpoints(self, scene: Scene) -> Results:
+        def find_nodes(names: list[str]) -> Mapping[str, Node | None]:
+            if scene.settings.files:
+                return {name: scene.tracker.find_node(name) for name in names}
+            with suppress(ViplineError):
+                if self.subject.answer:
+                    return client.ask_nodes("", names)
+                return read_api(scene.settings, lambda api: api.read_nodes(names))
+            return {}
+
+        def still_ready() -> set[Target]:
+            if scene.settings.files or not self.subject.answer:
+                return scene.ready_endpoints()
+            time.sleep(_ROLLOUT_SECONDS)
+            again = ask_again(Subject(scene.settings), Question(scene.service))
+            return ready_endpoints(load_offline(again, warn=False)[1], scene.service)
+
+        if scene.service:
+            return endpoints.check_service(scene, find_nodes, still_ready, self._tried)
+        return endpoints.check_suspects(scene, self._probes_all, find_nodes)
+
+    def _findings(self) -> list[Finding]:
+        return [it for it in self._results if isinstance(it, Finding)]
+
+    def _check(self, name: str, check: Callable[[], Results]) -> None:
+        try:
+            self._results.extend(check())
+        except (ViplineError, OSError) as error:
+            self._results.append(Note(name, f"the check {name} could not be made: {error}"))
+        except Exception as error:
+            log.exception("this is a bug in vipline: please report it")
+            self._results.append(Note(name, f"the check {name} could not be made: {error!r}"))
+
+
+_OF_SERVICES: Sequence[tuple[str, Callable[[Scene], Results]]] = (
+    ("node-name", proxy.check_node),
+    ("stale-rules", proxy.check_leftovers),
+    ("firewall", firewall.check_rules),
+    ("bridge-netfilter", network.check_bridges),
+    ("route", network.check_routes),
+    ("node-port", listeners.check_listeners),
+    ("no-endpoints", services.check_selectors),
+    ("services", services.check_problems),
+    ("endpoint", endpoints.check_udp_endpoints),
+)

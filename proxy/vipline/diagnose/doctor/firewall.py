@@ -1,0 +1,189 @@
+"""Other programs' rules that drop, reject, translate or untrack Service traffic, or take our mark off it."""
+
+import re
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vipline.diagnose.doctor.journeys import Journey, Journeys, Stage
+from vipline.diagnose.doctor.marks import check_marks
+from vipline.diagnose.doctor.rules.listing import list_tables, nft_command
+from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, Hook, Packet, Table
+from vipline.diagnose.doctor.rules.programs import TOO_SLOW
+from vipline.diagnose.doctor.rules.walk import Place, Walk
+from vipline.diagnose.doctor.scene import Scene
+from vipline.diagnose.doctor.services import kubectl
+from vipline.model import PROTOCOL_NAMES, Kind
+from vipline.report.diagnosis import Finding, Note, Results
+
+_NF_IP_PRI_CONNTRACK, _NF_IP_PRI_NAT_DST = -200, -100
+# The search ends sooner once it has a finding to show.
+_SECONDS, _SECONDS_WITH_A_FINDING = 30.0, 4.0
+# What these chains and tables drop, a NetworkPolicy has asked them to.
+_NETWORK_POLICY = re.compile("cali-|calico|KUBE-(ROUTER|POD-FW|NWPLCY)-|WEAVE-NPC|AZURE-NPM|ANTREA-|.*network-policies")
+_FAMILIES = {"ip": [NFPROTO[4]], "ip6": [NFPROTO[6]]}
+
+Harm = Literal["stopped", "translated", "untracked", "unmarked", "risk"]
+_Chains = dict[tuple[str, int], list[tuple[Table, str, Hook]]]
+
+
+@dataclass
+class _Case:
+    """One rule's harm, with the first packet that showed it."""
+
+    harm: Harm
+    place: Place
+    journey: Journey
+    packet: Packet
+    services: set[str] = field(default_factory=set)
+
+
+def check_rules(scene: Scene) -> Results:
+    tables, troubles = list_tables(scene.ownership)
+    yield from (Note("firewall", it, TOO_SLOW in it) for it in troubles)
+    chains = _base_chains(tables)
+    cases: dict[object, _Case] = {}
+    started, seconds = time.monotonic(), _SECONDS
+    for count, journey in enumerate(Journeys(scene) if chains else ()):
+        if time.monotonic() > started + seconds:
+            yield Note("firewall", f"other programs' rules were tried on the first {count:,} connections only", True)
+            break
+        frontend = journey.frontend
+        for harm, place, packet in _follow(journey, chains, scene.path.masquerade_mark):
+            # Each port that another rule translates is a finding of its own.
+            key = harm, id(place.table), id(place.rule) if place.rule else place.path, harm == "translated" and frontend
+            if key not in cases:
+                cases[key] = _Case(harm, place, journey, packet)
+                seconds = _SECONDS_WITH_A_FINDING if isinstance(_judge(scene, cases[key]), Finding) else seconds
+            cases[key].services.update([frontend.service] if frontend else [])
+    for result in *(_judge(scene, case) for case in cases.values()), *check_marks(scene, tables):
+        yield result if scene.has_footprint else _in_doubt(result, scene.settings.mode)
+
+
+def _in_doubt(result: Finding | Note, mode: str) -> Note:
+    """The rule may be the proxy's own, so no fix is offered: it could take every Service down."""
+    if isinstance(result, Note):
+        return result
+    return Note(result.check, f"{result.summary}, but that may be the proxy: {mode} mode does not say what it owns")
+
+
+def _base_chains(tables: Sequence[Table]) -> _Chains:
+    """By hook and family, in the kernel's order. A table that only ever accepts is left out."""
+    chains: _Chains = defaultdict(list)
+    for table in tables:
+        rules = [rule for listed in table.reachable().values() for rule in listed]
+        acts = any(
+            it.verdict in ("drop", "reject", "dnat", "redirect") or it.untracks or it.assignments for it in rules
+        )
+        for name, hook in table.hooks.items():
+            for family in _FAMILIES.get(table.family, NFPROTO.values()) if acts or hook.drops_by_policy else ():
+                chains[hook.name, family].append((table, name, hook))
+    return {key: sorted(listed, key=lambda it: _priority(it[2])) for key, listed in chains.items()}
+
+
+def _priority(hook: Hook) -> int:
+    """All nat chains of a hook run together, whatever their own priority."""
+    return _NF_IP_PRI_NAT_DST if hook.is_nat and hook.name in ("prerouting", "output") else hook.priority
+
+
+def _follow(journey: Journey, chains: _Chains, our_mark: int) -> Iterator[tuple[Harm, Place, Packet]]:
+    """It goes on past a drop, so that a second firewall is found at the same time as the first."""
+    marks: Packet = {"ct mark": 0}
+    for number, leg in enumerate(journey.legs):
+        marks["mark"] = 0
+        for stage in leg:
+            # Only a connection's first packet meets the nat chains, and only before it is translated.
+            meets_nat = number == 0 and journey.frontend is not None and stage is leg[leg[0].hook == "ingress"]
+            for hook, walk in _walks(stage, chains, marks, our_mark, meets_nat):
+                if walk.end:
+                    is_translated = walk.end.rule and walk.end.rule.verdict in ("dnat", "redirect")
+                    yield "translated" if is_translated else "stopped", walk.end, walk.packet
+                elif walk.risk:
+                    yield "risk", walk.risk, walk.packet
+                # The relay's own connections need no tracking, and neither does a health check.
+                if walk.untracked_at and hook.priority < _NF_IP_PRI_CONNTRACK and journey.frontend and number < 2:
+                    yield "untracked", walk.untracked_at, walk.packet
+                if walk.unmarked_at and (stage.hook != "postrouting" or hook.priority < -_NF_IP_PRI_NAT_DST):
+                    yield "unmarked", walk.unmarked_at, walk.packet
+
+
+def _walks(stage: Stage, chains: _Chains, marks: Packet, our_mark: int, meets_nat: bool) -> Iterator[tuple[Hook, Walk]]:
+    """It keeps `marks` up to date."""
+
+    def add_our_mark() -> None:
+        if marks["mark"] is not None:
+            marks["mark"] |= stage.mark
+
+    is_after_nat = False
+    for table, name, hook in chains.get((stage.hook, stage.before["nfproto"]), ()):
+        if (hook.is_nat and not meets_nat) or (hook.name == "ingress" and stage.before["iifname"] not in hook.devices):
+            continue
+        if not is_after_nat and _priority(hook) > _NF_IP_PRI_NAT_DST:
+            is_after_nat = True
+            add_our_mark()
+        walk = Walk(table, (stage.after if is_after_nat else stage.before) | marks, our_mark)
+        walk.through(name)
+        marks.update({it: walk.packet[it] for it in marks})
+        yield hook, walk
+    if not is_after_nat:
+        add_our_mark()
+
+
+def _judge(scene: Scene, case: _Case) -> Finding | Note:
+    (table, path, rule), frontend, services = case.place, case.journey.frontend, sorted(case.services)
+    where = f"chain {path[-1]} of {table}"
+    what = ("the reply to " if case.packet["ct direction"] else "") + case.journey.text
+    evidence = [
+        f"Rule: {rule.text}" if rule else "No rule accepts it, and the chain's policy is drop.",
+        f"Met by {what}.",
+    ]
+    evidence += [f"Reached through {' > '.join(path)}."] if len(path) > 1 else []
+    if case.harm in ("stopped", "risk") and any(map(_NETWORK_POLICY.match, (table.name, *path))):
+        return Note("firewall", f"{table} enforces NetworkPolicies, and what those drop is not judged")
+    if case.harm == "risk":
+        return Note("firewall", f"{where} may drop Service traffic: that depends on a test that we cannot judge")
+    if case.harm == "stopped":
+        summary = (
+            f"C{where[1:]} {rule.verdict if rule else 'drop'}s {'Service traffic' if frontend else 'health checks'}"
+        )
+        fix = rule.deletion if rule and rule.is_specific else _let_through(scene, case)
+        return Finding("firewall", summary, evidence, fix, services)
+    assert rule
+    assert frontend
+    if case.harm == "untracked":
+        summary = f"NOTRACK in {where} takes Service traffic past conntrack, so it is not translated"
+        return Finding("notrack", summary, evidence, rule.deletion, services)
+    if case.harm == "unmarked":
+        summary = f"C{where[1:]} clears our mark {scene.path.masquerade_mark:#x}, so connections are not masqueraded"
+        return Finding("mark", summary, evidence, rule.deletion, services)
+    key = frontend.key
+    if frontend.kind is Kind.NODE_PORT:
+        summary = f"Node port {key.port}/{key.protocol} of {frontend.service} is also a host port, in {where}"
+        fix = kubectl(frontend.service, "edit service", "  # choose another nodePort, or another host port")
+        return Finding("node-port", summary, evidence, fix, services)
+    # A mesh redirects all that it sees, and k3s publishes a load balancer's port as a host port.
+    if (rule.verdict == "redirect" and not rule.is_specific) or key.address in scene.addresses:
+        return Note("firewall", f"{where} also translates Service traffic, as a mesh or a host port does")
+    return Finding("firewall", f"C{where[1:]} also translates {key}", evidence, rule.deletion, services)
+
+
+def _let_through(scene: Scene, case: _Case) -> str:
+    """Deleting a firewall's catch-all would open the node, so this accepts the least that Services need."""
+    (table, path, _), packet = case.place, case.packet
+    protocol, port, steering = PROTOCOL_NAMES[packet["l4proto"]], packet["dport"], scene.path.steering_mark
+    if packet["ct status"] & CT_STATUSES["dnat"]:
+        native, option = "ct status dnat", "-m conntrack --ctstate DNAT"
+    elif packet["ct direction"] and table.hooks[path[0]].priority > _NF_IP_PRI_CONNTRACK:
+        native, option = "ct state established,related", "-m conntrack --ctstate ESTABLISHED,RELATED"
+    elif packet["ct direction"]:
+        native, option = f"{protocol} sport {packet['sport']}", f"-p {protocol} --sport {packet['sport']}"
+    elif (packet["mark"] or 0) & steering and table.hooks[path[0]].name == "input":
+        native, option = f"meta mark and {steering:#x} eq {steering:#x}", f"-m mark --mark {steering:#x}/{steering:#x}"
+    else:
+        native, option = f"{protocol} dport {port}", f"-p {protocol} --dport {port}"
+    if table.program:
+        return shlex.join([table.program, "-t", table.name, "-I", path[0], *option.split(), "-j", "ACCEPT"])
+    return nft_command("insert", table, path[0], f"{native} accept")

@@ -1,0 +1,68 @@
+"""Local processes that listen on a node port."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from vipline.addresses import FAMILIES, Family, host_port, parse_address, unpack
+from vipline.diagnose.doctor.scene import Scene, endpoints_of
+from vipline.diagnose.doctor.services import kubectl
+from vipline.kernel.unix_sockets import process_with_socket
+from vipline.model import NODE_PORT_ADDRESS, FrontendKey, Protocol
+from vipline.report.diagnosis import Finding, Results
+
+# TCP_LISTEN, and TCP_CLOSE, which is the state of a UDP socket that is not connected.
+_WAITING: dict[Protocol, str] = {"tcp": "0A", "udp": "07"}
+
+
+class _Listener(NamedTuple):
+    address: str
+    protocol: Protocol
+    port: int
+    inode: int
+
+
+def _listeners(protocol: Protocol, family: Family) -> Iterator[_Listener]:
+    path = Path("/proc/thread-self/net", protocol + "6" * (family == 6))
+    if not path.exists():
+        return
+    with path.open() as rows:
+        next(rows)
+        for row in map(str.split, rows):
+            if row[3] == _WAITING[protocol]:
+                words, _, port = row[1].partition(":")
+                # The kernel prints an address as 32-bit words in the host's byte order.
+                packed = b"".join(struct.pack("=I", it) for (it,) in struct.iter_unpack("!I", bytes.fromhex(words)))
+                yield _Listener(parse_address(unpack(packed)) or "", protocol, int(port, 16), int(row[9]))
+            elif protocol == "tcp":
+                return  # Listeners come first, and the connections after them can be very many.
+
+
+def check_listeners(scene: Scene) -> Results:
+    ruleset = scene.tracker.ruleset
+    for listener in (it for protocol in _WAITING for family in FAMILIES for it in _listeners(protocol, family)):
+        for family in FAMILIES:
+            frontend = ruleset.frontends.get(FrontendKey(NODE_PORT_ADDRESS[family], listener.protocol, listener.port))
+            # A Pod on the host's network may be the endpoint of the very port that it listens on.
+            if not frontend or any(
+                it.port == listener.port and it.address in scene.addresses for it in endpoints_of(frontend)
+            ):
+                continue
+            addresses = ruleset.node_port_addresses(family)
+            if addresses and listener.address in ("::", NODE_PORT_ADDRESS[family], *addresses):
+                yield _clash(listener, frontend.service)
+                break
+
+
+def _clash(listener: _Listener, service: str) -> Finding:
+    who = "A process that cannot be seen from here"
+    if process := process_with_socket(listener.inode):
+        who = f"Process {process[0]} ({process[1]})"
+    return Finding(
+        "node-port",
+        f"Node port {listener.port}/{listener.protocol} of {service} is also a local process's port",
+        [f"{who} listens on {host_port(listener.address, listener.port)}. The Service takes its clients."],
+        kubectl(service, "edit service", "  # choose another nodePort, or move the process"),
+        [service],
+    )

@@ -1,0 +1,112 @@
+"""The host's routes, and the sysctls that decide what it forwards."""
+
+import shlex
+from collections import defaultdict
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+
+from vipline.addresses import Family, family_of
+from vipline.diagnose.doctor.scene import Scene, endpoints_of
+from vipline.kernel.sysctl import read_sysctl
+from vipline.model import Kind
+from vipline.report import some
+from vipline.report.diagnosis import Finding, Results
+
+# The bridge, kubenet and kube-router plug-ins give their bridges these names.
+_POD_BRIDGES = "cni0", "cbr0", "kube-bridge"
+
+
+def interface_setting(interface: str, name: str) -> int | None:
+    """`read_sysctl` would take a dot in the interface's name for a separator."""
+    try:
+        return int(Path("/proc/sys/net/ipv4/conf", interface, name).read_text())
+    except OSError:
+        return None
+
+
+def set_on_interfaces(interfaces: list[str], name: str, value: int) -> str:
+    return shlex.join(["sysctl", "-w", *(f"net.ipv4.conf.{it.replace('.', '/')}.{name}={value}" for it in interfaces)])
+
+
+def service_interfaces(scene: Scene) -> list[str]:
+    """Those on which IPv4 clients' packets, or endpoints' replies, arrive."""
+    routes = (scene.router.towards(it.address) for it, _ in scene.endpoints if family_of(it.address) == 4)
+    names: set[str | None] = {route.interface for route in routes if route}
+    names.update(it.interface for it in scene.pods)
+    names.update(name for address in scene.node_addresses for name in scene.interfaces_with(address))
+    if any(it.kind is not Kind.CLUSTER_IP for it in scene.frontends):
+        names.add(scene.outsider(4).interface)
+    return sorted(it for it in names if it and it != "lo")
+
+
+def check_forwarding(scene: Scene) -> Results:
+    if not scene.serves_others or (scene.path.kind == "relayed" and not scene.pods):
+        return
+    for family in scene.families or [4]:
+        name = "net.ipv4.ip_forward" if family == 4 else "net.ipv6.conf.all.forwarding"
+        interfaces = service_interfaces(scene) if family == 4 else []
+        closed = [it for it in interfaces if interface_setting(it, "forwarding") == 0]
+        if read_sysctl(name) == 0 and (closed or not interfaces):
+            summary = f"IPv{family} forwarding is off, so Pods and outside clients reach nothing beyond this host"
+            yield Finding("forwarding", summary, [f"{name} = 0"], f"sysctl -w {name}=1")
+        elif closed:
+            evidence = [f"net.ipv4.conf.{it}.forwarding = 0" for it in closed]
+            summary = f"Packets that arrive on {some(closed)} are not forwarded, whatever {name} says"
+            yield Finding("forwarding", summary, evidence, set_on_interfaces(closed, "forwarding", 1))
+
+
+def check_bridges(scene: Scene) -> Results:
+    """A reply from a Pod on the client's own bridge is switched, and so is not translated back without the sysctl."""
+    if not scene.serves_others or scene.path.kind == "relayed" or scene.settings.masquerade_all:
+        return
+    from pyroute2 import IPRoute
+
+    names = {*_POD_BRIDGES, scene.settings.pod_bridge_interface, *(it.interface for it in scene.pods)}
+    with IPRoute(groups=0) as iproute:
+        links = list(iproute.get_links())
+    indexes = {index for it in links if it.get("ifname") in names for index in (it["index"], it.get("master"))}
+    bridges = [it for it in links if it["index"] in indexes and it.get(("linkinfo", "kind")) == "bridge"]
+    for family in scene.families:
+        tables = "iptables" if family == 4 else "ip6tables"
+        name = f"net.bridge.bridge-nf-call-{tables}"
+        value = read_sysctl(name)
+        bypassing = [it.get("ifname") for it in bridges if not it.get(("linkinfo", "data", f"br_nf_call_{tables}"))]
+        if bridges and (value is None or (value == 0 and bypassing)):
+            yield Finding(
+                "bridge-netfilter",
+                f"Bridge netfilter is off, so Pods on {some(bypassing)} get no IPv{family} reply from endpoints there",
+                [f"{name} = 0" if value == 0 else f"{name} is missing: br_netfilter is not loaded."],
+                "modprobe br_netfilter && " * (value is None) + f"sysctl -w {name}=1",
+            )
+
+
+def check_routes(scene: Scene) -> Results:
+    """The kernel routes the host's own packet before any rule can translate it."""
+    ranges = scene.tracker.ruleset.service_ranges
+    unrouted: dict[Family, dict[str, str]] = defaultdict(dict)
+    for it in scene.frontends:
+        if it.kind is Kind.CLUSTER_IP and endpoints_of(it) and not scene.router.towards(it.key.address):
+            unrouted[it.key.family][it.key.address] = it.service
+    for family, services in unrouted.items():
+        first = next(iter(services))
+        network = next((it for it in ranges if ip_address(first) in it), None) or ip_network(first)
+        while not all(ip_address(it) in network for it in services):
+            network = network.supernet()
+        own = (name for it in scene.node_addresses if family_of(it) == family for name in scene.interfaces_with(it))
+        yield Finding(
+            "route",
+            f"There is no route to the Service range {network}, so this host's own programs cannot reach it",
+            [f"`ip route get {first}` fails."],
+            f"ip route replace {network} dev {shlex.quote(next(own, 'INTERFACE'))}",
+            sorted(set(services.values())),
+        )
+    lost = {it: services for it, services in scene.endpoints.items() if not scene.router.towards(it[0].address)}
+    if lost:
+        addresses = sorted({endpoint.address for endpoint, _ in lost})
+        yield Finding(
+            "route",
+            f"There is no route to the endpoints at {some(addresses)}",
+            [f"`ip route get {addresses[0]}` fails. The network plug-in should have made this route."],
+            f"ip route replace {addresses[0]} via GATEWAY  # or restart the network plug-in",
+            sorted(set().union(*lost.values())),
+        )

@@ -1,0 +1,114 @@
+"""The proxy itself: its source, its Node, its syncs, and what other proxies have left."""
+
+import shlex
+from collections.abc import Sequence
+
+from vipline.backend import Line, backend_names, load_backend
+from vipline.daemon.takeover import find_leftovers, removals
+from vipline.diagnose.doctor.scene import Scene
+from vipline.kube.objects import Node
+from vipline.report import plural, some
+from vipline.report.diagnosis import Finding, Note, Results
+from vipline.report.origin import ago, timestamp
+
+RESTART = "kubectl -n kube-system delete pod POD  # or: systemctl restart vipline"
+# One reload of a firewall is no fight.
+_FIGHT_REPAIRS, _FIGHT_SECONDS = 3, 600
+
+
+def _since(seconds: float | None) -> str:
+    moment = timestamp(seconds)
+    return ago(moment) if moment else "never"
+
+
+def unreachable_api(evidence: list[str]) -> Finding:
+    fix = "kubectl get --raw /readyz  # if that works, mend the proxy's --master, --kubeconfig or role"
+    return Finding("source", "The API server cannot be read, so the rules are going stale", evidence, fix)
+
+
+def check_source(scene: Scene) -> Results:
+    if not scene.state or not (source := scene.state.source).failure:
+        return
+    if scene.settings.files:
+        files = shlex.join(word for path in scene.settings.files for word in ("-f", path))
+        fix = f"vipline render {files} >/dev/null  # mend the file until this passes"
+        yield Finding("source", "A manifest cannot be read, so its last good objects stay", [source.failure], fix)
+    else:
+        yield unreachable_api([source.failure, f"Last heard: {_since(source.last_contact)}."])
+
+
+def _names_other_nodes(scene: Scene) -> bool:
+    return any(kind is Node and any(True for _ in objects) for kind, objects in scene.tracker.inputs().objects)
+
+
+def check_node(scene: Scene) -> Results:
+    tracker, name = scene.tracker, scene.settings.node_name
+    if scene.settings.files and tracker.node is None and not _names_other_nodes(scene):
+        return  # A plain host needs no Node.
+    if tracker.node is None and (tracker.node_warning or (scene.serves_others and not scene.settings.files)):
+        evidence = ["No endpoint counts as local, so Services with a Local policy drop their traffic."]
+        evidence += filter(None, [tracker.node_warning])
+        fix = "kubectl get nodes -o wide  # then give this node's name as --hostname-override"
+        yield Finding("node-name", f"There is no Node named {name!r}", evidence, fix)
+    elif (
+        (node := tracker.node)
+        and node.status
+        and node.status.addresses
+        and scene.serves_others
+        and not scene.node_addresses
+    ):
+        yield Note("node-name", f"Node {name!r} has none of this host's addresses: check --hostname-override")
+
+
+def check_syncs(scene: Scene) -> Results:
+    if not (state := scene.state):
+        return
+    if state.sync.failure:
+        evidence = [state.sync.failure, f"Last success: {_since(state.sync.last_success)}."]
+        summary = f"The proxy cannot write its rules: {plural(state.sync.failures, 'sync')} in a row failed"
+        yield Finding("sync", summary, evidence, "vipline diff  # shows the writes that fail")
+    for key, reason in state.refused:
+        yield Finding("sync", f"The kernel refuses the rules of {key}", [reason], f"vipline explain {key}")
+    repairs = [it for it in state.sync.repairs if it > state.time - _FIGHT_SECONDS]
+    if len(repairs) >= _FIGHT_REPAIRS:
+        evidence = [
+            f"The proxy has repaired them {len(repairs)} times, from {_since(repairs[0])} to {_since(repairs[-1])}."
+        ]
+        fix = "nft monitor | grep 'new generation'  # names the program: make it leave our rules alone"
+        yield Finding("fight", "Another program keeps changing our rules, and fights the proxy", evidence, fix)
+    elif repairs:
+        yield Note("fight", f"another program changed our rules {_since(repairs[-1])}, and the proxy repaired them")
+
+
+def check_drift(lines: Sequence[Line]) -> Results:
+    if lines:
+        evidence = [f"{it.sign} {it.text}" for it in lines[:3]]
+        summary = f"The kernel's rules differ from the Services, by {plural(len(lines), 'line')} of `vipline diff`"
+        yield Finding("drift", summary, evidence, RESTART, sorted({it.service for it in lines if it.service}))
+
+
+def check_lease(scene: Scene) -> Results:
+    """Without a proxy to ask, the mode that left the tables is not known."""
+    for mode in [scene.settings.mode] if scene.state else backend_names():
+        try:
+            lapsed = load_backend(mode, scene.settings).lapsed_leases()
+        except Exception as error:  # A plug-in may raise anything.
+            yield Note("lease", f"the lease of mode {mode} was not looked at: {error}")
+            continue
+        if lapsed:
+            text = f"lease of {some(lapsed)} has lapsed, so a host port can take a Service's traffic"
+            evidence = ["The proxy's log says why it cannot renew it."]
+            yield Finding("lease", f"The {text}", evidence, RESTART) if scene.state else Note("lease", f"the {text}")
+
+
+def check_leftovers(scene: Scene) -> Results:
+    """The very things that a start would remove."""
+    found, failures = find_leftovers(scene.settings, lambda mode: removals(mode, keep_mode=scene.settings.mode))
+    yield from (Note("stale-rules", it.message) for it in failures)
+    if found:
+        owners = some(
+            sorted({"kube-proxy" if it.removal == "kube-proxy" else "another mode of vipline" for it in found})
+        )
+        evidence = [it.description for it in found]
+        evidence.append("A start of the proxy removes them. If kube-proxy still runs here, stop it first.")
+        yield Finding("stale-rules", f"Stale rules of {owners} can take Service traffic", evidence, RESTART)

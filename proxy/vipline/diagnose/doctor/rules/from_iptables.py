@@ -1,0 +1,222 @@
+"""Rules from the text of iptables-save."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from ipaddress import ip_address
+
+from vipline.diagnose.doctor.rules import model
+from vipline.diagnose.doctor.rules.ipsets import Ipsets
+from vipline.diagnose.doctor.rules.model import (
+    ALL_BITS,
+    Among,
+    Condition,
+    Hook,
+    Prefix,
+    Rule,
+    Table,
+    Verdict,
+    always,
+    masked,
+    read,
+)
+
+# From `enum nf_ip_hook_priorities`.
+_PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
+TABLE_NAMES = tuple(_PRIORITIES)
+_VERDICTS: Mapping[str, Verdict] = {
+    "ACCEPT": "accept",
+    "DROP": "drop",
+    "REJECT": "reject",
+    "RETURN": "return",
+    "TARPIT": "drop",
+    "DNAT": "dnat",
+    "REDIRECT": "redirect",
+    "SNAT": "accept",
+    "MASQUERADE": "accept",
+    "NETMAP": "accept",
+    "NFQUEUE": "queue",
+    "QUEUE": "queue",
+    "TPROXY": "queue",
+    "SYNPROXY": "queue",
+}
+_ADDRESSES = {
+    "-s": "saddr",
+    "-d": "daddr",
+    "--src-range": "saddr",
+    "--dst-range": "daddr",
+    "--ctorigsrc": "ct original saddr",
+    "--ctorigdst": "ct original daddr",
+    "--ctreplsrc": "ct reply saddr",
+    "--ctrepldst": "ct reply daddr",
+}
+_PORTS = {
+    "--sport": "sport",
+    "--sports": "sport",
+    "--dport": "dport",
+    "--dports": "dport",
+    "--ctorigsrcport": "ct original proto-src",
+    "--ctorigdstport": "ct original proto-dst",
+    "--ctreplsrcport": "ct reply proto-src",
+    "--ctrepldstport": "ct reply proto-dst",
+}
+# One connection of a client that has done nothing else meets the first of these, and none of the second.
+_MET = "--limit", "--hashlimit-upto", "--connlimit-upto", "--set"
+_UNMET = "-f", "--hashlimit-above", "--connlimit-above", "--rcheck", "--update", "--remove"
+# These matches test something even without an option. An ordinary packet has no IPv6 extension header.
+_WITHOUT_OPTIONS = {"socket": None, "ipvs": None, "rt": False, "frag": False, "hbh": False, "dst": False}
+# The other options of these matches only qualify those above.
+_QUALIFIED = "comment", "limit", "hashlimit", "connlimit", "recent", "statistic", "rpfilter"
+
+
+def split_save(text: str) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The policy of each built-in chain, and the rules of every chain as text. It also takes `iptables -S`."""
+    policies: dict[str, str] = {}
+    chains: dict[str, list[str]] = {}
+    for line in text.split("\n"):
+        if line.startswith((":", "-P ")):
+            name, policy = line.removeprefix("-P ").removeprefix(":").split()[:2]
+            chains[name] = []
+            if policy != "-":
+                policies[name] = policy
+        elif line.startswith("-A "):
+            name, _, rule = line[3:].partition(" ")
+            chains.setdefault(name.strip("'\""), []).append(rule)
+    return policies, chains
+
+
+def fill_legacy_table(table: Table, text: str, ipsets: Ipsets) -> None:
+    policies, chains = split_save(text)
+    for name, policy in policies.items():
+        table.hooks[name] = Hook(name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP")
+    for name, rules in chains.items():
+        if not table.is_left_unread(name):
+            table.chains[name] = [rule_from_text(table, name, it, ipsets) for it in rules]
+
+
+def rule_from_text(table: Table, chain: str, text: str, ipsets: Ipsets) -> Rule:
+    try:
+        words = shlex.split(text)
+    except ValueError:  # A comment can hold a line break.
+        return Rule(text, f"{table.program} -t {table.name} -S", [always(None)], verdict="queue")
+    rule = Rule(f"-A {chain} {text}", model.command_line([table.program, "-t", table.name, "-D", chain, *words]))
+    extension = ""
+    for is_negated, option, values in _options(words):
+        try:
+            if option in ("-m", "-j", "-g"):
+                extension = values[0]
+                _begin(rule, option, extension)
+            elif rule.verdict or rule.untracks:
+                _target_option(rule, extension, option, values)
+            else:
+                rule.is_specific |= option in _ADDRESSES or option in _PORTS or option == "--match-set"
+                condition = _condition(extension, option, values, ipsets)
+                rule.conditions.append(_negation(condition) if is_negated else condition)
+        except (KeyError, ValueError, IndexError):
+            rule.conditions.append(always(None))
+    return rule
+
+
+def _options(words: list[str]) -> Iterator[tuple[bool, str, list[str]]]:
+    remaining = words[::-1]
+    while remaining:
+        is_negated = remaining[-1] == "!" and len(remaining) > 1 and bool(remaining.pop())
+        option, values = remaining.pop(), []
+        if remaining and option.endswith(("--comment", "-prefix", "--string")):
+            values.append(remaining.pop())  # Free text may look like an option.
+        while remaining and remaining[-1] != "!" and not remaining[-1].startswith("-"):
+            values.append(remaining.pop())
+        yield is_negated, option, values
+
+
+def _begin(rule: Rule, option: str, name: str) -> None:
+    if option == "-m":
+        rule.is_random |= name == "statistic"
+        if name in _WITHOUT_OPTIONS:
+            rule.conditions.append(always(_WITHOUT_OPTIONS[name]))
+    elif name in _VERDICTS:
+        rule.verdict = _VERDICTS[name]
+    else:
+        # A target that goes on to the next rule, such as LOG, does what a jump to an empty chain would.
+        rule.verdict, rule.target, rule.untracks = "goto" if option == "-g" else "jump", name, name == "NOTRACK"
+
+
+def _value_and_mask(text: str) -> tuple[int, int]:
+    value, _, mask = text.partition("/")
+    return int(value, 0), int(mask, 0) if mask else ALL_BITS
+
+
+def _target_option(rule: Rule, target: str, option: str, values: list[str]) -> None:
+    if option == "--notrack":
+        rule.untracks = True
+    elif option == "--set-xmark":
+        name, (value, mask) = "mark" if target == "MARK" else "ct mark", _value_and_mask(values[0])
+        rule.assignments.append((name, masked(read(name), ALL_BITS ^ mask, value)))
+    elif option in ("--save-mark", "--restore-mark"):
+        # With masks the result is not known, unless both marks are equal, as they are when neither is set.
+        name, is_whole = "ct mark" if option == "--save-mark" else "mark", rule.text.count("mask 0xffffffff") == 2
+        source = read("mark" if name == "ct mark" else "ct mark")
+        rule.assignments.append((name, lambda it: source(it) if is_whole or source(it) == it.get(name) else None))
+
+
+def _negation(condition: Condition) -> Condition:
+    return lambda packet: None if (holds := condition(packet)) is None else not holds
+
+
+def _any(conditions: list[Condition]) -> Condition:
+    def condition(packet: model.Packet) -> bool | None:
+        results = [it(packet) for it in conditions]
+        return True if True in results else None if None in results else False
+
+    return condition
+
+
+def _has_bit(name: str, bits: int) -> Condition:
+    return Among(masked(read(name), bits), [0], negated=True)
+
+
+def _bits(names: Mapping[str, int], text: str) -> int:
+    return 0x3F if text == "ALL" else sum(names[it.lower().replace("_", "-")] for it in text.split(",") if it != "NONE")
+
+
+def _ports(text: str) -> list[range]:
+    return [range(int(it.partition(":")[0]), int(it.rpartition(":")[2]) + 1) for it in text.split(",")]
+
+
+def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Condition:
+    text = values[0] if values else ""
+    if option in _MET or option in _UNMET or match in _QUALIFIED:
+        return always(option not in _UNMET and (match, option) != ("rpfilter", "--invert"))
+    if option.endswith("-range"):
+        first, last = (int(ip_address(it)) for it in text.split("-"))
+        return Among(read(_ADDRESSES[option]), [range(first, last + 1)])
+    if option in _ADDRESSES:
+        return Among(read(_ADDRESSES[option]), [model.addresses_in(text)])
+    if option in _PORTS:
+        return Among(read(_PORTS[option]), _ports(text))
+    match option:
+        case "-i" | "-o":
+            return Among(read(f"{option[1]}ifname"), [Prefix(text[:-1]) if text.endswith("+") else text])
+        case "-p" | "--ctproto":
+            return Among(read("l4proto"), [model.protocol_number(text)])
+        case "--ports":
+            return _any([Among(read(it), _ports(text)) for it in ("sport", "dport")])
+        case "--ctstate" | "--state":
+            names = text.lower().split(",")
+            states, statuses = (sum(bits.get(it, 0) for it in names) for bits in (model.CT_STATES, model.CT_STATUSES))
+            return _any([_has_bit("ct state", states), _has_bit("ct status", statuses)])
+        case "--ctstatus":
+            return _has_bit("ct status", _bits(model.CT_STATUSES, text))
+        case "--ctdir":
+            return Among(read("ct direction"), [int(text == "REPLY")])
+        case "--tcp-flags":
+            return Among(masked(read("flags"), _bits(model.TCP_FLAGS, text)), [_bits(model.TCP_FLAGS, values[1])])
+        case "--mark":
+            value, mask = _value_and_mask(text)
+            return Among(masked(read("mark" if match == "mark" else "ct mark"), mask), [value])
+        case "--src-type" | "--dst-type":
+            return Among(read(f"{option[2]}addr type"), text.lower().split(","))
+        case "--pkt-type":
+            return always(text == "unicast")
+        case "--match-set":
+            return ipsets.condition(text, values[1].split(","))
+    raise KeyError(option)

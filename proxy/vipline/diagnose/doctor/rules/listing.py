@@ -1,0 +1,149 @@
+"""Every table that is not a proxy's, each read by the best means that works."""
+
+import dataclasses
+import errno
+import json
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vipline.diagnose.doctor.rules import from_netlink
+from vipline.diagnose.doctor.rules.child import PLAIN_NAME
+from vipline.diagnose.doctor.rules.from_iptables import TABLE_NAMES, fill_legacy_table, rule_from_text, split_save
+from vipline.diagnose.doctor.rules.from_json import rules_from_json
+from vipline.diagnose.doctor.rules.ipsets import Ipsets
+from vipline.diagnose.doctor.rules.model import Rule, Table
+from vipline.diagnose.doctor.rules.ownership import Ownership
+from vipline.diagnose.doctor.rules.programs import run, run_child
+from vipline.errors import Unavailable
+from vipline.kernel.nftables.messages import Nftables
+
+_PROGRAMS = {"ip": "iptables", "ip6": "ip6tables"}
+_CHILDREN_AT_ONCE = 4
+_FEW_CHAINS = 100
+
+
+def list_tables(ownership: Ownership) -> tuple[list[Table], list[str]]:
+    """Also returns a sentence for each table that was not read in full. Threads inherit our network namespace."""
+    native = [it for it in _nftables_tables() if it.name not in ownership.tables]
+    legacy, ipsets = list(_legacy_tables()), Ipsets()
+    tables = native + legacy
+    for table in tables:
+        table.unread_chains = ownership.unread_chains
+    with ThreadPoolExecutor(_CHILDREN_AT_ONCE) as pool:
+        results = pool.map(lambda table: _fill_nftables(table, ipsets), native)
+        troubles = [*_fill_legacy(legacy, ownership, ipsets), *filter(None, results)]
+    for table in tables:
+        for name in table.chains.keys() & ownership.accepting_chains:
+            table.chains[name] = [rule for rule in table.chains[name] if rule.verdict == "accept"]
+    return tables, troubles
+
+
+def nft_command(verb: str, table: Table, chain: str, rest: str) -> str:
+    """nft parses its arguments again, so a name with other characters could not be kept as text."""
+    if PLAIN_NAME.fullmatch(table.name) and PLAIN_NAME.fullmatch(chain):
+        return shlex.join(["nft", verb, "rule", table.family, table.name, chain, *rest.split()])
+    return "nft --handle list ruleset  # then edit that chain"
+
+
+def _nftables_tables() -> list[Table]:
+    try:
+        with Nftables() as nftables:
+            return list(from_netlink.hooked_tables(nftables))
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):  # The kernel has no nftables.
+            return []
+        raise
+
+
+def _legacy_tables() -> Iterator[Table]:
+    """Asking the kernel about any other table would create it."""
+    for family, program in _PROGRAMS.items():
+        with suppress(FileNotFoundError):
+            names = Path(f"/proc/thread-self/net/{family}_tables_names").read_text().split()
+            yield from (Table(family, name, f"{program}-legacy") for name in sorted(names))
+
+
+def _fill_legacy(tables: list[Table], ownership: Ownership, ipsets: Ipsets) -> Iterator[str]:
+    subjects = {f"{it.family} {it.name}": it for it in tables}
+    listings: dict[str, str] = {}
+    with suppress(Unavailable, ValueError):
+        listings = json.loads(run_child("legacy", ownership.unread_chains.pattern, *subjects)) if subjects else {}
+    for subject, table in subjects.items():
+        try:
+            fill_legacy_table(table, listings.get(subject) or run(f"{table.program}-save", "-t", table.name), ipsets)
+        except Unavailable as error:
+            yield f"{table} was not checked, because it cannot be listed: {error}"
+
+
+def _few_chains(table: Table) -> list[str]:
+    """The chains to list one by one, if a proxy's are most of the table. Listing all of a large one takes minutes."""
+    desired = [it for it in table.chains if not table.is_left_unread(it)]
+    return desired if len(desired) <= _FEW_CHAINS < len(table.chains) - len(desired) else []
+
+
+def _fill_nftables(table: Table, ipsets: Ipsets) -> str | None:
+    try:
+        listing, _, text = run_child("nft", table.family, table.name, *_few_chains(table)).partition("\n")
+        _fill_from_json(table, json.loads(listing), text, ipsets)
+    except (Unavailable, ValueError) as error:
+        for chain in (it for it in table.chains if not table.is_left_unread(it)):
+            table.chains[chain] = list(_outline(table, chain).values())
+        return f"libnftables cannot list {table} ({error}), so only its verdicts and plain tests were read"
+    return None
+
+
+def _outline(table: Table, chain: str) -> dict[int, Rule]:
+    with Nftables() as nftables:
+        rules = dict(from_netlink.outline(nftables, table, chain))
+    for handle, rule in rules.items():
+        rule.deletion = nft_command("delete", table, chain, f"handle {handle}")
+    return rules
+
+
+def _fill_from_json(table: Table, objects: list[dict[str, Any]], text: str, ipsets: Ipsets) -> None:
+    quotes = {int(handle): line for line, handle in re.findall(r"^\s*(.*) # handle ([0-9]+)$", text, re.MULTILINE)}
+    sets = {body["name"]: body.get("elem", []) for it in objects if (body := it.get("set") or it.get("map"))}
+    chains: dict[str, list[Any]] = defaultdict(list)
+    for it in objects:
+        if "rule" in it and not table.is_left_unread(it["rule"]["chain"]):
+            chains[it["rule"]["chain"]].append(it["rule"])
+    saved = _as_iptables_lists_it(table)
+    for chain, listed in chains.items():
+        rules = table.chains[chain] = []
+        lines = saved[chain] if len(saved.get(chain, ())) == len(listed) else [None] * len(listed)
+        for rule, line in zip(listed, lines, strict=True):
+            handle, statements = rule["handle"], rule.get("expr", [])
+            blank = Rule(
+                quotes.get(handle, f"handle {handle}"),
+                nft_command("delete", table, chain, f"handle {handle}"),
+            )
+            # The JSON only names an iptables extension, and iptables may misread a rule that nft wrote.
+            if line is not None and any("xt" in it for it in statements):
+                rules.append(rule_from_text(table, chain, line, ipsets))
+            elif all(isinstance(it, dict) for it in statements):
+                rules += rules_from_json(blank, statements, sets)
+            else:  # A statement has no form in JSON, such as a jump to an anonymous chain.
+                rules.append(_outline(table, chain).get(handle, blank))
+    named = {it["chain"]["name"] for it in objects if "chain" in it}
+    for chain in (it for it in table.chains.keys() - named if not table.is_left_unread(it)):
+        # The rules of an anonymous chain cannot be deleted one by one.
+        table.chains[chain] = [dataclasses.replace(it, is_specific=False) for it in _outline(table, chain).values()]
+
+
+def _as_iptables_lists_it(table: Table) -> dict[str, list[str]]:
+    """It sets the table's program if iptables-nft can list it."""
+    if table.family in _PROGRAMS and table.name in TABLE_NAMES:
+        program = f"{_PROGRAMS[table.family]}-nft"
+        with suppress(Unavailable):
+            parts = [run(program, "-t", table.name, "-S", it) for it in _few_chains(table)]
+            _, chains = split_save("".join(parts) or run(f"{program}-save", "-t", table.name))
+            if table.hooks.keys() <= chains.keys():
+                table.program = program
+                return chains
+    return {}

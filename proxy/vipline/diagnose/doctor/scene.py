@@ -1,0 +1,138 @@
+"""What the checks share: the Services, the running proxy's state, and where this node's clients are."""
+
+import socket
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from vipline.addresses import Family, Network, family_of, parse_address, parse_network
+from vipline.backend import TrafficPath
+from vipline.config.settings import Settings
+from vipline.control.state import ProxyState
+from vipline.diagnose.doctor.rules.ownership import Ownership, installed_ownership
+from vipline.kernel import host, routing
+from vipline.kernel.routing import Router
+from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, one_for_each_range
+from vipline.tracker import Tracker
+
+# Reserved for documentation, so the route to them is the default one. Nothing is sent to them.
+FAR_AWAY: dict[Family, str] = {4: "192.0.2.77", 6: "2001:db8::77"}
+
+
+class Client(NamedTuple):
+    """One that stands for all of its origin. None says that the address or the interface is not known."""
+
+    address: str | None
+    interface: str | None
+
+
+@dataclass
+class Scene:
+    """Use it inside the network namespace. The tracker is empty if the Services could not be read."""
+
+    settings: Settings
+    path: TrafficPath
+    tracker: Tracker
+    state: ProxyState | None
+    router: Router
+    # Whether the mode's backend says which rules are its own.
+    has_footprint: bool
+    # The one Service to look at, if any. The tracker may then hold little else.
+    service: str = ""
+
+    def ready_endpoints(self) -> set[tuple[Endpoint, Protocol]]:
+        return ready_endpoints(self.tracker, self.service)
+
+    @cached_property
+    def ownership(self) -> Ownership:
+        return installed_ownership(self.settings)
+
+    @cached_property
+    def addresses(self) -> frozenset[str]:
+        return host.read_addresses()
+
+    @cached_property
+    def frontends(self) -> list[Frontend]:
+        ours = (it for it in self.tracker.ruleset.frontends.values() if self.service in ("", it.service))
+        return sorted(one_for_each_range(ours), key=lambda it: (it.service, it.key))
+
+    @cached_property
+    def families(self) -> list[Family]:
+        """Those in which some Service has an endpoint."""
+        return sorted({family_of(endpoint.address) for endpoint, _ in self.endpoints})
+
+    @cached_property
+    def endpoints(self) -> dict[tuple[Endpoint, Protocol], set[str]]:
+        """Those that get new connections, each with its Services."""
+        found = defaultdict(set)
+        for frontend in self.frontends:
+            for endpoint in endpoints_of(frontend):
+                found[endpoint, frontend.key.protocol].add(frontend.service)
+        return dict(found)
+
+    @cached_property
+    def node_addresses(self) -> list[str]:
+        """The Node's addresses that this host has."""
+        node = self.tracker.node
+        listed = node.status.addresses or () if node and node.status else ()
+        return [it for entry in listed if (it := parse_address(entry.address or "")) and it in self.addresses]
+
+    @cached_property
+    def serves_others(self) -> bool:
+        """False for a sidecar, or a host that has Services for its own programs alone."""
+        if self.node_addresses:
+            return True
+        # A Pod has one interface beside loopback.
+        is_router = len({it.interface_index for it in host.interface_addresses()}) > 2
+        if not self.settings.files:
+            return is_router
+        kinds = {it.kind for it in self.frontends}
+        is_load_balancer = Kind.EXTERNAL_IP in kinds or Kind.LOAD_BALANCER in kinds
+        return is_load_balancer or (is_router and (Kind.NODE_PORT in kinds or bool(self.pod_ranges and self.pods)))
+
+    @cached_property
+    def pod_ranges(self) -> list[Network]:
+        node = self.tracker.node
+        texts = node.spec.pod_cidrs or [node.spec.pod_cidr or ""] if node and node.spec else ()
+        return [*filter(None, map(parse_network, texts)), *self.settings.cluster_cidrs]
+
+    @cached_property
+    def pods(self) -> list[Client]:
+        """One for each route to the Pods of this node, as far as those can be told."""
+        routes = (
+            route for it in self.pod_ranges for route in routing.read_routes([it.supernet()]) if route.overlaps(it)
+        )
+        addresses = [
+            str(it[min(2, it.num_addresses - 1)]) for it in sorted(set(routes), key=lambda it: (it.version, it))
+        ]
+        if not self.pod_ranges:
+            uplinks = {it.interface for it in map(self.outsider, self.families)}
+            endpoints = {endpoint.address: self.router.towards(endpoint.address) for endpoint, _ in self.endpoints}
+            addresses = [address for address, route in endpoints.items() if route and route.interface not in uplinks]
+        found = ((address, self.router.towards(address)) for address in addresses)
+        return [Client(address, route.interface) for address, route in found if route and route.is_on_link]
+
+    def outsider(self, family: Family) -> Client:
+        """The default gateway, which a firewall is least likely to single out."""
+        route = self.router.towards(FAR_AWAY[family])
+        if route is None:
+            return Client(None, None)
+        is_usable = route.gateway and not ip_address(route.gateway).is_link_local
+        return Client(route.gateway if is_usable else None, route.interface)
+
+    def interfaces_with(self, address: str) -> list[str]:
+        return [socket.if_indextoname(it.interface_index) for it in host.interface_addresses() if it.address == address]
+
+
+def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Protocol]]:
+    """Those in this node's pools, and those that are ejected from them."""
+    reasons = tracker.reasons(service).items() if tracker.find_service(service) else ()
+    pools = ((key, pool) for key, it in reasons for pool in it.pools.values() if pool.basis != "terminating")
+    return {(it, key.protocol) for key, pool in pools for it in (*pool.endpoints, *pool.ejected)}
+
+
+def endpoints_of(frontend: Frontend) -> set[Endpoint]:
+    outcomes = map(frontend.outcome, Origin)
+    return {endpoint for outcome in outcomes if isinstance(outcome, Forward) for endpoint in outcome.endpoints}

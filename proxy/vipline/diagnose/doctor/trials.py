@@ -1,0 +1,115 @@
+"""Trying endpoints from this node. It only measures: `vipline.diagnose.doctor.endpoints` says what the results mean."""
+
+import asyncio
+import socket
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from vipline.daemon.healthcheck.nodes import NODE_PORTS
+from vipline.diagnose.doctor import echoes
+from vipline.kernel.probe import Failure, connect
+from vipline.model import Endpoint, Protocol
+
+_K = TypeVar("_K")
+_T = TypeVar("_T")
+Target = tuple[Endpoint, Protocol]
+
+# Long enough for one lost SYN to be sent again.
+_CONNECT_SECONDS, _REFUSAL_SECONDS = 1.5, 0.5
+_AT_ONCE, SECONDS = 256, 20
+_TIMED_CONNECTIONS = 3
+_TCPI_OPTIONS, _TCPI_OPT_TIMESTAMPS, _MAX_FRAME = 5, 1, 9216
+
+
+class Result(NamedTuple):
+    failure: Failure | None = None
+    seconds: float | None = None
+    # The IP packet of a full segment, and the largest that passes. That is None if pings could not tell.
+    full_size: int = 0
+    passing_size: int | None = None
+
+
+def each(subjects: Collection[_K], attempt: Callable[[_K], Awaitable[_T]]) -> dict[_K, _T]:
+    """Those that this node could not try, or not in time, are left out."""
+    results, remaining = {}, iter(subjects)
+
+    async def work() -> None:
+        for subject in remaining:
+            with suppress(OSError):
+                results[subject] = await attempt(subject)
+
+    async def work_on_all() -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SECONDS):
+                await asyncio.gather(*(work() for _ in range(min(_AT_ONCE, len(subjects)))))
+
+    asyncio.run(work_on_all())
+    return results
+
+
+async def try_once(target: Target) -> Result:
+    endpoint, protocol = target
+    if protocol != "tcp":
+        return await _try_without_tcp(endpoint, protocol)
+    started = time.monotonic()
+    if isinstance(sock := await connect(endpoint, _CONNECT_SECONDS), Failure):
+        return Result(sock)
+    with sock:
+        return Result(None, time.monotonic() - started, _full_size(sock))
+
+
+async def try_well(target: Target) -> Result:
+    """It also times the connections, and tries packets of the size that they would send."""
+    first = await try_once(target)
+    if first.seconds is None:
+        return first
+    later = [await try_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]
+    seconds = statistics.median(it.seconds or _CONNECT_SECONDS for it in (first, *later))
+    return first._replace(
+        seconds=seconds, passing_size=await echoes.largest_passing(target[0].address, first.full_size)
+    )
+
+
+def _full_size(sock: socket.socket) -> int:
+    """The two ends have agreed on the segment's size, so a Pod with a smaller MTU than its node's is no fault."""
+    has_timestamps = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[_TCPI_OPTIONS] & _TCPI_OPT_TIMESTAMPS
+    headers = (60 if sock.family == socket.AF_INET6 else 40) + 12 * has_timestamps
+    return min(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) + headers, _MAX_FRAME)
+
+
+async def _try_without_tcp(endpoint: Endpoint, protocol: Protocol) -> Result:
+    """A UDP server need not reply. But an empty datagram to a closed port gets an error, and a live address pings."""
+    if protocol == "udp":
+        with socket.socket(socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET, socket.SOCK_DGRAM) as sock:
+            sock.setblocking(False)
+            try:
+                sock.connect((endpoint.address, endpoint.port))
+                sock.send(b"")
+                async with asyncio.timeout(_REFUSAL_SECONDS):
+                    await asyncio.get_running_loop().sock_recv(sock, 1)
+            except ConnectionRefusedError:
+                return Result(Failure("its port is closed"))
+            except OSError:
+                pass
+            else:
+                return Result()
+    is_alive = await answers(endpoint.address, [endpoint.port])
+    return Result() if is_alive else Result(Failure("its address answers neither TCP nor a ping", is_silence=True))
+
+
+async def answers(address: str, ports: Collection[int] = NODE_PORTS) -> bool:
+    """Whether anything comes from the address, be it a refusal."""
+
+    async def knock(port: int) -> bool:
+        if isinstance(sock := await connect(Endpoint(address, port), _CONNECT_SECONDS), Failure):
+            return not sock.is_silence
+        sock.close()
+        return True
+
+    with suppress(OSError):
+        if await echoes.answered_sizes(address, {echoes.SMALL}):
+            return True
+    return any(await asyncio.gather(*map(knock, ports)))

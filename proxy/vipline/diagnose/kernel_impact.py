@@ -1,0 +1,42 @@
+"""The consequences of a plan that starts from what the kernel holds."""
+
+from collections.abc import Collection, Iterator, Sequence, Set
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from vipline.impact.consequences import Consequence, Facts, consequences
+from vipline.impact.facts import TrackerFacts
+from vipline.model import Change, Frontend, FrontendKey, PortRange
+from vipline.tracker import Tracker
+
+_MIN_RANGE = 8
+
+
+class _KernelFacts(Facts):
+    is_from_kernel = True
+
+
+def _as_ranges(leaving: Sequence[Frontend]) -> Iterator[tuple[FrontendKey, Frontend]]:
+    """Nor does the kernel hold ranges, so a long run of ports that all leave is taken for one."""
+    for _, pairs in groupby(enumerate(leaving), lambda pair: (pair[1].key[:2], pair[1].key.port - pair[0])):
+        run = [frontend for _, frontend in pairs]
+        if len(run) >= _MIN_RANGE:
+            span = PortRange(run[0].key.port, run[-1].key.port, listed=0)
+            yield from ((it.key, replace(it, port_range=span)) for it in run)
+
+
+def consequences_in_kernel(
+    tracker: Tracker, held: Collection[Frontend] | None, services: Set[str]
+) -> list[Consequence]:
+    """`held` is `Snapshot.frontends`, and `services` are those whose rules the plan changes."""
+    desired = {key: it for key, it in tracker.ruleset.frontends.items() if it.service in services}
+    before = {it.key: it for it in held or () if it.service in services}
+    for key in before.keys() & desired.keys():  # The kernel does not hold the names of ports.
+        it = desired[key]
+        before[key] = replace(before[key], kind=it.kind, port_name=it.port_name, port_range=it.port_range)
+    before |= _as_ranges([before[key] for key in sorted(before.keys() - desired.keys())])
+    changes = [Change(before.get(key), desired.get(key)) for key in before.keys() | desired.keys()]
+    found = [] if held is None else consequences(changes, _KernelFacts(), TrackerFacts(tracker))
+    text = "has its rules changed" + ("" if held is None else ", and keeps its addresses and endpoints")
+    return found + [Consequence(it, "", text) for it in sorted(services - {it.service for it in found})]

@@ -1,0 +1,91 @@
+"""Which Services vipline would serve otherwise than kube-proxy does. docs/differences.md has the whole list."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from vipline.addresses import Family
+from vipline.capabilities import Capabilities
+from vipline.config.settings import Settings
+from vipline.model import Block, Forward, Frontend, Kind, Origin, Ruleset
+from vipline.tracker import Tracker
+
+# IPVS comes first, since that mode leaves iptables rules too.
+KUBE_PROXY_MODES = "ipvs", "nftables", "iptables"
+
+
+class Difference(Struct, frozen=True):
+    text: str
+    # Empty if the difference is not one of particular Services.
+    services: list[str]
+
+
+class _Sides(NamedTuple):
+    kube_proxy_mode: str
+    theirs: Ruleset
+    ours: Ruleset
+
+
+def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> list[Difference]:
+    """`checked` names the Services whose endpoints we would probe."""
+    theirs = Tracker(kube_proxy, _abilities_of(kube_proxy.mode))
+    theirs.load(ours.inputs())
+    sides, services = _Sides(kube_proxy.mode, theirs.ruleset, ours.ruleset), defaultdict[str, set[str]](set)
+    node_port_changes = {family: list(_node_port_changes(sides, family)) for family in sides.ours.families}
+    for key, frontend in sides.ours.frontends.items():
+        for text in [*_frontend_changes(sides, frontend), *(node_port_changes[key.family] if key.is_node_port else ())]:
+            services[text].add(frontend.service)
+    for service in checked:
+        services["Endpoints that fail a health check of vipline's would be ejected"].add(service)
+    for problem in ours.problems():
+        services[f"{problem.kind.capitalize()}: {problem.message}"].add(problem.service)
+    found = [Difference(text, sorted(names)) for text, names in sorted(services.items())]
+    return found + [Difference(text, []) for text in _general_changes(sides)]
+
+
+def _abilities_of(mode: str) -> Capabilities:
+    """With this, our own policy decides as kube-proxy does in that mode, but for what the functions below add."""
+    return Capabilities(
+        node_ports_default_to_primary=mode == "nftables",
+        offers_loopback_node_ports=mode == "iptables",
+        drops_unused_service_addresses=mode == "nftables",
+        supports_weights=False,
+        schedulers=frozenset(),
+        notices_unanswered=False,
+    )
+
+
+def _node_port_changes(sides: _Sides, family: Family) -> Iterator[str]:
+    before, after = set(sides.theirs.node_port_addresses(family)), set(sides.ours.node_port_addresses(family))
+    if before - after:
+        yield f"Node ports would no longer answer on {', '.join(sorted(before - after))}"
+    if after - before:
+        yield f"Node ports would also answer on {', '.join(sorted(after - before))}"
+
+
+def _frontend_changes(sides: _Sides, frontend: Frontend) -> Iterator[str]:
+    outcomes = frontend.pod, frontend.node, frontend.outside
+    pools = [it for it in outcomes if isinstance(it, Forward)]
+    if any(it.weights or it.drained or it.scheduler for it in pools):
+        yield "Annotations that kube-proxy ignores would decide how connections are shared"
+    if len({it.affinity.group for it in pools if it.affinity}) > 1:
+        yield "Affinity would be kept apart for the Local and the Cluster endpoints"
+    if sides.kube_proxy_mode == "ipvs" and Block.DROP in outcomes:
+        yield "A Local policy finds no endpoint here, and would drop where IPVS mode falls back to other nodes"
+    before = sides.theirs.frontends.get(frontend.key)
+    if before and _masqueraded(before) != _masqueraded(frontend):
+        yield "Other connections than now would be masqueraded"
+
+
+def _masqueraded(frontend: Frontend) -> set[Origin]:
+    return {it for it in Origin if isinstance(outcome := frontend.outcome(it), Forward) and outcome.masquerade}
+
+
+def _general_changes(sides: _Sides) -> Iterator[str]:
+    if sides.kube_proxy_mode != "nftables" and any(it.kind is Kind.CLUSTER_IP for it in sides.ours.frontends.values()):
+        yield "A connection to a port that a ClusterIP does not have would be rejected"
+    before, after = (any(rules.service_cidrs for rules in it.families.values()) for it in (sides.theirs, sides.ours))
+    if before != after:
+        yield f"A connection to an unused address of a ServiceCIDR would be {'dropped' if after else 'routed on'}"

@@ -1,0 +1,77 @@
+"""The reasons that a tracker can give for its frontends."""
+
+from collections.abc import Mapping, Set
+from functools import lru_cache
+from typing import Protocol
+
+from vipline.impact.consequences import Facts
+from vipline.kube.objects import Key, Pod
+from vipline.model import Endpoint, Forward, Frontend, FrontendKey, Origin
+from vipline.resolve.candidates import is_terminal, pod_addresses
+from vipline.tracker import Tracker
+
+
+class Invented(Protocol):
+    """The addresses and node ports that a review made up, with what each address stands for."""
+
+    addresses: dict[str, str]
+
+    def __contains__(self, key: FrontendKey) -> bool: ...
+
+
+class TrackerFacts(Facts):
+    """`pods` are those whose declared ports are known in full."""
+
+    def __init__(
+        self, tracker: Tracker, pods: Mapping[Key, Pod] | None = None, placeholders: Invented | None = None
+    ) -> None:
+        self._tracker, self._placeholders = tracker, placeholders
+        self._services: Set[str] = set(tracker.services())
+        self._served: Set[str] = {it.service for it in tracker.ruleset.frontends.values()}
+        self._reasons = lru_cache(1)(tracker.reasons)
+        # Pods on the host's network share an address.
+        self._declared: dict[str, set[tuple[str, int | None]]] = {}
+        for pod in (it for it in (pods or {}).values() if it.spec and not is_terminal(it)):
+            containers = (*(pod.spec.containers or ()), *(pod.spec.init_containers or ())) if pod.spec else ()
+            ports = {((it.protocol or "TCP").lower(), it.container_port) for c in containers for it in c.ports or ()}
+            for address in pod_addresses(pod):
+                self._declared.setdefault(address, set()).update(ports)
+
+    def why_left_out(self, frontend: Frontend, origin: Origin, endpoint: Endpoint) -> str | None:
+        reasons = self._reasons(frontend.service)[frontend.key]
+        candidate = next((it for it in reasons.candidates if it.endpoint == endpoint), None)
+        return reasons.pools[origin].reason_against(candidate) if candidate else None
+
+    def why_empty(self, frontend: Frontend) -> str | None:
+        reasons = self._reasons(frontend.service)[frontend.key]
+        pool = reasons.pools[Origin.POD]
+        if pool.endpoints:
+            return "this mode cannot serve it"
+        if texts := sorted(set(map(pool.reason_against, reasons.candidates))):
+            return f"its endpoints are left out: {'; '.join(texts)}"
+        return self._tracker.why_no_endpoint(frontend) or "it has no endpoint"
+
+    def why_absent(self, frontend: Frontend) -> str | None:
+        if frontend.service not in self._services:
+            return "the Service is deleted"
+        if frontend.service not in self._served:
+            return "it is now headless, an ExternalName, another proxy's, or skipped"
+        return None
+
+    def undeclared_ports(self, frontend: Frontend) -> set[int]:
+        if not self._declared or not isinstance(frontend.pod, Forward):
+            return set()
+        declared = ((it, self._declared.get(it.address)) for it in frontend.pod.endpoints)
+        return {it.port for it, ports in declared if ports and (frontend.key.protocol, it.port) not in ports}
+
+    def declares_ports(self, frontend: Frontend) -> bool:
+        return isinstance(frontend.pod, Forward) and any(
+            self._declared.get(it.address) for it in frontend.pod.endpoints
+        )
+
+    def name(self, address: str) -> str:
+        stands_for = self._placeholders and self._placeholders.addresses.get(address)
+        return f"placeholder {stands_for}" if stands_for else address
+
+    def is_placeholder(self, key: FrontendKey) -> bool:
+        return self._placeholders is not None and key in self._placeholders

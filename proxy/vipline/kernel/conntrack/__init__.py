@@ -1,0 +1,1 @@
+"""Reading and editing the connection tracking table, over netlink."""

@@ -1,0 +1,174 @@
+"""What comparing frontends cannot show: a Service that never could work, a claim made twice, and doubts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from vipline.impact.consequences import Consequence
+from vipline.kube.objects import (
+    Container,
+    Endpoints,
+    EndpointSlice,
+    Key,
+    Pod,
+    Service,
+    ServicePort,
+    ServiceSpec,
+    key_of,
+)
+from vipline.review.cluster import Cluster, Labels, PodsByLabel
+from vipline.review.near_misses import NearMisses
+from vipline.review.placeholders import cluster_ips
+from vipline.review.pods import sample_pod
+from vipline.review.workloads import AddressRequest
+from vipline.tracker.store import owner_of
+
+_ELSEWHERE = "no workload here has those labels, so an operator or another repository may make its Pods"
+
+
+def verdicts(before: Cluster, after: Cluster, inferred: Set[Key] = frozenset()) -> list[Consequence]:
+    """Both have their Pods, and no placeholders yet. Of `inferred` Pods, only some ports are known."""
+    judge = _Judge(before, after, inferred)
+    found = [it for key in sorted(after.of(Service)) for it in judge.service(key)]
+    return [*found, *_changed_addresses(before, after), *_double_claims(before, after)]
+
+
+def _spec(cluster: Cluster, key: Key) -> ServiceSpec | None:
+    service = cluster.of(Service).get(key)
+    return service.spec if service and service.spec and service.spec.type != "ExternalName" else None
+
+
+def _written(labels: Labels | None) -> str:
+    return ",".join(f"{name}={value}" for name, value in sorted((labels or {}).items()))
+
+
+def _protocol(port: ServicePort) -> str:
+    return port.protocol or "TCP"
+
+
+def _port_name(port: ServicePort) -> str:
+    return f"{port.port}" if _protocol(port) == "TCP" else f"{port.port}/{_protocol(port).lower()}"
+
+
+def _possible_pods(cluster: Cluster) -> dict[Key, Pod]:
+    """A workload with no replicas counts, since an autoscaler may give it some."""
+    return cluster.of(Pod) | {key_of(pod): pod for pod in map(sample_pod, cluster.workloads())}
+
+
+class _Judge:
+    def __init__(self, before: Cluster, after: Cluster, inferred: Set[Key]) -> None:
+        self._before, self._after, self._inferred = before, after, inferred
+        self._had, self._has = PodsByLabel(before.of(Pod)), PodsByLabel(after.of(Pod))
+        self._could_have_had, self._could_have = (PodsByLabel(_possible_pods(it)) for it in (before, after))
+        self._near_misses = NearMisses(after, self._could_have)
+        owners = (owner_of(*it) for it in after.of(EndpointSlice).items())
+        self._has_own_endpoints = {*owners, *after.of(Endpoints)}
+
+    def service(self, key: Key) -> Iterator[Consequence]:
+        old, new, name = _spec(self._before, key), _spec(self._after, key), "/".join(key)
+        if not new:
+            return
+        if old and self._had.select(key[0], old.selector):
+            if "None" in cluster_ips(new) and new.selector and not self._has.select(key[0], new.selector):
+                text = f"is headless, and its name no longer resolves (no Pod matches {_written(new.selector)})"
+                yield Consequence(name, "", text, breaks=True)
+        elif not self._could_have.select(key[0], new.selector):
+            yield from self._without_pods(key, old, new)
+        pods = [it for it in self._could_have.select(key[0], new.selector) if key_of(it) not in self._inferred]
+        if pods and key not in self._has_own_endpoints:
+            yield from self._new_ports(key, old, new, pods)
+
+    def _without_pods(self, key: Key, old: ServiceSpec | None, new: ServiceSpec) -> Iterator[Consequence]:
+        name, selector = "/".join(key), _written(new.selector)
+        if old and (old.selector or {}) == (new.selector or {}):
+            targets = {(it.port, _protocol(it)): it.target_port or it.port for it in old.ports or ()}
+            for port in new.ports or () if new.selector and key not in self._has_own_endpoints else ():
+                now = port.target_port or port.port
+                if (was := targets.get((port.port, _protocol(port)), now)) != now:
+                    text = f"cannot be judged: its targetPort changes from {was} to {now}, and its Pods are not here"
+                    yield Consequence(name, _port_name(port), text, uncertain=True)
+            return
+        was_foreign = old and old.selector and not self._could_have_had.select(key[0], old.selector)
+        if old and was_foreign:
+            text = f"its selector changes from {_written(old.selector)} to {selector or 'none'}, and {_ELSEWHERE}"
+            yield Consequence(name, "", f"cannot be judged: {text}", uncertain=True)
+        elif new.selector and key not in self._has_own_endpoints:
+            if meant := self._near_misses.find(key, new.selector):
+                yield Consequence(
+                    name, "", f"can never work: its selector {selector} just misses {_written(meant)}", True
+                )
+            else:
+                yield Consequence(
+                    name, "", f"cannot be judged: it selects {selector}, and {_ELSEWHERE}", uncertain=True
+                )
+
+    def _new_ports(
+        self, key: Key, old: ServiceSpec | None, new: ServiceSpec, pods: Sequence[Pod]
+    ) -> Iterator[Consequence]:
+        """What happens to a port that was there already shows in its frontends."""
+        known = {(it.port, _protocol(it)) for it in old.ports or ()} if old else set()
+        containers = [container for pod in pods for container in _containers(pod)]
+        for port in (it for it in new.ports or () if (it.port, _protocol(it)) not in known):
+            target, place = port.target_port or port.port, ("/".join(key), _port_name(port))
+            declared = [it for c in containers for it in c.ports or () if (it.protocol or "TCP") == _protocol(port)]
+            if any(target in (it.name, it.container_port) for it in declared):
+                continue
+            if isinstance(target, str):
+                text = f"can never work: none of its Pods has a {_protocol(port)} port named {target}"
+                yield Consequence(*place, text, breaks=True)
+            elif any(it.ports for it in containers) and "None" not in cluster_ips(new):
+                # If only a sidecar declares ports, the application may listen on any. So may one that works already.
+                is_sure = not old and all(it.ports for pod in pods for it in _containers(pod)[:1])
+                text = f"sends to port {target}, which its Pods do not declare"
+                yield Consequence(*place, text, breaks=is_sure, uncertain=not is_sure)
+
+
+def _containers(pod: Pod) -> list[Container]:
+    sidecars = (it for it in pod.spec.init_containers or () if it.restart_policy == "Always") if pod.spec else ()
+    return [*(pod.spec.containers or () if pod.spec else ()), *sidecars]
+
+
+def _addresses(cluster: Cluster, key: Key) -> tuple[str, ...]:
+    """Those that a Service asks its load balancer for or, in a cluster, those that it has."""
+    if request := cluster.of(AddressRequest).get(key):
+        return request.addresses
+    status = cluster.of(Service)[key].status
+    return tuple(it.ip for it in status.load_balancer.ingress or () if it.ip) if status and status.load_balancer else ()
+
+
+def _changed_addresses(before: Cluster, after: Cluster) -> Iterator[Consequence]:
+    for key in sorted(before.of(AddressRequest).keys() | after.of(AddressRequest).keys()):
+        if not all((spec := _spec(it, key)) and spec.type == "LoadBalancer" for it in (before, after)):
+            continue
+        was, now = _addresses(before, key), _addresses(after, key)
+        if {*was} - {*now} or not was:
+            text = f"its loadBalancerIP changes from {', '.join(was) or 'any'} to {', '.join(now) or 'any'}"
+            is_sure = bool(was and now)
+            yield Consequence("/".join(key), "", text if is_sure else f"cannot be judged: {text}", is_sure, not is_sure)
+
+
+def _claims(cluster: Cluster) -> dict[str, list[tuple[str, str]]]:
+    """The Services and ports that ask for each node port, and for each port of a load balancer's address."""
+    claims = defaultdict(list)
+    for key in sorted(cluster.of(Service)):
+        if not (spec := _spec(cluster, key)) or spec.type not in ("NodePort", "LoadBalancer"):
+            continue
+        if spec.health_check_node_port:
+            claims[f"node port {spec.health_check_node_port}/tcp"].append(("/".join(key), ""))
+        for port in spec.ports or ():
+            claimant, protocol = ("/".join(key), _port_name(port)), _protocol(port).lower()
+            if port.node_port:
+                claims[f"node port {port.node_port}/{protocol}"].append(claimant)
+            for address in _addresses(cluster, key):
+                claims[f"port {port.port}/{protocol} of loadBalancerIP {address}"].append(claimant)
+    return claims
+
+
+def _double_claims(before: Cluster, after: Cluster) -> Iterator[Consequence]:
+    """Only a newcomer is blamed, and not one that merely takes the place of an earlier rival."""
+    earlier = _claims(before)
+    for claimed, claimants in _claims(after).items():
+        known = earlier.get(claimed, [])
+        if len(claimants) > max(1, len(known)):
+            first, *others = sorted(claimants, key=lambda it: it not in known)
+            for claimant in (it for it in others if it not in known):
+                yield Consequence(*claimant, f"claims {claimed}, and so does {first[0]}", breaks=True)
