@@ -17,6 +17,7 @@ from vipline.kernel import instance
 from vipline.model import Endpoint, FrontendKey, HostFacts
 from vipline.resolve.health import Verdict
 from vipline.sources import SourceStatus
+from vipline.tracker.inputs import load_inputs
 
 R, S = "10.244.2.31", "10.244.2.32"
 
@@ -55,7 +56,7 @@ def test_a_command_comes_to_the_proxys_own_result():
     proxy.refuse([FrontendKey("10.96.1.7", "tcp", 80)], "no room")
     proxy.collect()
     command = tracked()
-    command.load(ask(proxy).inputs)
+    load_inputs(command, ask(proxy).inputs)
     assert dict(command.ruleset.frontends) == dict(proxy.ruleset.frontends)
     assert (command.ruleset.host, command.ruleset.spared_addresses) == (host, {"10.96.0.6"})
     assert command.problems() == proxy.problems()

@@ -4,6 +4,7 @@ import pytest
 
 from support.manifests import endpoint, endpoint_slice, pod, service
 from support.tracking import frontend, tracked
+from vipline.tracker import queries
 
 IP, A = "10.96.0.1", "10.244.1.11"
 SELECTING = {"selector": {"app": "web"}}
@@ -29,4 +30,4 @@ BARE_PORT = {"ports": [{"port": 80, "targetPort": "http"}]}
 )
 def test_the_cause_is_named(spec, others, expected):
     tracker = tracked(service("web", IP, **spec), *others)
-    assert tracker.why_no_endpoint(frontend(tracker, IP)) == expected
+    assert queries.why_no_endpoint(tracker, frontend(tracker, IP)) == expected

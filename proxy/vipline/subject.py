@@ -17,6 +17,7 @@ from vipline.kube.objects import Object
 from vipline.sources import Sink, open_source
 from vipline.startup import tracker_for
 from vipline.tracker import Delta, Inputs, Tracker
+from vipline.tracker.inputs import load_inputs
 
 if TYPE_CHECKING:
     from vipline.sources.api import ApiSource
@@ -96,7 +97,7 @@ def read_source(settings: Settings, sink: Sink) -> None:
 def load(subject: Subject, tracker: Tracker, *, on_host: bool) -> Delta:
     """Fill an empty tracker. A running proxy's answer has the host's facts, whatever `on_host` says."""
     if subject.answer:
-        return tracker.load(subject.inputs())
+        return load_inputs(tracker, subject.inputs())
     if subject.objects is None:
         read_source(subject.settings, tracker)
     for obj in subject.objects or ():

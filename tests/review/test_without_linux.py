@@ -23,7 +23,7 @@ for module, names in {
 }.items():
     for name in [it for it in vars(module) if re.fullmatch(names, it)]:
         delattr(module, name)
-sys.modules.update(dict.fromkeys(["iptc", "nftables", "pyroute2", "uvloop", "immutables"]))
+sys.modules.update(dict.fromkeys(["iptc", "nftables", "pyroute2", "uvloop"]))
 sys.platform = "darwin"
 from vipline.cli import main
 main()

@@ -25,7 +25,8 @@ from vipline.kube.objects import Node, Object
 from vipline.runtime.tasks import task_group
 from vipline.runtime.worker import Worker
 from vipline.sources import Source
-from vipline.tracker import Inputs, Tracker
+from vipline.tracker import Inputs, Tracker, queries
+from vipline.tracker.inputs import all_inputs, inputs_for
 
 if TYPE_CHECKING:
     from vipline.sources.api import ApiSource
@@ -66,7 +67,7 @@ class ControlServer(Observer):
             await _serve(instance.CONTROL, self._settings.netns, self._answer)
 
     async def _answer(self, client: socket.socket) -> None:
-        inputs = self._tracker.inputs()
+        inputs = all_inputs(self._tracker)
         await _send(client, _lines(self._state(inputs), inputs.objects))
 
     async def _answer_question(self, client: socket.socket) -> None:
@@ -74,11 +75,13 @@ class ControlServer(Observer):
         if isinstance(question, NodesQuestion):
             await _send(client, [_encoded(await self._nodes(question.names))])
         elif question:
-            services = tracker.services_at(question.destination) if question.destination else [question.service]
-            inputs = tracker.excerpt(services)
+            services = (
+                queries.services_at(tracker, question.destination) if question.destination else [question.service]
+            )
+            inputs = inputs_for(tracker, services)
             state = self._state(inputs)
             state.history = {it: state.history[it] for it in services if it in state.history}
-            state.pod_addresses = tracker.find_pod(question.pod) if question.pod else {}
+            state.pod_addresses = queries.find_pod(tracker, question.pod) if question.pod else {}
             await _send(client, _lines(state, inputs.objects))
 
     async def _nodes(self, names: Sequence[str]) -> dict[str, Node | None]:

@@ -12,7 +12,7 @@ from vipline.impact.consequences import Facts, consequences
 from vipline.model import Change, Forward, Kind
 from vipline.resolve.names import Names, named_addresses
 from vipline.runtime.clock import Clock
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,11 @@ class _Named(Facts):
     @cached_property
     def _in_services(self) -> dict[str, Names]:
         services = {new.service for _, new in self._changes if new}
-        return {it.address: names for service in services for it, names in self._tracker.names(service).items()}
+        return {
+            it.address: names
+            for service in services
+            for it, names in queries.endpoint_names(self._tracker, service).items()
+        }
 
 
 def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, str]]:

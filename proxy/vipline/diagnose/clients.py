@@ -9,7 +9,7 @@ from vipline.errors import ConfigError, SourceError
 from vipline.model import FrontendKey
 from vipline.resolve.candidates import pod_addresses
 from vipline.subject import Subject, qualified, read_api
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 # Digits and dots alone are a mistyped address.
 _POD_NAME = re.compile(r"([a-z0-9-]+/)?(?=.*[a-z-])[a-z0-9][a-z0-9.-]{0,252}")
@@ -47,7 +47,7 @@ def source_address(
 def _find(subject: Subject, trackers: Collection[Tracker], pod: str) -> Mapping[str, str | None]:
     if subject.state and subject.question:
         return subject.state.pod_addresses
-    found = next(filter(None, (it.find_pod(pod) for it in trackers)), {})
+    found = next(filter(None, (queries.find_pod(it, pod) for it in trackers)), {})
     if not found and not subject.answer and not subject.settings.files:
         with suppress(SourceError):
             if read := read_api(subject.settings, lambda api: api.read_pod(*pod.split("/"))):

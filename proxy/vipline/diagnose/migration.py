@@ -11,6 +11,7 @@ from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
 from vipline.model import Block, Forward, Frontend, Kind, Origin, Ruleset
 from vipline.tracker import Tracker
+from vipline.tracker.inputs import all_inputs, load_inputs
 
 # IPVS comes first, since that mode leaves iptables rules too.
 KUBE_PROXY_MODES = "ipvs", "nftables", "iptables"
@@ -31,7 +32,7 @@ class _Sides(NamedTuple):
 def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> list[Difference]:
     """`checked` names the Services whose endpoints we would probe."""
     theirs = Tracker(kube_proxy, _abilities_of(kube_proxy.mode))
-    theirs.load(ours.inputs())
+    load_inputs(theirs, all_inputs(ours))
     sides, services = _Sides(kube_proxy.mode, theirs.ruleset, ours.ruleset), defaultdict[str, set[str]](set)
     node_port_changes = {family: list(_node_port_changes(sides, family)) for family in sides.ours.families}
     for key, frontend in sides.ours.frontends.items():

@@ -1,14 +1,14 @@
 """The reasons that a tracker can give for its frontends."""
 
 from collections.abc import Mapping, Set
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol
 
 from vipline.impact.consequences import Facts
 from vipline.kube.objects import Key, Pod
 from vipline.model import Endpoint, Forward, Frontend, FrontendKey, Origin
 from vipline.resolve.candidates import is_terminal, pod_addresses
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 
 class Invented(Protocol):
@@ -28,7 +28,7 @@ class TrackerFacts(Facts):
         self._tracker, self._placeholders = tracker, placeholders
         self._services: Set[str] = set(tracker.services())
         self._served: Set[str] = {it.service for it in tracker.ruleset.frontends.values()}
-        self._reasons = lru_cache(1)(tracker.reasons)
+        self._reasons = lru_cache(1)(partial(queries.reasons, tracker))
         # Pods on the host's network share an address.
         self._declared: dict[str, set[tuple[str, int | None]]] = {}
         for pod in (it for it in (pods or {}).values() if it.spec and not is_terminal(it)):
@@ -49,7 +49,7 @@ class TrackerFacts(Facts):
             return "this mode cannot serve it"
         if texts := sorted(set(map(pool.reason_against, reasons.candidates))):
             return f"its endpoints are left out: {'; '.join(texts)}"
-        return self._tracker.why_no_endpoint(frontend) or "it has no endpoint"
+        return queries.why_no_endpoint(self._tracker, frontend) or "it has no endpoint"
 
     def why_absent(self, frontend: Frontend) -> str | None:
         if frontend.service not in self._services:

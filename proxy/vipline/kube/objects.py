@@ -272,6 +272,12 @@ class HasMetadata(Protocol):
     def metadata(self) -> Metadata: ...
 
 
+def parse_key(name: str) -> Key:
+    """The key of an object that is given as namespace/name."""
+    namespace, _, name = name.partition("/")
+    return namespace, name
+
+
 def key_of(obj: HasMetadata) -> Key:
     """(namespace, name). The namespace is empty for the kinds that have none."""
     if isinstance(obj, Node | ServiceCIDR):

@@ -29,7 +29,7 @@ from vipline.resolve.names import Names
 from vipline.resolve.port import Reasons
 from vipline.resolve.ranges import reasons_at
 from vipline.resolve.unowned import outcome_without_frontend
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 _ORIGIN_NAMES = {Origin.POD: "Pods", Origin.NODE: "this node", Origin.OUTSIDE: "outside"}
 _BASES = {"node hints": "hinted for this node", "zone hints": "hinted for this zone", "terminating": "none is ready"}
@@ -153,7 +153,7 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         if frontend is None:
             return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
         service, found = frontend.service, [frontend]
-    reasons = tracker.reasons(service)
+    reasons = queries.reasons(tracker, service)
     explained = [
         _explain(it, reasons_at(it, reasons), tracker.ruleset.families[it.key.family], source, host) for it in found
     ]

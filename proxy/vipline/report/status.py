@@ -14,7 +14,7 @@ from vipline.report.origin import timestamp
 from vipline.report.plan import PlanReport
 from vipline.report.previews import placeholders_in, placeholders_text, remarks_text, tag
 from vipline.resolve.names import Names
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 _MAX_SHARES = 12
 _ONLY_A_PREVIEW = "The kernel was not read: stand-ins take the place of what a cluster would add to these manifests."
@@ -125,8 +125,8 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
             name,
             _frontends(by_service[name]),
             None if differing is None else name not in differing,
-            names={str(endpoint): it for endpoint, it in tracker.names(name).items()},
-            revision=tracker.revision(name),
+            names={str(endpoint): it for endpoint, it in queries.endpoint_names(tracker, name).items()},
+            revision=queries.revision(tracker, name),
         )
         for name in tracker.services()
     ]

@@ -1,5 +1,6 @@
-"""Holds the objects, and hands out only what changed. Its work follows the change, never the cluster."""
+"""Stores the objects, and hands out only what changed. Its cost follows the change, never the cluster's size."""
 
-from vipline.tracker.tracker import Delta, Inputs, Tracker
+from vipline.tracker.inputs import Inputs
+from vipline.tracker.tracker import Delta, Tracker
 
 __all__ = ["Delta", "Inputs", "Tracker"]

@@ -1,10 +1,10 @@
 """The claims of Services on keys, of which each key keeps the best. `vipline.resolve.claims` says which that is."""
 
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from vipline.model import Frontend, HealthCheck
-from vipline.tracker.frozen import FrozenMap
 
 K = TypeVar("K")
 V = TypeVar("V", Frontend, HealthCheck)
@@ -21,7 +21,7 @@ class Claims(Generic[K, V]):
     """The claim with the lowest `rank` wins. `settle` replaces `winners` with a new value."""
 
     def __init__(self, rank: Callable[[V], Any]) -> None:
-        self.winners: FrozenMap[K, V] = FrozenMap()
+        self.winners: MappingProxyType[K, V] = MappingProxyType({})
         self._rank: Callable[[V], Any] = rank
         # The claims by Service, for keys that have several, or that have been touched since `settle`.
         self._claims: dict[K, dict[str, V]] = {}
@@ -56,8 +56,15 @@ class Claims(Generic[K, V]):
             else:
                 del self._claims[key]
             settled.append(Settled(key, self.winners.get(key), claims[0] if claims else None, claims[1:]))
-        if settled:
-            self.winners = self.winners.updated((it.key, it.new) for it in settled if it.old is not it.new)
+        if changed := [claim for claim in settled if claim.old is not claim.new]:
+            # Earlier rulesets still refer to the old mapping. Copying 100,000 frontends takes about 1 ms.
+            winners = self.winners.copy()
+            for claim in changed:
+                if claim.new:
+                    winners[claim.key] = claim.new
+                else:
+                    del winners[claim.key]
+            self.winners = MappingProxyType(winners)
         if len(touched) > len(self._claims):
             self._claims = dict(self._claims)  # A dict never gives back the room of deleted keys.
         return settled

@@ -50,7 +50,7 @@ class Packed(MutableMapping[Key, T]):
     def __len__(self) -> int:
         return len(self._content)
 
-    def that_may_hold(self, text: str) -> Iterator[Key]:
+    def keys_mentioning(self, text: str) -> Iterator[Key]:
         """It decodes nothing, and so is quick."""
         packed = text.encode(errors="replace")
         return (key for key, it in self._content.items() if not isinstance(it, bytes) or packed in it)

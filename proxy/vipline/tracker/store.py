@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, ServiceSpec
+from vipline.model import FrontendKey, HostFacts
 from vipline.resolve.candidates import FEW_SLICES, referenced_pod
 from vipline.resolve.derived import slices_of_endpoints, slices_of_pods
+from vipline.resolve.health import Unhealthy
 from vipline.resolve.node import zone_of
+from vipline.resolve.support import Refusal
 from vipline.tracker.index import Index
 from vipline.tracker.packed import Packed
 from vipline.tracker.pods import PodJoin
@@ -24,7 +27,13 @@ def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, node_name: str) -> None:
+        self.node_key: Key = ("", node_name)
+        # The inputs that are not Kubernetes objects.
+        self.host: HostFacts | None = None
+        self.api_addresses: frozenset[str] = frozenset()
+        self.unhealthy: dict[Key, Unhealthy] = {}
+        self.refused: dict[FrontendKey, Refusal] = {}
         self._pod_join = PodJoin()
         self.services = Packed(Service)
         self.slices = Packed(EndpointSlice)
@@ -83,6 +92,9 @@ class Store:
         if new_owner:
             self.slices_by_owner.add(new_owner, key)
             self.dirty.add(new_owner)
+
+    def slices_of(self, key: Key) -> Sequence[EndpointSlice]:
+        return self.join(key, self.services.get(key))
 
     def join(self, key: Key, service: Service | None) -> Sequence[EndpointSlice]:
         """A Service's slices, or failing that its Endpoints, or failing that its Pods."""

@@ -11,17 +11,13 @@ from msgspec import Struct
 from vipline.addresses import Family, Network
 from vipline.capabilities import Capabilities
 from vipline.config.settings import Settings
-from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object, Service, ServiceCIDR, key_of
-from vipline.model import Change, Endpoint, Frontend, FrontendKey, HealthCheck, HostFacts, Kind, Problem, Ruleset
+from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object, Service, ServiceCIDR, key_of, parse_key
+from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts, Problem, Ruleset
 from vipline.resolve import claims, unowned
-from vipline.resolve.diagnosis import why_no_endpoint
 from vipline.resolve.health import Probes, Unhealthy
-from vipline.resolve.names import Names, endpoint_names
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
-from vipline.resolve.port import Reasons
 from vipline.resolve.service import Resolution, resolve
 from vipline.resolve.support import Refusal, Unsupported, within_limits
-from vipline.tracker import excerpts
 from vipline.tracker.claims import Claims, Settled
 from vipline.tracker.store import Store
 
@@ -35,14 +31,6 @@ class Delta(Struct, frozen=True):
     new_problems: Sequence[Problem]
     trigger_times: Sequence[tuple[Family, str]]
     probes: Mapping[str, Probes | None]
-
-
-class Inputs(Struct, frozen=True):
-    objects: Sequence[tuple[type[Object], Iterable[Object]]]
-    host: HostFacts
-    api_addresses: frozenset[str]
-    unhealthy: Mapping[str, Unhealthy]
-    refused: Mapping[FrontendKey, str]
 
 
 class Tracker:
@@ -60,22 +48,17 @@ class Tracker:
         # Some of the slices that the last `collect` took in, before and after their change.
         self.collected_slices: Sequence[EndpointSlice] = ()
         self._settings, self._capabilities, self._unsupported = settings, capabilities, unsupported
-        self._store = Store()
-        self._node_key = ("", settings.node_name)
+        self.store = Store(settings.node_name)
         self._resolutions: dict[Key, Resolution] = {}
         self._frontends: Claims[FrontendKey, Frontend] = Claims(self._rank)
         self._health_checks: Claims[int, HealthCheck] = Claims(self._rank)
         self._problems: dict[Hashable, list[Problem]] = {}
         self._new_problems: list[Problem] = []
-        self._refused: dict[FrontendKey, Refusal] = {}
         self._trigger_times: list[tuple[Family, str]] = []
         self._changed_probes: dict[str, Probes | None] = {}
-        self._unhealthy: dict[Key, Unhealthy] = {}
-        self._host: HostFacts | None = None
-        self._api_addresses: Set[str] = frozenset()
         self._other_proxys: dict[Key, tuple[str, ...]] = {}
         self._spared: frozenset[str] | None = None  # None until `collect` has worked them out again.
-        self._view = view_node(settings, capabilities, HostFacts(), None)
+        self.view = view_node(settings, capabilities, HostFacts(), None)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._frontends.winners)
 
@@ -88,82 +71,83 @@ class Tracker:
                 self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))
 
     def holds(self, obj: Object) -> bool:
-        return self._store.by_kind[type(obj)].get(key_of(obj)) == obj
+        return self.store.by_kind[type(obj)].get(key_of(obj)) == obj
 
     def delete(self, kind: type[Object], key: Key) -> None:
         self._write(kind, key, None)
 
     def retain(self, kind: type[Object], keys: Collection[Key]) -> None:
-        for key in self._store.by_kind[kind].keys() - keys:
+        for key in self.store.by_kind[kind].keys() - keys:
             self._write(kind, key, None)
 
     def _write(self, kind: type[Object], key: Key, obj: Object | None) -> bool:
         self.event_counts[kind.kind] += 1
-        if not self._store.write(kind, key, obj):
+        if not self.store.write(kind, key, obj):
             return False
         self.pending_counts[kind.kind] += 1
-        if kind is ServiceCIDR or (kind is Node and key == self._node_key):
+        if kind is ServiceCIDR or (kind is Node and key == self.store.node_key):
             self._update_node()
         self.on_change()
         return True
 
     def set_host(self, host: HostFacts) -> None:
-        if host != self._host:
-            self._host = host
+        if host != self.store.host:
+            self.store.host = host
             self._update_node()
             self.on_change()
 
     def set_unhealthy(self, service: str, unhealthy: Unhealthy) -> None:
-        key = _service_key(service)
-        if unhealthy != self._unhealthy.pop(key, {}):
-            self._store.dirty.add(key)
+        key = parse_key(service)
+        if unhealthy != self.store.unhealthy.pop(key, {}):
+            self.store.dirty.add(key)
             self.on_change()
         if unhealthy:
-            self._unhealthy[key] = unhealthy
+            self.store.unhealthy[key] = unhealthy
 
     def set_api_addresses(self, addresses: Set[str]) -> None:
-        if addresses != self._api_addresses:
-            self._api_addresses, self._spared = frozenset(addresses), None
+        if addresses != self.store.api_addresses:
+            self.store.api_addresses = frozenset(addresses)
+            self._spared = None
             self.on_change()
 
     def _update_node(self) -> None:
-        host, ranges = self._host or HostFacts(), service_ranges(self._store.service_cidrs.values())
+        host, ranges = self.store.host or HostFacts(), service_ranges(self.store.service_cidrs.values())
         # The host's facts should hold the routes inside these ranges.
         self.route_ranges: tuple[Network, ...] = ranges
         self._spared = None
         self._families = MappingProxyType(family_rules(self._settings, self._capabilities, host, self.node, ranges))
         view = view_node(self._settings, self._capabilities, host, self.node)
-        if view != self._view:
-            self._view = view
-            self._store.dirty.update(self._store.services)
+        if view != self.view:
+            self.view = view
+            self.store.dirty.update(self.store.services)
 
     def refuse(self, keys: Iterable[FrontendKey], reason: str) -> None:
         """Leave out frontends that the kernel will not take, until they change or `retry_refused` is called."""
         for key in keys:
             if frontend := self._frontends.winners.get(key):
-                self._refused[key] = Refusal(frontend, reason)
-                self._store.dirty.add(_service_key(frontend.service))
+                self.store.refused[key] = Refusal(frontend, reason)
+                self.store.dirty.add(parse_key(frontend.service))
 
     def retry_refused(self) -> None:
-        self._store.dirty.update(_service_key(it.frontend.service) for it in self._refused.values())
-        if self._refused:
-            self._refused.clear()
+        self.store.dirty.update(parse_key(it.frontend.service) for it in self.store.refused.values())
+        if self.store.refused:
+            self.store.refused.clear()
             self.on_change()
 
     def resolve_some(self, most: int) -> bool:
         """Do a share of the work of `collect` ahead of it. Returns whether any is left."""
-        dirty = self._store.dirty
+        dirty = self.store.dirty
         for _ in range(min(most, len(dirty))):
             self._resolve(dirty.pop())
         return bool(dirty)
 
     def collect(self) -> Delta:
         """All that changed since the last call."""
-        self.resolve_some(len(self._store.dirty))
-        self._store.dirty.clear()  # An empty set keeps its size until it is cleared.
+        self.resolve_some(len(self.store.dirty))
+        self.store.dirty.clear()  # An empty set keeps its size until it is cleared.
         self.pending_counts.clear()
-        self.collected_slices = tuple(self._store.written_slices)
-        self._store.written_slices.clear()
+        self.collected_slices = tuple(self.store.written_slices)
+        self.store.written_slices.clear()
         frontends, checks = self._frontends.settle(), self._health_checks.settle()
         self._report_conflicts(frontends)
         self._report_conflicts(checks)
@@ -173,7 +157,7 @@ class Tracker:
         if self._spared is None:
             self._spared = self._spared_addresses()
         self.ruleset = Ruleset(
-            self._families, self._frontends.winners, ports, self._host, self.route_ranges, self._spared
+            self._families, self._frontends.winners, ports, self.store.host, self.route_ranges, self._spared
         )
         new_problems = list(dict.fromkeys(self._new_problems))  # The ports of a range share theirs.
         delta = Delta(changes, health_checks, new_problems, self._trigger_times, self._changed_probes)
@@ -181,13 +165,13 @@ class Tracker:
         return delta
 
     def _resolve(self, key: Key) -> None:
-        service = self._store.services.get(key)
-        slices = self._store.join(key, service)
+        service = self.store.services.get(key)
+        slices = self.store.join(key, service)
         old = self._resolutions.pop(key, _NOTHING)
         new = _NOTHING
         if service:
-            resolution = resolve(service, slices, self._view, self._store.pods, self._unhealthy.get(key, {}))
-            new = self._resolutions[key] = within_limits(resolution, self._unsupported, self._refused)
+            resolution = resolve(service, slices, self.view, self.store.pods, self.store.unhealthy.get(key, {}))
+            new = self._resolutions[key] = within_limits(resolution, self._unsupported, self.store.refused)
         theirs = unowned.other_proxys_addresses(service) if service else ()
         if theirs != self._other_proxys.pop(key, ()) or key == unowned.API_SERVICE:
             self._spared = None
@@ -209,11 +193,11 @@ class Tracker:
     def _spared_addresses(self) -> frozenset[str]:
         api_frontends = self._resolutions.get(unowned.API_SERVICE, _NOTHING).frontends
         theirs = (address for addresses in self._other_proxys.values() for address in addresses)
-        host = self._host or HostFacts()
-        return unowned.spared_addresses(self.route_ranges, host, self._api_addresses, api_frontends, theirs)
+        host = self.store.host or HostFacts()
+        return unowned.spared_addresses(self.route_ranges, host, self.store.api_addresses, api_frontends, theirs)
 
     def _rank(self, claim: Frontend | HealthCheck) -> tuple[bool, bool, str, str]:
-        return claims.rank(claim, self._store.services.get(_service_key(claim.service)))
+        return claims.rank(claim, self.store.services.get(parse_key(claim.service)))
 
     def _report_conflicts(self, settled: Iterable[Settled[Any, Any]]) -> None:
         for key, _, winner, losers in settled:
@@ -228,7 +212,7 @@ class Tracker:
 
     @property
     def node(self) -> Node | None:
-        return self._store.nodes.get(self._node_key)
+        return self.store.nodes.get(self.store.node_key)
 
     @property
     def node_eligible(self) -> bool:
@@ -245,100 +229,30 @@ class Tracker:
     def problems(self) -> list[Problem]:
         return sorted({problem for problems in self._problems.values() for problem in problems})
 
-    def inputs(self) -> Inputs:
-        """All that another tracker needs to come to the same result. No object is copied, so this is quick."""
-        return Inputs(
-            [(kind, objects.copy().values()) for kind, objects in self._store.by_kind.items()],
-            self._host or HostFacts(),
-            frozenset(self._api_addresses),
-            {"/".join(key): unhealthy for key, unhealthy in self._unhealthy.items()},
-            {key: refusal.reason for key, refusal in self._refused.items()},
-        )
+    def claimants(self, key: FrontendKey) -> list[str]:
+        """The Services that ask for this address and port."""
+        return self._frontends.claimants(key)
 
-    def excerpt(self, services: Iterable[str]) -> Inputs:
-        """What another tracker needs to come to the same frontends for these Services, with those that rival them."""
-        keys = set(map(_service_key, services))
-        for it in [self._resolutions[key] for key in keys if key in self._resolutions]:
-            rivals = [name for frontend in it.frontends for name in self._frontends.claimants(frontend.key)]
-            rivals += self._health_checks.claimants(it.health_check.port) if it.health_check else ()
-            keys.update(map(_service_key, rivals))
-        return Inputs(
-            excerpts.objects_of(self._store, keys, self._node_key),
-            self._host or HostFacts(),
-            # The Services that make these addresses spared are left out.
-            self.ruleset.spared_addresses,
-            {"/".join(key): self._unhealthy[key] for key in keys if key in self._unhealthy},
-            {key: it.reason for key, it in self._refused.items() if _service_key(it.frontend.service) in keys},
-        )
-
-    def services_at(self, destination: FrontendKey) -> list[str]:
-        """Those that may decide what becomes of a connection to it."""
-        found = [name for key in (destination, destination.as_node_port()) for name in self._frontends.claimants(key)]
-        if destination not in self.ruleset.frontends:
-            at_address = (it for it in self.ruleset.frontends.values() if it.key.address == destination.address)
-            found += {it.service for it in at_address if it.kind is Kind.CLUSTER_IP}
-        return found
-
-    def load(self, inputs: Inputs) -> Delta:
-        """Take the inputs of another tracker, and return the first `collect`."""
-        for _, objects in inputs.objects:
-            for obj in objects:
-                self.put(obj)
-        self.set_host(inputs.host)
-        self.set_api_addresses(inputs.api_addresses)
-        for service, unhealthy in inputs.unhealthy.items():
-            self.set_unhealthy(service, unhealthy)
-        delta = self.collect()
-        for key, reason in inputs.refused.items():
-            self.refuse([key], reason)
-        self.collect()
-        return delta
+    def rivals(self, key: Key) -> list[str]:
+        """The Services that ask for any address or port that this one does."""
+        resolution = self._resolutions.get(key, _NOTHING)
+        rivals = [service for frontend in resolution.frontends for service in self.claimants(frontend.key)]
+        if resolution.health_check:
+            rivals += self._health_checks.claimants(resolution.health_check.port)
+        return rivals
 
     def services(self) -> list[str]:
-        return sorted(map("/".join, self._store.services))
+        return sorted(map("/".join, self.store.services))
 
     @property
     def service_count(self) -> int:
-        return len(self._store.services)
-
-    def names(self, service: str) -> dict[Endpoint, Names]:
-        key = _service_key(service)
-        return endpoint_names(self._store.join(key, self._store.services.get(key)))
-
-    def revision(self, service: str) -> str:
-        return excerpts.revision_of(self._store, _service_key(service))
-
-    def find_pod(self, pod: str) -> dict[str, str | None]:
-        """The addresses of a Pod, given as namespace/name, each with its node."""
-        return dict(excerpts.find_pod(self._store, _service_key(pod)))
+        return len(self.store.services)
 
     def find_service(self, service: str) -> Service | None:
-        return self._store.services.get(_service_key(service))
-
-    def speaker_for(self, service: str) -> str | None:
-        """The one node that posts the Service's Events."""
-        return excerpts.speaker_for(self._store, _service_key(service))
+        return self.store.services.get(parse_key(service))
 
     def find_node(self, name: str) -> Node | None:
-        return self._store.nodes.get(("", name))
+        return self.store.nodes.get(("", name))
 
     def probes(self, service: str) -> Probes | None:
-        return self._resolutions.get(_service_key(service), _NOTHING).probes
-
-    def why_no_endpoint(self, frontend: Frontend) -> str | None:
-        key = _service_key(frontend.service)
-        service = self._store.services[key]
-        return why_no_endpoint(service, frontend, self._store.join(key, service))
-
-    def reasons(self, service: str) -> dict[FrontendKey, Reasons]:
-        """The reasons behind a Service's frontends, from the very code that decides them."""
-        key, reasons = _service_key(service), dict[FrontendKey, Reasons]()
-        store, unhealthy = self._store, self._unhealthy.get(key, {})
-        found = store.services[key]
-        resolve(found, store.join(key, found), self._view, store.pods, unhealthy, reasons)
-        return reasons
-
-
-def _service_key(service: str) -> Key:
-    namespace, _, name = service.partition("/")
-    return namespace, name
+        return self._resolutions.get(parse_key(service), _NOTHING).probes

@@ -18,6 +18,7 @@ from vipline.model import Endpoint, Frontend, FrontendKey, Protocol, match_front
 from vipline.report import Styled, plural
 from vipline.resolve.names import Names
 from vipline.subject import Subject, load_offline
+from vipline.tracker import queries
 
 
 class EndpointFlows(Struct, rename="camel"):
@@ -77,7 +78,10 @@ def report_connections(subject: Subject, name: str) -> Connections:
 
     ours = {it: count for it, count in counts.items() if (found := owner(it.destination)) and found.service == service}
     return Connections(
-        service, source, sum(ours.values()), _by_endpoint(frontends.values(), ours, tracker.names(service))
+        service,
+        source,
+        sum(ours.values()),
+        _by_endpoint(frontends.values(), ours, queries.endpoint_names(tracker, service)),
     )
 
 

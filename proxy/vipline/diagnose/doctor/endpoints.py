@@ -20,6 +20,7 @@ from vipline.model import Endpoint, Protocol
 from vipline.report import plural, some
 from vipline.report.diagnosis import Finding, Note, Results, Trial
 from vipline.resolve.names import Names
+from vipline.tracker import queries
 
 _MIN_UDP_FLOWS = 3
 FindNodes = Callable[[list[str]], Mapping[str, Node | None]]
@@ -120,7 +121,7 @@ def _gather(
     known = {
         it: names
         for service in {min(services[it]) for it in results}
-        for it, names in scene.tracker.names(service).items()
+        for it, names in queries.endpoint_names(scene.tracker, service).items()
     }
     names, own_node = {it: known.get(it[0], Names()) for it in results}, scene.settings.node_name
     silent = [it for it, result in results.items() if result.failure and result.failure.is_silence]
@@ -167,6 +168,6 @@ def check_udp_endpoints(scene: Scene) -> Results:
     for endpoint, witness in sorted(silent.items()):
         evidence = [f"None of its {flows[endpoint][False]:,} flows has had a reply, while those to {witness} have."]
         services = sorted(scene.endpoints[endpoint, "udp"])
-        named = scene.tracker.names(services[0]).get(endpoint, Names()).after(f"{endpoint}/udp")
+        named = queries.endpoint_names(scene.tracker, services[0]).get(endpoint, Names()).after(f"{endpoint}/udp")
         fix = f"{list_endpoints(services[0])}  # then try it: vipline doctor {shlex.quote(services[0])}"
         yield Finding("endpoint", f"Endpoint {named} of {some(services)} never answers", evidence, fix, services)

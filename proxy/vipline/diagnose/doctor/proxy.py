@@ -10,6 +10,7 @@ from vipline.kube.objects import Node
 from vipline.report import plural, some
 from vipline.report.diagnosis import Finding, Note, Results
 from vipline.report.origin import ago, timestamp
+from vipline.tracker.inputs import all_inputs
 
 RESTART = "kubectl -n kube-system delete pod POD  # or: systemctl restart vipline"
 # One reload of a firewall is no fight.
@@ -38,7 +39,7 @@ def check_source(scene: Scene) -> Results:
 
 
 def _names_other_nodes(scene: Scene) -> bool:
-    return any(kind is Node and any(True for _ in objects) for kind, objects in scene.tracker.inputs().objects)
+    return any(kind is Node and any(True for _ in objects) for kind, objects in all_inputs(scene.tracker).objects)
 
 
 def check_node(scene: Scene) -> Results:

@@ -15,7 +15,7 @@ from vipline.diagnose.doctor.rules.ownership import Ownership, installed_ownersh
 from vipline.kernel import host, routing
 from vipline.kernel.routing import Router
 from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, one_for_each_range
-from vipline.tracker import Tracker
+from vipline.tracker import Tracker, queries
 
 # Reserved for documentation, so the route to them is the default one. Nothing is sent to them.
 FAR_AWAY: dict[Family, str] = {4: "192.0.2.77", 6: "2001:db8::77"}
@@ -128,7 +128,7 @@ class Scene:
 
 def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Protocol]]:
     """Those in this node's pools, and those that are ejected from them."""
-    reasons = tracker.reasons(service).items() if tracker.find_service(service) else ()
+    reasons = queries.reasons(tracker, service).items() if tracker.find_service(service) else ()
     pools = ((key, pool) for key, it in reasons for pool in it.pools.values() if pool.basis != "terminating")
     return {(it, key.protocol) for key, pool in pools for it in (*pool.endpoints, *pool.ejected)}
 

@@ -7,6 +7,7 @@ from vipline.diagnose.doctor.scene import Scene, endpoints_of
 from vipline.model import Frontend, Kind
 from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
+from vipline.tracker import queries
 
 
 def kubectl(service: str, verb: str, after: str = "") -> str:
@@ -29,7 +30,7 @@ def check_selectors(scene: Scene) -> Results:
     empty: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (service, _), frontends in ports.items():
         if not any(map(endpoints_of, frontends)):
-            reasons = [scene.tracker.why_no_endpoint(it) for it in frontends]
+            reasons = [queries.why_no_endpoint(scene.tracker, it) for it in frontends]
             if all(reasons):
                 empty[service, min(filter(None, reasons), key=lambda it: "selector" in it)] += (
                     str(it.key) for it in frontends
