@@ -1,6 +1,7 @@
 """Kubernetes objects for tests, as plain dicts."""
 
 LOCAL_NODE = "node-1"
+MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
 STATES = {
     "ready": {"ready": True, "serving": True, "terminating": False},
     "unready": {"ready": False, "serving": False, "terminating": False},
@@ -60,7 +61,7 @@ def endpoint_slice(
 ):
     endpoints = [endpoint(it) if isinstance(it, str) else it for it in endpoints]
     family = family or (6 if endpoints and ":" in endpoints[0]["addresses"][0] else 4)
-    labels = {"kubernetes.io/service-name": owner}
+    labels = {"kubernetes.io/service-name": owner, MANAGED_BY: "endpointslice-controller.k8s.io"}
     return _object("discovery.k8s.io/v1", "EndpointSlice", name or f"{owner}-v{family}", namespace, labels=labels) | {
         "addressType": f"IPv{family}",
         "ports": [{"name": it.lower(), "protocol": it, "port": port} for it in protocols],

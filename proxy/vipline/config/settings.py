@@ -111,9 +111,18 @@ class Settings:
     annotations: bool = setting(True, of.BOOLEAN, "Obey the `vipline/` annotations.", "--annotations")
     annotation_namespaces: tuple[str, ...] = setting(
         (), of.NAMES, "Obey them only in these namespaces.", "--annotation-namespaces")
+    health_check_addresses: tuple[Network, ...] = setting(
+        (), of.NETWORKS, "`http` checks and `vipline/health-check-port` also apply to hand-written endpoints inside "
+        "these.", "--health-check-addresses")
     max_annotated_size: int = setting(
         25_000, of.integer(1), "Past this many ports times addresses times endpoints, a Service's costly annotations "
         "are ignored.", "--max-annotated-size")
+    max_namespace_annotated_size: int = setting(
+        0, of.integer(), "The same limit for all Services of a namespace together. 0 means 2 times that of one.",
+        "--max-namespace-annotated-size")
+    max_node_annotated_size: int = setting(
+        0, of.integer(), "The same limit for all Services together. 0 means 4 times that of one.",
+        "--max-node-annotated-size")
     max_range_ports: int = setting(
         2048, of.integer(0, 65535), "The most ports in all the port ranges of one Service.", "--max-range-ports")
     port_range_addresses: tuple[Network, ...] = setting(

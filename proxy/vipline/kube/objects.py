@@ -28,8 +28,11 @@ class ProxyLabels(Slim, frozen=True):
     service_name: str | None = field(default=None, name="kubernetes.io/service-name")
     proxy_name: str | UnsetType | None = field(default=UNSET, name="service.kubernetes.io/service-proxy-name")
     headless: str | UnsetType | None = field(default=UNSET, name="service.kubernetes.io/headless")
+    managed_by: str | None = field(default=None, name="endpointslice.kubernetes.io/managed-by")
 
 
+# The `managed_by` of slices that list a selector's Pods. Mirrors of Endpoints objects have another value.
+SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
 TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
 # These take any type, so that a wrong one costs only its own effect, and not the whole object.
 Annotations = dict[Any, Any]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from vipline.addresses import family_of, parse_address
 from vipline.kube.objects import (
+    SLICE_CONTROLLER,
     Conditions,
     EndpointPort,
     Endpoints,
@@ -14,6 +15,7 @@ from vipline.kube.objects import (
     Named,
     Pod,
     PodSpec,
+    ProxyLabels,
     Service,
     ServicePort,
     ServiceSpec,
@@ -24,6 +26,7 @@ from vipline.resolve.candidates import pod_addresses
 
 
 def slices_of_endpoints(endpoints: Endpoints) -> Iterator[EndpointSlice]:
+    metadata = replace(endpoints.metadata, labels=None)  # Its author must not pose as the EndpointSlice controller.
     for subset in endpoints.subsets or ():
         unready = {parse_address(entry.ip or "") for entry in subset.not_ready_addresses or ()}
         for entry in (*(subset.addresses or ()), *(subset.not_ready_addresses or ())):
@@ -35,7 +38,7 @@ def slices_of_endpoints(endpoints: Endpoints) -> Iterator[EndpointSlice]:
                 target_ref=entry.target_ref,
             )
             yield EndpointSlice(
-                metadata=endpoints.metadata,
+                metadata=metadata,
                 address_type=f"IPv{family_of(address or '')}",
                 ports=subset.ports,
                 endpoints=(endpoint,),
@@ -44,7 +47,8 @@ def slices_of_endpoints(endpoints: Endpoints) -> Iterator[EndpointSlice]:
 
 def slices_of_pods(service: Service, pods: Iterable[Pod], zones: Mapping[str, str]) -> Iterator[EndpointSlice]:
     """Terminal Pods are listed too. Their reference rules them out later, where the reason can be told."""
-    spec, metadata = service.spec or ServiceSpec(), replace(service.metadata, annotations=None)
+    spec = service.spec or ServiceSpec()
+    metadata = replace(service.metadata, annotations=None, labels=ProxyLabels(managed_by=SLICE_CONTROLLER))
     for pod in pods:
         pod_spec = pod.spec or PodSpec()
         conditions = _conditions(pod, bool(spec.publish_not_ready_addresses))

@@ -1,6 +1,6 @@
 """What to check for a Service, and what a pool makes of the verdicts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Literal
 
 from msgspec import Struct
@@ -49,7 +49,7 @@ class Probes(Struct, frozen=True, gc=False):
     members: tuple[Member, ...]
     # What an active check probes all the time, as `check` says...
     targets: tuple[Endpoint, ...] = ()
-    # ...and the other ports of an `http` check, which only have to accept a connection.
+    # ...and the other ports of an `http` check and those of restricted addresses, which only have to accept.
     other_ports: tuple[Endpoint, ...] = ()
 
 
@@ -60,23 +60,32 @@ class PortEndpoints(Struct, frozen=True, gc=False):
     endpoints: tuple[Endpoint, ...]
 
 
-def probes_for(check: Check, candidates: Iterable[Candidate], ports: Iterable[PortEndpoints]) -> Probes:
-    """Only TCP can be checked actively. A port of another protocol follows the results for its address."""
+def probes_for(
+    check: Check, candidates: Iterable[Candidate], ports: Iterable[PortEndpoints], restricted: Set[str] = frozenset()
+) -> Probes:
+    """Only TCP can be checked actively. A port of another protocol follows the results for its address.
+
+    The `restricted` addresses get only TCP connections to their own ports: see `vipline.resolve.probe_targets`.
+    """
     found: dict[str, Member] = {}
     for it in candidates:
         if it.endpoint.address not in found:
             is_serving = it.serving and (it.ready or it.terminating)
-            member = Member(it.endpoint.address, check.port or it.endpoint.port, it.node, is_serving)
+            probed_port = check.port if check.port and it.endpoint.address not in restricted else it.endpoint.port
+            member = Member(it.endpoint.address, probed_port, it.node, is_serving)
             found[member.address] = member
     members = tuple([found[address] for address in sorted(found)])
     if check.kind == "passive":
         return Probes(check, members)
-    listed = [it for port in ports if check.port or port.protocol == "tcp" for it in port.endpoints]
+    ports = list(ports)
+    tcp = [endpoint for port in ports if port.protocol == "tcp" for endpoint in port.endpoints]
     if not check.judges_whole_address:
-        return Probes(check, members, tuple(sorted(set(listed))))
-    first_ports = {it.address: check.port or it.port for it in reversed(listed)}
+        return Probes(check, members, tuple(sorted(set(tcp))))
+    listed = [endpoint for port in ports for endpoint in port.endpoints] if check.port else tcp
+    first_ports = {it.address: check.port or it.port for it in reversed(listed) if it.address not in restricted}
     targets = {Endpoint(address, port) for address, port in first_ports.items()}
-    return Probes(check, members, tuple(sorted(targets)), () if check.port else tuple(sorted(set(listed) - targets)))
+    other_ports = {it for it in tcp if it.address in restricted or not check.port} - targets
+    return Probes(check, members, tuple(sorted(targets)), tuple(sorted(other_ports)))
 
 
 def verdicts_on(port: PortEndpoints, probes: Probes, unhealthy: Unhealthy) -> dict[Endpoint, Verdict]:

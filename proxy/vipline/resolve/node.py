@@ -29,6 +29,8 @@ class NodeView(Struct, frozen=True):
     capabilities: Capabilities
     # With None, annotations count in every namespace.
     annotation_namespaces: frozenset[str] | None
+    # Where hand-written endpoints may get any health check. None is everywhere: files are the operator's own.
+    health_check_addresses: tuple[Network, ...] | None
     max_annotated_size: int
     max_range_ports: int
     port_range_addresses: tuple[Network, ...]
@@ -65,6 +67,7 @@ def view_node(settings: Settings, capabilities: Capabilities, host: HostFacts, n
         annotation_namespaces=(frozenset(settings.annotation_namespaces) or None)
         if settings.annotations
         else frozenset(),
+        health_check_addresses=None if settings.files else settings.health_check_addresses,
         max_annotated_size=settings.max_annotated_size,
         max_range_ports=settings.max_range_ports,
         port_range_addresses=settings.port_range_addresses,

@@ -1,6 +1,6 @@
 """From one Service and its slices to its frontends."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from vipline.resolve.health import Probes, Unhealthy, probes_for, why_it_stays
 from vipline.resolve.mistakes import unmatched_names
 from vipline.resolve.node import NodeView
 from vipline.resolve.port import PROTOCOLS, PortPolicy, Reasons
+from vipline.resolve.probe_targets import restricted_addresses
 from vipline.resolve.ranges import read_ranges
 from vipline.resolve.shares import name_for_hashes, with_drains
 from vipline.resolve.size import within_size
@@ -56,7 +57,11 @@ def resolve(
                 continue
             offered = candidates.get((exposure.family, port.name or "", port.protocol or "TCP"), [])
             policies.append(PortPolicy(name, spec, port, exposure, offered, node, balancing))
-    probes = _apply_check(balancing.check, candidates, policies, unhealthy) if balancing.check else None
+    probes = None
+    restricted: Set[str] = frozenset()
+    if balancing.check:
+        restricted = restricted_addresses(balancing.check, slices, node, warnings)
+        probes = _apply_check(balancing.check, restricted, candidates, policies, unhealthy)
     unhealthy = unhealthy if probes else {}
     is_weighted = any([it.weight != DEFAULT_WEIGHT for offered in candidates.values() for it in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
@@ -72,7 +77,7 @@ def resolve(
     if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
         spans = read_ranges(balancing.port_ranges, spec.ports or (), node, warnings)
         frontends = within_size(frontends, spans, node, warnings)
-    if probes and probes.check.kind != "passive" and not probes.targets and any(candidates.values()):
+    if probes and probes.check.kind != "passive" and not probes.targets and not restricted and any(candidates.values()):
         warnings.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
     if complaints or warnings:
         problems += [Problem(name, "skipped", it) for it in complaints] + [
@@ -105,17 +110,21 @@ def _as_annotated(
 
 
 def _apply_check(
-    check: Check, candidates: Mapping[PortKey, list[Candidate]], policies: Sequence[PortPolicy], unhealthy: Unhealthy
+    check: Check,
+    restricted: Set[str],
+    candidates: Mapping[PortKey, list[Candidate]],
+    policies: Sequence[PortPolicy],
+    unhealthy: Unhealthy,
 ) -> Probes:
     # TCP ports come first, since an address is probed at the first port that it has.
     by_port = sorted(candidates.items(), key=lambda item: (item[0][2] != "TCP", item[0]))
     offered = [it for _, listed in by_port for it in listed]
-    probes = probes_for(check, offered, (it.endpoints() for it in policies))
+    probes = probes_for(check, offered, (it.endpoints() for it in policies), restricted)
     # A pool may widen from a node's endpoints to its zone's, and from there to all. Each step brings new targets.
     for _ in range(3 if unhealthy else 0):
         for policy in policies:
             policy.heed(probes, unhealthy)
-        probes = probes_for(check, offered, (it.endpoints() for it in policies))
+        probes = probes_for(check, offered, (it.endpoints() for it in policies), restricted)
     return probes
 
 
