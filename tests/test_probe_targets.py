@@ -3,9 +3,9 @@
 from ipaddress import ip_network
 
 import pytest
-from tests.support.manifests import MANAGED_BY, annotated, endpoint_slice, pod, service
-from tests.support.tracking import brief, frontend, settings, tracked
 
+from support.manifests import MANAGED_BY, annotated, endpoint_slice, pod, service
+from support.tracking import brief, frontend, settings, tracked
 from vipline.diagnose.migration import differences
 from vipline.model import Endpoint
 from vipline.resolve.health import Verdict

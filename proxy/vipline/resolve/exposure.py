@@ -53,6 +53,13 @@ def _ingress_texts(service: Service) -> list[str]:
     return [entry.ip for entry in (balancer and balancer.ingress) or () if entry.ip and entry.ip_mode != "Proxy"]
 
 
+def proxied_addresses(service: Service) -> list[str]:
+    """The load-balancer addresses with `ipMode: Proxy`. Their traffic must reach the load balancer untranslated."""
+    balancer = service.status.load_balancer if service.status else None
+    texts = [entry.ip or "" for entry in (balancer and balancer.ingress) or () if entry.ip_mode == "Proxy"]
+    return [address for text in texts if (address := parse_address(text))]
+
+
 def _addresses(what: str, texts: Iterable[str], complaints: list[str]) -> list[str]:
     addresses = []
     for text in texts:

@@ -144,13 +144,18 @@ def _networks(texts: Iterable[str]) -> list[Network]:
     return [network for text in texts if (network := parse_network(text))]
 
 
-def _node_addresses(settings: Settings, node: Node | None) -> dict[Family, str]:
-    """The first address of each family: the bind address, then InternalIPs, then ExternalIPs."""
+def listed_addresses(node: Node | None) -> list[str]:
+    """The Node's InternalIPs, then its ExternalIPs."""
     listed = node.status.addresses or () if node and node.status else ()
     texts = [entry.address or "" for kind in ("InternalIP", "ExternalIP") for entry in listed if entry.type == kind]
+    return [address for text in texts if (address := parse_address(text))]
+
+
+def _node_addresses(settings: Settings, node: Node | None) -> dict[Family, str]:
+    """The first address of each family: the bind address, then the Node's."""
     addresses: dict[Family, str] = {}
-    for text in (settings.bind_address, *texts):
-        if (address := parse_address(text)) and not ip_address(address).is_unspecified:
+    for address in parse_address(settings.bind_address), *listed_addresses(node):
+        if address and not ip_address(address).is_unspecified:
             addresses.setdefault(family_of(address), address)
     return addresses
 

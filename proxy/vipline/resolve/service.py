@@ -9,12 +9,13 @@ from vipline.kube.objects import EndpointSlice, Key, Pod, Service, ServicePort, 
 from vipline.model import Frontend, FrontendKey, HealthCheck, Problem, Scheduler
 from vipline.resolve.annotations import DEFAULT_WEIGHT, Balancing, Check, read_balancing, read_weight
 from vipline.resolve.candidates import Candidate, PortKey, gather
-from vipline.resolve.exposure import Exposure, exposures
+from vipline.resolve.exposure import Exposure, exposures, proxied_addresses
 from vipline.resolve.health import Probes, Unhealthy, probes_for, why_it_stays
 from vipline.resolve.mistakes import unmatched_names
 from vipline.resolve.node import NodeView
 from vipline.resolve.port import PROTOCOLS, PortPolicy, Reasons
 from vipline.resolve.probe_targets import restricted_addresses
+from vipline.resolve.quota import NO_QUOTA, Quota
 from vipline.resolve.ranges import read_ranges
 from vipline.resolve.shares import name_for_hashes, with_drains
 from vipline.resolve.size import within_size
@@ -25,6 +26,10 @@ class Resolution(Struct, frozen=True, gc=False):
     health_check: HealthCheck | None = None
     problems: tuple[Problem, ...] = ()
     probes: Probes | None = None
+    # The Service's own addresses and ports that get no frontend, and that no other's externalIPs may take.
+    reserved: tuple[FrontendKey, ...] = ()
+    # What its annotations cost against the limits of its namespace and of the node.
+    cost: int = 0
 
 
 def resolve(
@@ -33,6 +38,7 @@ def resolve(
     node: NodeView,
     pods: Mapping[Key, Pod],
     unhealthy: Unhealthy,
+    quota: Quota = NO_QUOTA,
     reasons: dict[FrontendKey, Reasons] | None = None,
 ) -> Resolution:
     """`reasons`, if given, is filled with the reasons behind each frontend."""
@@ -74,9 +80,10 @@ def resolve(
         for frontend in policy.frontends(unhealthy):
             if frontends.setdefault(frontend.key, frontend) is frontend and reasons is not None:
                 reasons[frontend.key] = policy.reasons(frontend.kind)
+    cost = 0
     if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
         spans = read_ranges(balancing.port_ranges, spec.ports or (), node, warnings)
-        frontends = within_size(frontends, spans, node, warnings)
+        frontends, cost = within_size(frontends, spans, node, quota, warnings)
     if probes and probes.check.kind != "passive" and not probes.targets and not restricted and any(candidates.values()):
         warnings.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
     if complaints or warnings:
@@ -84,7 +91,13 @@ def resolve(
             Problem(name, "degraded", it) for it in warnings
         ]
     health_check = _health_check(name, spec, exposed, candidates)
-    return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes)
+    reserved = tuple(
+        FrontendKey(address, PROTOCOLS[port.protocol or "TCP"], port.port or 0)
+        for address in proxied_addresses(service)
+        for index, port in enumerate(spec.ports or ())
+        if not _port_problem(port, index)
+    )
+    return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes, reserved, cost)
 
 
 def _as_annotated(

@@ -25,7 +25,7 @@ class Index(Generic[K, V]):
             self._values[key] = (value,)
         elif isinstance(values, set):
             values.add(value)
-        else:
+        elif value not in values:
             self._values[key] = {*values, value}
 
     def discard(self, key: K, value: V) -> None:

@@ -37,6 +37,8 @@ def inputs_for(tracker: Tracker, services: Iterable[str]) -> Inputs:
     store = tracker.store
     keys = set(map(parse_key, services))
     keys.update([parse_key(rival) for key in keys for rival in tracker.rivals(key)])
+    if not keys.isdisjoint(tracker.quotas.allotted):  # A quota depends on every other request.
+        keys.update(tracker.quotas.allotted)
     return Inputs(
         _objects_for(store, keys),
         store.host or HostFacts(),

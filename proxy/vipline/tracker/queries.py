@@ -66,5 +66,6 @@ def reasons(tracker: Tracker, service: str) -> dict[FrontendKey, Reasons]:
     store = tracker.store
     key = parse_key(service)
     recorded: dict[FrontendKey, Reasons] = {}
-    resolve(store.services[key], store.slices_of(key), tracker.view, store.pods, store.unhealthy.get(key, {}), recorded)
+    unhealthy = store.unhealthy.get(key, {})
+    resolve(store.services[key], store.slices_of(key), tracker.view, store.pods, unhealthy, reasons=recorded)
     return recorded

@@ -16,9 +16,11 @@ from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts,
 from vipline.resolve import claims, unowned
 from vipline.resolve.health import Probes, Unhealthy
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
+from vipline.resolve.quota import NO_QUOTA, Request
 from vipline.resolve.service import Resolution, resolve
 from vipline.resolve.support import Refusal, Unsupported, within_limits
-from vipline.tracker.claims import Claims, Settled
+from vipline.tracker.claims import ServiceClaims, Settled
+from vipline.tracker.quotas import Quotas
 from vipline.tracker.store import Store
 
 _NOTHING = Resolution()
@@ -50,8 +52,8 @@ class Tracker:
         self._settings, self._capabilities, self._unsupported = settings, capabilities, unsupported
         self.store = Store(settings.node_name)
         self._resolutions: dict[Key, Resolution] = {}
-        self._frontends: Claims[FrontendKey, Frontend] = Claims(self._rank)
-        self._health_checks: Claims[int, HealthCheck] = Claims(self._rank)
+        self._claims = ServiceClaims(self._rank)
+        self.quotas = Quotas(settings)
         self._problems: dict[Hashable, list[Problem]] = {}
         self._new_problems: list[Problem] = []
         self._trigger_times: list[tuple[Family, str]] = []
@@ -60,7 +62,7 @@ class Tracker:
         self._spared: frozenset[str] | None = None  # None until `collect` has worked them out again.
         self.view = view_node(settings, capabilities, HostFacts(), None)
         self._update_node()
-        self.ruleset = Ruleset(self._families, self._frontends.winners)
+        self.ruleset = Ruleset(self._families, self._claims.frontends.winners)
 
     def put(self, obj: Object) -> None:
         namespace, name = key_of(obj)
@@ -116,6 +118,7 @@ class Tracker:
         self.route_ranges: tuple[Network, ...] = ranges
         self._spared = None
         self._families = MappingProxyType(family_rules(self._settings, self._capabilities, host, self.node, ranges))
+        self._claims.set_node_port_addresses(claims.node_port_addresses(self._families, host, self.node))
         view = view_node(self._settings, self._capabilities, host, self.node)
         if view != self.view:
             self.view = view
@@ -124,7 +127,7 @@ class Tracker:
     def refuse(self, keys: Iterable[FrontendKey], reason: str) -> None:
         """Leave out frontends that the kernel will not take, until they change or `retry_refused` is called."""
         for key in keys:
-            if frontend := self._frontends.winners.get(key):
+            if frontend := self._claims.frontends.winners.get(key):
                 self.store.refused[key] = Refusal(frontend, reason)
                 self.store.dirty.add(parse_key(frontend.service))
 
@@ -139,25 +142,28 @@ class Tracker:
         dirty = self.store.dirty
         for _ in range(min(most, len(dirty))):
             self._resolve(dirty.pop())
+        if not dirty:
+            dirty.update(self.quotas.settle())
         return bool(dirty)
 
     def collect(self) -> Delta:
         """All that changed since the last call."""
-        self.resolve_some(len(self.store.dirty))
+        while self.resolve_some(len(self.store.dirty)):
+            pass
         self.store.dirty.clear()  # An empty set keeps its size until it is cleared.
         self.pending_counts.clear()
         self.collected_slices = tuple(self.store.written_slices)
         self.store.written_slices.clear()
-        frontends, checks = self._frontends.settle(), self._health_checks.settle()
+        frontends, checks = self._claims.settle()
         self._report_conflicts(frontends)
         self._report_conflicts(checks)
         changes = [Change(it.old, it.new) for it in frontends if it.old != it.new]
         health_checks = {it.key: it.new for it in checks if it.old != it.new}
-        ports = frozenset(self._health_checks.winners) if health_checks else self.ruleset.health_check_ports
+        ports = frozenset(self._claims.health_checks.winners) if health_checks else self.ruleset.health_check_ports
         if self._spared is None:
             self._spared = self._spared_addresses()
         self.ruleset = Ruleset(
-            self._families, self._frontends.winners, ports, self.store.host, self.route_ranges, self._spared
+            self._families, self._claims.frontends.winners, ports, self.store.host, self.route_ranges, self._spared
         )
         new_problems = list(dict.fromkeys(self._new_problems))  # The ports of a range share theirs.
         delta = Delta(changes, health_checks, new_problems, self._trigger_times, self._changed_probes)
@@ -167,24 +173,22 @@ class Tracker:
     def _resolve(self, key: Key) -> None:
         service = self.store.services.get(key)
         slices = self.store.join(key, service)
-        old = self._resolutions.pop(key, _NOTHING)
         new = _NOTHING
+        quota = self.quotas.allotted.get(key, NO_QUOTA)
         if service:
-            resolution = resolve(service, slices, self.view, self.store.pods, self.store.unhealthy.get(key, {}))
-            new = self._resolutions[key] = within_limits(resolution, self._unsupported, self.store.refused)
+            new = resolve(service, slices, self.view, self.store.pods, self.store.unhealthy.get(key, {}), quota)
+        self.quotas.request(key, Request(claims.creation_time(service), new.cost) if new.cost else None)
+        if new.cost and new.cost != quota.cost:
+            return  # The Service is resolved again once its new request has been answered.
+        old = self._resolutions.pop(key, _NOTHING)
+        if service:
+            new = self._resolutions[key] = within_limits(new, self._unsupported, self.store.refused)
         theirs = unowned.other_proxys_addresses(service) if service else ()
         if theirs != self._other_proxys.pop(key, ()) or key == unowned.API_SERVICE:
             self._spared = None
         if theirs:
             self._other_proxys[key] = theirs
-        for frontend in old.frontends:
-            self._frontends.withdraw(frontend.key, frontend)
-        for frontend in new.frontends:
-            self._frontends.claim(frontend.key, frontend)
-        if old.health_check:
-            self._health_checks.withdraw(old.health_check.port, old.health_check)
-        if new.health_check:
-            self._health_checks.claim(new.health_check.port, new.health_check)
+        self._claims.replace("/".join(key), old, new)
         if old.probes != new.probes:
             self._changed_probes["/".join(key)] = new.probes
         if old.problems or new.problems:
@@ -196,13 +200,13 @@ class Tracker:
         host = self.store.host or HostFacts()
         return unowned.spared_addresses(self.route_ranges, host, self.store.api_addresses, api_frontends, theirs)
 
-    def _rank(self, claim: Frontend | HealthCheck) -> tuple[bool, bool, str, str]:
+    def _rank(self, claim: Frontend | HealthCheck) -> tuple[int, bool, str, str]:
         return claims.rank(claim, self.store.services.get(parse_key(claim.service)))
 
     def _report_conflicts(self, settled: Iterable[Settled[Any, Any]]) -> None:
-        for key, _, winner, losers in settled:
+        for key, _, _, losers in settled:
             if losers or key in self._problems:
-                self._report(key, [claims.conflict(loser, winner) for loser in losers if winner])
+                self._report(key, [claims.conflict(loser, winner) for loser, winner in losers])
 
     def _report(self, subject: Hashable, problems: list[Problem]) -> None:
         known = set(self._problems.pop(subject, ()))
@@ -231,15 +235,11 @@ class Tracker:
 
     def claimants(self, key: FrontendKey) -> list[str]:
         """The Services that ask for this address and port."""
-        return self._frontends.claimants(key)
+        return self._claims.frontends.claimants(key)
 
     def rivals(self, key: Key) -> list[str]:
         """The Services that ask for any address or port that this one does."""
-        resolution = self._resolutions.get(key, _NOTHING)
-        rivals = [service for frontend in resolution.frontends for service in self.claimants(frontend.key)]
-        if resolution.health_check:
-            rivals += self._health_checks.claimants(resolution.health_check.port)
-        return rivals
+        return self._claims.rivals(self._resolutions.get(key, _NOTHING))
 
     def services(self) -> list[str]:
         return sorted(map("/".join, self.store.services))
