@@ -9,6 +9,8 @@ import pytest
 
 from support.commands import vipline
 from support.scripted_kubectl import KUBE_PROXY, OLD_RELEASE, diagnosis, install, printing
+from vipline.fleet.discovery import find_proxies
+from vipline.fleet.kubectl import Kubectl
 
 NODES = [f"node{n}" for n in range(1, 6)]
 PODS = "web-a on node1", "web-b on node3", "web-c on node3"
@@ -38,7 +40,7 @@ def doctor(tmp_path, state, *flags, **others):
         ),
         (
             lambda node, pod: "node3" in pod and "node-silent!",
-            "node3 answers none of the 5 nodes, so the fault is in that node, which has web-b, web-c",
+            "node3 is unreachable from all 5 nodes, so the fault is in that node, which has web-b, web-c",
         ),
     ],
 )
@@ -74,11 +76,54 @@ def test_a_finding_that_many_share_is_printed_once_and_a_large_cluster_is_sample
     assert "On 130 nodes (" in vipline("doctor", "--all-nodes", "--sample=0", env=env).stdout
 
 
-def status(revision, agrees=True):
+def test_the_comparison_replaces_a_nodes_own_finding_by_its_endpoint_and_not_its_wording(tmp_path):
+    own = {"check": "endpoint", "summary": "Reworded", "evidence": [], "fix": "", "endpoint": "10.244.0.0:80/tcp"}
+    other = {"check": "firewall", "summary": "A 10.244.0.0:80/tcp (web-a on node1) rule", "evidence": [], "fix": ""}
+    env = install(tmp_path, {"node1": printing(diagnosis({"web-a on node1": "refused!"}, [own, other]))})
+    report = json.loads(vipline("doctor", "--all-nodes", "shop/web", "-o", "json", env=env).stdout)
+    assert [it["check"] for it in report["findings"]] == ["firewall"]
+
+
+@pytest.mark.parametrize("names", [("a", "z"), ("z", "a")])
+def test_discovery_prefers_a_pod_that_is_not_terminating(tmp_path, monkeypatch, names):
+    monkeypatch.setenv("PATH", install(tmp_path, {"node1": None})["PATH"])
+    spec = {"nodeName": "node1", "hostNetwork": True, "containers": [{"name": "vipline"}]}
+    terminating = {"metadata": {"name": names[0], "deletionTimestamp": "2026-01-01T00:00:00Z"}, "spec": spec}
+    (tmp_path / "pods.json").write_text(
+        json.dumps({"items": [terminating, {"metadata": {"name": names[1]}, "spec": spec}]})
+    )
+    assert find_proxies(Kubectl(), "")["node1"].pod == names[1]
+
+
+def status(revision, agrees=True, source_failure=None):
     proxy = {"version": "9", "mode": "nftables", "node": "", "source": ""}
     proxy |= dict.fromkeys(["lastContact", "sourceFailure", "lastSync", "syncFailure"])
+    proxy["sourceFailure"] = source_failure
     services = [{"service": "shop/web", "agrees": agrees, "revision": revision}]
     return printing({"services": services, "kernel": {"agrees": agrees, "detail": ""}, "runningProxy": proxy})
+
+
+def changing(node, first, second):
+    return f"if [ -e {node}.asked ]; then {status(second)}\nelse touch {node}.asked; {status(first)}\nfi"
+
+
+@pytest.mark.parametrize(
+    ("scripts", "differences"),
+    [
+        ({"a": changing("a", "2", "3"), "b": changing("b", "1", "2"), "c": changing("c", "1", "2")}, {}),
+        (
+            {"a": status("old"), "b": status("new")},
+            {"the proxies disagree about shop/web, and no revision has a majority": ["a", "b"]},
+        ),
+        (
+            {"a": status("new")} | dict.fromkeys("bc", status("old", source_failure="timeout")),
+            {"the API server cannot be read": ["b", "c"]},
+        ),
+    ],
+)
+def test_status_never_calls_the_node_that_is_ahead_lagging(tmp_path, scripts, differences):
+    result = vipline("status", "--all-nodes", "-o", "json", env=install(tmp_path, scripts))
+    assert json.loads(result.stdout)["differences"] == differences
 
 
 def test_status_names_the_nodes_that_differ_or_lag_but_not_one_that_catches_up(tmp_path):

@@ -8,7 +8,7 @@ from vipline.control.state import SyncState
 from vipline.diagnose.doctor.capacity import judge_capacity
 from vipline.diagnose.doctor.proxy import check_syncs
 from vipline.diagnose.doctor.rules.listing import nft_command
-from vipline.diagnose.doctor.rules.model import Table
+from vipline.diagnose.doctor.rules.model import ForeignTable
 from vipline.diagnose.doctor.services import kubectl
 from vipline.model import FrontendKey
 from vipline.report.diagnosis import Finding, Note
@@ -43,4 +43,4 @@ def test_failing_syncs_are_found_and_old_repairs_are_forgotten():
 
 def test_names_stay_text_in_a_fix():
     assert kubectl("a b/$(c)", "edit service") == "kubectl -n 'a b' edit service '$(c)'"
-    assert "flush" not in nft_command("delete", Table("ip", "x; flush ruleset"), "c", "handle 1")
+    assert "flush" not in nft_command("delete", ForeignTable("ip", "x; flush ruleset"), "c", "handle 1")

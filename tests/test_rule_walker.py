@@ -8,7 +8,7 @@ from vipline.backend import Footprint
 from vipline.diagnose.doctor.rules.from_iptables import fill_legacy_table
 from vipline.diagnose.doctor.rules.from_json import rules_from_json
 from vipline.diagnose.doctor.rules.ipsets import Ipsets
-from vipline.diagnose.doctor.rules.model import CT_STATES, Hook, Rule, Table
+from vipline.diagnose.doctor.rules.model import CT_STATES, BaseChain, ForeignRule, ForeignTable
 from vipline.diagnose.doctor.rules.ownership import Ownership
 from vipline.diagnose.doctor.rules.walk import Walk
 
@@ -31,17 +31,17 @@ def fate(table, **fields):
 
 
 def iptables(*rules, policy="ACCEPT"):
-    table = Table("ip", "filter", "iptables-legacy")
+    table = ForeignTable("ip", "filter", "iptables-legacy")
     fill_legacy_table(table, "\n".join([f":INPUT {policy}", *(f"-A {it}" for it in rules)]), Ipsets())
     return table
 
 
 def nftables(**chains):
     rules = {
-        name: [it for rule in listed for it in rules_from_json(Rule("", ""), rule, {})]
+        name: [it for rule in listed for it in rules_from_json(ForeignRule("", ""), rule, {})]
         for name, listed in chains.items()
     }
-    return Table("inet", "theirs", hooks={"INPUT": Hook("input", 0)}, chains=rules)
+    return ForeignTable("inet", "theirs", hooks={"INPUT": BaseChain("input", 0)}, chains=rules)
 
 
 @pytest.mark.parametrize(("option", "verb", "desired"), [("-j", "jump", "drop"), ("-g", "goto", "pass")])
@@ -87,6 +87,6 @@ def test_clearing_our_mark_is_noticed(mask, is_cleared):
 
 def test_a_proxys_chains_are_left_unread_but_for_those_that_accept():
     ownership = Ownership.of([Footprint(chain_prefixes=["MY.-"], accepting_chains=["MY.-IN"])])
-    table = Table("ip", "filter", unread_chains=ownership.unread_chains)
+    table = ForeignTable("ip", "filter", unread_chains=ownership.unread_chains)
     names = "MY.-A", "MY.-IN", "MY.-INNER", "MYX-A", "KUBE-SERVICES", "KUBE-FORWARD", "KUBE-ROUTER-INPUT"
     assert [it for it in names if table.is_left_unread(it)] == ["MY.-A", "MY.-INNER", "KUBE-SERVICES"]

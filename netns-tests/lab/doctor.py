@@ -1,12 +1,12 @@
 """Asking `vipline doctor` about the lab's node. It runs in this process, which saves the start of an interpreter."""
 
 from vipline.config.load import load_settings
-from vipline.diagnose.doctor.examination import Examination
+from vipline.diagnose.doctor.runner import Doctor
 
 
 def examine(proxy, probes_all=False):
     settings = load_settings({"--netns": proxy.lab.name()}, "nftables")[0]
-    diagnosis = Examination(settings, probes_all=probes_all).run(asks_proxy=True)
+    diagnosis = Doctor(settings, probes_all=probes_all).run(asks_proxy=True)
     assert not [it for it in diagnosis.notes if "could not" in it.text]
     diagnosis.notes = [it for it in diagnosis.notes if it.check != "not-tried"]
     return diagnosis

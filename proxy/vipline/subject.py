@@ -114,7 +114,7 @@ def log_problems(tracker: Tracker) -> None:
 
 
 def load_offline(subject: Subject, warn: bool = True) -> tuple[AnyBackend, Tracker]:
-    """It does not read the kernel. Without a running proxy's answer, the host is taken to have both families."""
+    """Resolve the Services without reading the kernel. With no running proxy, the host is assumed dual-stack."""
     backend = load_backend(subject.settings.mode, subject.settings)
     tracker = tracker_for(subject.settings, backend)
     load(subject, tracker, on_host=False)
@@ -124,7 +124,7 @@ def load_offline(subject: Subject, warn: bool = True) -> tuple[AnyBackend, Track
 
 
 def read_api(settings: Settings, read: Callable[["ApiSource"], Awaitable[_T]]) -> _T:
-    """For an object that a proxy does not follow."""
+    """Read from the API server once, for an object that the proxy does not watch."""
     import asyncio
 
     from vipline.sources.api import ApiSource

@@ -1,4 +1,4 @@
-"""`--all-nodes`, and `kubectl vipline`, for which that is the default."""
+"""`--all-nodes`, and the flags that select nodes."""
 
 import functools
 import sys
@@ -13,9 +13,8 @@ from vipline.errors import ConfigError
 from vipline.report.terminal import Report, show
 
 if TYPE_CHECKING:
-    from vipline.fleet.asking import Fleet
+    from vipline.fleet.fanout import Fleet
 
-COMMANDS = "doctor", "status", "connections", "explain"
 
 
 class ClusterReport(Report, Protocol):
@@ -23,7 +22,7 @@ class ClusterReport(Report, Protocol):
     def exit_status(self) -> int: ...
 
 
-class Reach(NamedTuple):
+class NodeSelection(NamedTuple):
     """The flags that say which nodes to ask, and how."""
 
     all_nodes: bool
@@ -43,7 +42,7 @@ class Reach(NamedTuple):
         return f"{namespace or 'default'}/{name}"
 
     def fleet(self, settings: Settings) -> "Fleet":
-        from vipline.fleet.asking import Fleet
+        from vipline.fleet.fanout import Fleet
         from vipline.fleet.discovery import find_proxies
         from vipline.fleet.kubectl import Kubectl
 
@@ -53,12 +52,12 @@ class Reach(NamedTuple):
         return Fleet(kubectl, find_proxies(kubectl, self.selector), self.sample, self.parallel, self.timeout)
 
 
-def reach_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as `reach`."""
+def node_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags of `NodeSelection`. The command receives them as `nodes`."""
 
-    def number(flag: str, default: int, least: int, text: str) -> Callable[[Any], Any]:
+    def number(flag: str, default: int, minimum: int, text: str) -> Callable[[Any], Any]:
         return click.option(
-            flag, type=click.IntRange(least), default=default, show_default=True, metavar="N", help=text
+            flag, type=click.IntRange(minimum), default=default, show_default=True, metavar="N", help=text
         )
 
     @switch("--all-nodes", "Ask the proxies of the whole cluster through kubectl, and compare their answers.")
@@ -68,13 +67,13 @@ def reach_flags(command: Callable[..., None]) -> Callable[..., None]:
     @number("--parallel", 16, 1, "Ask this many nodes at a time.")
     @number("--timeout", 60, 1, "Give each node this many seconds.")
     @functools.wraps(command)
-    def with_reach(**arguments: Any) -> None:
-        reach = Reach(*(arguments.pop(name) for name in Reach._fields))
-        if reach.selector and not reach.all_nodes:
+    def with_nodes(**arguments: Any) -> None:
+        nodes = NodeSelection(*(arguments.pop(name) for name in NodeSelection._fields))
+        if nodes.selector and not nodes.all_nodes:
             raise ConfigError("--selector chooses among nodes, and needs --all-nodes")
-        command(reach=reach, **arguments)
+        command(nodes=nodes, **arguments)
 
-    return cast(Callable[..., None], with_reach)
+    return cast(Callable[..., None], with_nodes)
 
 
 def finish(report: ClusterReport, output: str) -> NoReturn:
@@ -82,17 +81,3 @@ def finish(report: ClusterReport, output: str) -> NoReturn:
     raise click.exceptions.Exit(report.exit_status)
 
 
-def kubectl_plugin() -> None:
-    """kubectl's users put flags on either side of the command."""
-    from vipline.cli.app import vipline
-
-    words = sys.argv[1:]
-    valued = "-n", "--namespace", "--context", "--kubeconfig", "-l", "--selector"
-    places = (at for at, it in enumerate(words) if it in COMMANDS and not (at and words[at - 1] in valued))
-    if (place := next(places, None)) is not None:
-        words = [words[place], "--all-nodes", *words[:place], *words[place + 1 :]]
-    commands = {name: vipline.commands[name] for name in COMMANDS}
-    plugin = click.Group(
-        commands=commands, help="Ask the proxies of all nodes.", context_settings=vipline.context_settings
-    )
-    plugin(words, prog_name="kubectl vipline")

@@ -3,7 +3,8 @@
 import click
 
 from vipline import __version__
-from vipline.cli import diff, on_call, preflight, read_only, release_sighup, serve
+from vipline.cli import diff, on_call, preflight, read_only, serve
+from vipline.cli.process import unblock_sighup
 from vipline.cli.flags import CONTEXT
 
 
@@ -21,7 +22,7 @@ def vipline() -> None:
       eval "$(_VIPLINE_COMPLETE=bash_source vipline)"
     """
     if click.get_current_context().invoked_subcommand != "run":
-        release_sighup()
+        unblock_sighup()
 
 
 for command in (
@@ -40,5 +41,3 @@ for command in (
     vipline.add_command(command)
 
 
-def main() -> None:
-    vipline(prog_name="vipline")

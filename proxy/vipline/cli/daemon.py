@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from vipline.cli import release_sighup
+from vipline.cli.process import unblock_sighup
 from vipline.config.settings import Settings
 from vipline.daemon import wiring
 from vipline.daemon.sync.observer import Observer, SyncReport
@@ -29,10 +29,10 @@ _STDERR = 2
 
 
 def serve(settings: Settings, output: str) -> None:
-    # A crash in C code would otherwise leave no word in the log.
+    # A crash in C code would otherwise leave no traceback in the log.
     faulthandler.enable(_STDERR)
     memory.use_one_arena()
-    observers: list[wiring.ObserverFactory] = [lambda _: [_Freezer()]]
+    observers: list[wiring.ObserverFactory] = [lambda _: [_GcFreezer()]]
     chores: list[wiring.Chore] = []
     if settings.dry_run:
         observers.append(lambda _: [_PlanPrinter(settings.mode, output)])
@@ -41,7 +41,7 @@ def serve(settings: Settings, output: str) -> None:
 
         descriptors.raise_limit()
         _set_oom_score(settings)
-        observers.append(partial(_answering_questions, settings))
+        observers.append(partial(_monitoring_observers, settings))
         chores.append(lambda parts: serve_flows(settings.netns, parts.backend))
     if (config := Path(settings.config)).is_file():
         content = config.read_bytes()
@@ -50,8 +50,8 @@ def serve(settings: Settings, output: str) -> None:
         uvloop.run(_until_signalled(settings, observers, chores))
 
 
-def _answering_questions(settings: Settings, parts: wiring.Parts) -> list[Observer]:
-    """The parts that probes, Prometheus and commands ask."""
+def _monitoring_observers(settings: Settings, parts: wiring.Parts) -> list[Observer]:
+    """The observers that serve health probes, metrics and the control socket."""
     from vipline.daemon.control_server import ControlServer
     from vipline.daemon.history import History
     from vipline.daemon.monitoring.monitor import Monitor
@@ -66,7 +66,8 @@ def _answering_questions(settings: Settings, parts: wiring.Parts) -> list[Observ
 async def _until_signalled(
     settings: Settings, observers: list[wiring.ObserverFactory], chores: list[wiring.Chore]
 ) -> None:
-    loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    hung_up = asyncio.Event()
     chores = [*chores, lambda parts: _reload_on_sighup(parts.source, hung_up)]
     running = asyncio.create_task(wiring.run(settings, observers, chores))
     is_stopping = False
@@ -80,9 +81,9 @@ async def _until_signalled(
 
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, stop)
-    # The loop would put back the default action of a handler of its own when it closes, and that action kills.
+    # Not `add_signal_handler`: closing the loop would restore SIGHUP's default action, which kills the process.
     signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(hung_up.set))
-    release_sighup()
+    unblock_sighup()
     try:
         await running
     except asyncio.CancelledError:
@@ -111,7 +112,7 @@ async def _reload_on_sighup(source: Source, hung_up: asyncio.Event) -> None:
 
 
 async def _end_on_change(path: Path, content: bytes) -> None:
-    """End the process, for its supervisor to start it again. Content is compared, so any way of swapping counts."""
+    """Exit when the file's content changes, however it was replaced, so that the supervisor restarts the proxy."""
     while True:
         await asyncio.sleep(_CONFIG_CHECK_SECONDS)
         with contextlib.suppress(OSError):
@@ -119,8 +120,8 @@ async def _end_on_change(path: Path, content: bytes) -> None:
                 raise ViplineError(f"{path} has changed: exiting, to be started with the new settings")
 
 
-class _Freezer(Observer):
-    """Hides what the first sync built from the collector, which would otherwise walk all of it now and then."""
+class _GcFreezer(Observer):
+    """Calls gc.freeze() after the first sync, so that the garbage collector never walks the initial state."""
 
     _has_frozen = False
 
@@ -133,7 +134,8 @@ class _Freezer(Observer):
 
 class _PlanPrinter(Observer):
     def __init__(self, mode: str, output: str) -> None:
-        self._mode, self._output = mode, output
+        self._mode = mode
+        self._output = output
 
     def synced(self, report: SyncReport) -> None:
         if report.full or report.plan:

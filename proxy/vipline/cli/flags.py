@@ -43,20 +43,21 @@ def switch(flag: str, help: str) -> Callable[[Any], Any]:
 
 
 class Command(click.Command):
-    """Takes every setting, and shows those in `shown`. Its callback gets them as `settings`."""
+    """A command that accepts every setting as a flag. --help lists `shown`. The callback receives `settings`."""
 
     def __init__(
         self, *arguments: Any, shown: Iterable[str] = OPTIONS, is_daemon: bool = False, fails_with: int = 2, **more: Any
     ) -> None:
         super().__init__(*arguments, **{**more, "context_settings": CONTEXT})
-        self._is_daemon, self._fails_with = is_daemon, fails_with
+        self._is_daemon = is_daemon
+        self._fails_with = fails_with
         for name, option in OPTIONS.items():
             self.params += _parameters(option, hidden=name not in shown)
         for option in INERT_OPTIONS:
             self.params += _parameters(option, hidden=True)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        switches = {name: it.opts[-1] for it in self.params if isinstance(it, Switch) for name in it.opts}
+        switches = {name: parameter.opts[-1] for parameter in self.params if isinstance(parameter, Switch) for name in parameter.opts}
         spelled = []
         for argument in args:
             name, equals, value = argument.partition("=")

@@ -1,10 +1,10 @@
 """The image's /usr/local/bin/kube-proxy: `vipline run`, with iptables as its default mode."""
 
-from vipline.cli import collect_seldom, hold_sighup
+from vipline.cli.process import tune_gc, block_sighup
 
 if __name__ == "__main__":
-    hold_sighup()
-    collect_seldom()
+    block_sighup()
+    tune_gc()
     from vipline.cli.serve import run
 
     run(prog_name="kube-proxy", obj="iptables")

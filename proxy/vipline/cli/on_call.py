@@ -1,8 +1,8 @@
-"""`doctor` and `connections`, which look at the host and change nothing."""
+"""`doctor` and `connections`, which inspect the host and change nothing."""
 
 import click
 
-from vipline.cli.all_nodes import Reach, finish, reach_flags
+from vipline.cli.all_nodes import NodeSelection, finish, node_flags
 from vipline.cli.flags import Command, switch, were_settings_given
 from vipline.cli.subject import ASKS, SHOWN, choose_subject, show_with_origin
 from vipline.config.settings import Settings
@@ -13,8 +13,8 @@ from vipline.report.terminal import output_option, progress
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 @switch("--probe", "Connect to every TCP endpoint, and not only to those that have left a client waiting.")
 @output_option
-@reach_flags
-def doctor(settings: Settings, service: str | None, probe: bool, output: str, reach: Reach) -> None:
+@node_flags
+def doctor(settings: Settings, service: str | None, probe: bool, output: str, nodes: NodeSelection) -> None:
     """Say what harms Service traffic, and how to fix it.
 
     With a Service, it looks at that one alone, and probes its endpoints. It exits with 0 if it finds nothing, 1 if it
@@ -26,40 +26,40 @@ def doctor(settings: Settings, service: str | None, probe: bool, output: str, re
       kubectl -n kube-system exec POD -- vipline doctor shop/web -o json
       vipline doctor --all-nodes shop/web
     """
-    service = service and reach.qualified(settings, service)
-    if reach.all_nodes:
+    service = service and nodes.qualified(settings, service)
+    if nodes.all_nodes:
         from vipline.fleet.doctor import diagnose
 
-        finish(diagnose(reach.fleet(settings), service, probe), output)
+        finish(diagnose(nodes.fleet(settings), service, probe), output)
 
-    from vipline.diagnose.doctor.examination import Examination
+    from vipline.diagnose.doctor.runner import Doctor
 
-    examination = Examination(settings, probes_all=probe, service=service or "")
+    runner = Doctor(settings, probes_all=probe, service=service or "")
     with progress("Examining"):
-        diagnosis = examination.run(asks_proxy=not were_settings_given())
-    show_with_origin(diagnosis, examination.subject, output)
+        diagnosis = runner.run(asks_proxy=not were_settings_given())
+    show_with_origin(diagnosis, runner.subject, output)
     click.get_current_context().exit(diagnosis.exit_status)
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("service", metavar="NAMESPACE/SERVICE")
 @output_option
-@reach_flags
-def connections(settings: Settings, service: str, output: str, reach: Reach) -> None:
+@node_flags
+def connections(settings: Settings, service: str, output: str, nodes: NodeSelection) -> None:
     """Count a Service's flows through this node, by endpoint and state.
 
     \b
     Example:
       sudo vipline connections shop/web
     """
-    service = reach.qualified(settings, service)
-    if reach.all_nodes:
+    service = nodes.qualified(settings, service)
+    if nodes.all_nodes:
         from vipline.fleet.connections import count_connections
 
-        finish(count_connections(reach.fleet(settings), service), output)
+        finish(count_connections(nodes.fleet(settings), service), output)
 
     from vipline.control.state import Question
-    from vipline.diagnose.doctor.connections import report_connections
+    from vipline.diagnose.connections import report_connections
 
     with progress("Counting"):
         subject = choose_subject(settings, Question(service))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vipline.addresses import parse_address
-from vipline.cli.all_nodes import Reach, finish, reach_flags
+from vipline.cli.all_nodes import NodeSelection, finish, node_flags
 from vipline.cli.flags import Command
 from vipline.cli.subject import ALL_FLAGS, ASKS, SHOWN, repository_flags, show_with_origin, subject_or_preview
 from vipline.config.settings import Settings
@@ -14,7 +14,7 @@ from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
 
 if TYPE_CHECKING:
-    from vipline.report.explain import Host
+    from vipline.report.explain import LocalHost
     from vipline.report.status import Status
     from vipline.subject import Subject
     from vipline.tracker import Tracker
@@ -57,7 +57,7 @@ def render(settings: Settings, part: str | None, output: str) -> None:
 @click.option("--source", metavar="ADDRESS | POD", help="The client. Without it, every origin is shown.")
 @output_option
 @repository_flags
-@reach_flags
+@node_flags
 def explain(
     settings: Settings,
     target: str,
@@ -65,7 +65,7 @@ def explain(
     exclude: tuple[str, ...],
     allow_remote: bool,
     output: str,
-    reach: Reach,
+    nodes: NodeSelection,
 ) -> None:
     """Say what happens to a connection, and why.
 
@@ -76,19 +76,19 @@ def explain(
       vipline explain shop/web --kubeconfig ~/.kube/config
     """
     from vipline.control.state import Question
-    from vipline.diagnose.clients import pod_named, source_address
+    from vipline.diagnose.explain_source import pod_named, source_address
     from vipline.report import explain as reasons
     from vipline.subject import Subject, load_offline
 
-    if (reach.namespace or reach.all_nodes) and ":" not in target:
-        target = reach.qualified(settings, target)
+    if (nodes.namespace or nodes.all_nodes) and ":" not in target:
+        target = nodes.qualified(settings, target)
     asked = reasons.parse_target(target)
     pod = pod_named(source, asked)
-    if reach.all_nodes:
+    if nodes.all_nodes:
         from vipline.fleet.explain import explain_from
 
         words = [f"--output={output}", *([f"--source={source}"] if source and not pod else [])]
-        write([explain_from(reach.fleet(settings), pod, words, target)])
+        write([explain_from(nodes.fleet(settings), pod, words, target)])
         return
     address = parse_address(source) if source else None
     question = Question(asked, pod=pod) if isinstance(asked, str) else Question(destination=asked, pod=pod)
@@ -103,7 +103,8 @@ def explain(
         else:
             if pod:
                 address, remarks = source_address(Subject(settings), subject.trackers.values(), pod, asked)
-            report, subject = reasons.explain_preview(*subject, asked, address), Subject(settings)
+            report = reasons.explain_preview(*subject, asked, address)
+            subject = Subject(settings)
     report.notes += remarks
     show_with_origin(report, subject, output)
 
@@ -111,24 +112,24 @@ def explain(
 def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
     """The Node's addresses count too, so that the question can be asked from another machine."""
     from vipline.kernel import host, netns, routing
-    from vipline.report.explain import Host
+    from vipline.report.explain import LocalHost
 
     listed = tracker.node.status.addresses or () if tracker.node and tracker.node.status else ()
     addresses = {parse_address(entry.address or "") for entry in listed}
     if sys.platform != "linux":
-        return Host(frozenset(filter(None, addresses)), None)
+        return LocalHost(frozenset(filter(None, addresses)), None)
     with netns.inside(settings.netns):
         addresses.update(host.read_addresses())
-        return Host(frozenset(filter(None, addresses)), routing.interface_towards(source) if source else None)
+        return LocalHost(frozenset(filter(None, addresses)), routing.interface_towards(source) if source else None)
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 @output_option
 @repository_flags
-@reach_flags
+@node_flags
 def status(
-    settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str, reach: Reach
+    settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str, nodes: NodeSelection
 ) -> None:
     """List the Services, and check the kernel against them.
 
@@ -140,11 +141,11 @@ def status(
       sudo vipline status shop/web
       sudo vipline status -f manifests/
     """
-    service = service and reach.qualified(settings, service)
-    if reach.all_nodes:
+    service = service and nodes.qualified(settings, service)
+    if nodes.all_nodes:
         from vipline.fleet.status import compare_status
 
-        finish(compare_status(reach.fleet(settings), service), output)
+        finish(compare_status(nodes.fleet(settings), service), output)
 
     from vipline.control.state import Question
     from vipline.report.status import narrow_status, preview_status
@@ -155,7 +156,8 @@ def status(
         if isinstance(subject, Subject):
             report = _compared(subject)
         else:
-            report, subject = preview_status(settings.mode, *subject), Subject(settings)
+            report = preview_status(settings.mode, *subject)
+            subject = Subject(settings)
     if service:
         report = narrow_status(report, service, subject.state.history if subject.state else None)
     show_with_origin(report, subject, output)

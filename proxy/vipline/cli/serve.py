@@ -106,7 +106,7 @@ def cleanup(settings: Settings, keep_kube_proxy: bool, timeout: str | None) -> N
 @click.command(cls=Command, shown=("netns",))
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
 def ready(settings: Settings, service: str | None) -> None:
-    """Succeed if a running proxy has its rules in.
+    """Succeed if a running proxy has programmed its rules.
 
     It is for probes, and needs no privilege. With a Service, which takes root, one of its endpoints must also answer
     this host now.
@@ -116,7 +116,8 @@ def ready(settings: Settings, service: str | None) -> None:
       until vipline ready; do sleep 1; done
       vipline ready shop/web
     """
-    is_ready, reason = instance.is_ready(settings.netns), None
+    is_ready = instance.is_ready(settings.netns)
+    reason = None
     if is_ready and service:
         from vipline.diagnose.doctor.readiness import why_not_ready
         from vipline.subject import qualified

@@ -1,4 +1,4 @@
-"""What the commands that only look have in common: whom they ask, and saying so."""
+"""Shared by the read-only commands: choosing the running proxy or a source, and naming it in the report."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ def choose_subject(settings: Settings, question: "Question | None" = None) -> "S
 
 
 def repository_flags(command: Callable[..., None]) -> Callable[..., None]:
-    exclude = click.option("--exclude", multiple=True, metavar="PATTERN", help="Pass over such files and folders.")
+    exclude = click.option("--exclude", multiple=True, metavar="PATTERN", help="Skip matching files and directories.")
     remote = switch("--allow-remote", "Let kustomize and helm fetch what the manifests refer to.")
     return exclude(cast(Callable[..., None], remote(command)))
 

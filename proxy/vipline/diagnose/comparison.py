@@ -1,4 +1,4 @@
-"""How the kernel differs from what is wanted."""
+"""How the kernel's rules differ from the desired ones."""
 
 import time
 from collections.abc import Sequence
@@ -40,13 +40,13 @@ def compare_with_kernel(subject: Subject, warn: bool = True, wants_consequences:
 
 
 def compare(subject: Subject) -> Comparison:
-    """Of one Service alone, if the proxy was asked about one and its mode can do that."""
+    """Compare one Service's rules if the proxy was asked about one and its mode supports that, or else all."""
     found = _compare_one_service(subject)
     return found or compare_with_kernel(ask_again(subject, None) if subject.question else subject, warn=False)
 
 
 def _compare_one_service(subject: Subject) -> Comparison | None:
-    """For the answer to a question. None says that only the whole ruleset can be compared."""
+    """Returns None if only the whole ruleset can be compared."""
     first = _look_up(subject)
     if not first or not first.lines:
         return first
@@ -60,7 +60,8 @@ def _look_up(subject: Subject) -> Comparison | None:
     # While syncs fail, the kernel may also hold frontends that the Service no longer has.
     if not subject.question or not subject.state or subject.state.sync.failure:
         return None
-    (backend, tracker), service = load_offline(subject, warn=False), subject.question.service
+    backend, tracker = load_offline(subject, warn=False)
+    service = subject.question.service
     own = {key: it for key, it in tracker.ruleset.frontends.items() if it.service == service}
     try:
         with netns.inside(subject.settings.netns):
@@ -83,9 +84,9 @@ def _compare(subject: Subject, warn: bool, wants_consequences: bool) -> Comparis
             log_problems(tracker)
         with netns.inside(settings.netns):
             snapshot = backend.read()
-            held = snapshot.frontends() if wants_consequences else None
+            actual = snapshot.frontends() if wants_consequences else None
             lines = list(backend.plan(tracker.ruleset, snapshot).lines())
     finally:
         backend.stop()
     differing = {line.service for line in lines if line.service}
-    return Comparison(tracker, lines, consequences_in_kernel(tracker, held, differing) if wants_consequences else ())
+    return Comparison(tracker, lines, consequences_in_kernel(tracker, actual, differing) if wants_consequences else ())

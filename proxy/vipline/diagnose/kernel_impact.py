@@ -18,7 +18,7 @@ class _KernelFacts(Facts):
 
 
 def _as_ranges(leaving: Sequence[Frontend]) -> Iterator[tuple[FrontendKey, Frontend]]:
-    """Nor does the kernel hold ranges, so a long run of ports that all leave is taken for one."""
+    """The kernel stores a port range as single ports, so report a long run of removed ports as one range."""
     for _, pairs in groupby(enumerate(leaving), lambda pair: (pair[1].key[:2], pair[1].key.port - pair[0])):
         run = [frontend for _, frontend in pairs]
         if len(run) >= _MIN_RANGE:
@@ -27,16 +27,16 @@ def _as_ranges(leaving: Sequence[Frontend]) -> Iterator[tuple[FrontendKey, Front
 
 
 def consequences_in_kernel(
-    tracker: Tracker, held: Collection[Frontend] | None, services: Set[str]
+    tracker: Tracker, actual: Collection[Frontend] | None, services: Set[str]
 ) -> list[Consequence]:
-    """`held` is `Snapshot.frontends`, and `services` are those whose rules the plan changes."""
+    """`actual` is `Snapshot.frontends`, and `services` are those whose rules the plan changes."""
     desired = {key: it for key, it in tracker.ruleset.frontends.items() if it.service in services}
-    before = {it.key: it for it in held or () if it.service in services}
+    before = {frontend.key: frontend for frontend in actual or () if frontend.service in services}
     for key in before.keys() & desired.keys():  # The kernel does not hold the names of ports.
         it = desired[key]
         before[key] = replace(before[key], kind=it.kind, port_name=it.port_name, port_range=it.port_range)
     before |= _as_ranges([before[key] for key in sorted(before.keys() - desired.keys())])
     changes = [Change(before.get(key), desired.get(key)) for key in before.keys() | desired.keys()]
-    found = [] if held is None else consequences(changes, _KernelFacts(), TrackerFacts(tracker))
-    text = "has its rules changed" + ("" if held is None else ", and keeps its addresses and endpoints")
+    found = [] if actual is None else consequences(changes, _KernelFacts(), TrackerFacts(tracker))
+    text = "has its rules changed" + ("" if actual is None else ", and keeps its addresses and endpoints")
     return found + [Consequence(it, "", text) for it in sorted(services - {it.service for it in found})]

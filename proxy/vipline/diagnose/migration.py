@@ -23,7 +23,7 @@ class Difference(Struct, frozen=True):
     services: list[str]
 
 
-class _Sides(NamedTuple):
+class _Rulesets(NamedTuple):
     kube_proxy_mode: str
     theirs: Ruleset
     ours: Ruleset
@@ -31,23 +31,24 @@ class _Sides(NamedTuple):
 
 def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> list[Difference]:
     """`checked` names the Services whose endpoints we would probe."""
-    theirs = Tracker(kube_proxy, _abilities_of(kube_proxy.mode))
+    theirs = Tracker(kube_proxy, _capabilities_of(kube_proxy.mode))
     load_inputs(theirs, all_inputs(ours))
-    sides, services = _Sides(kube_proxy.mode, theirs.ruleset, ours.ruleset), defaultdict[str, set[str]](set)
-    node_port_changes = {family: list(_node_port_changes(sides, family)) for family in sides.ours.families}
-    for key, frontend in sides.ours.frontends.items():
-        for text in [*_frontend_changes(sides, frontend), *(node_port_changes[key.family] if key.is_node_port else ())]:
+    rulesets = _Rulesets(kube_proxy.mode, theirs.ruleset, ours.ruleset)
+    services = defaultdict[str, set[str]](set)
+    node_port_changes = {family: list(_node_port_changes(rulesets, family)) for family in rulesets.ours.families}
+    for key, frontend in rulesets.ours.frontends.items():
+        for text in [*_frontend_changes(rulesets, frontend), *(node_port_changes[key.family] if key.is_node_port else ())]:
             services[text].add(frontend.service)
     for service in checked:
         services["Endpoints that fail a health check of vipline's would be ejected"].add(service)
     for problem in ours.problems():
         services[f"{problem.kind.capitalize()}: {problem.message}"].add(problem.service)
     found = [Difference(text, sorted(names)) for text, names in sorted(services.items())]
-    return found + [Difference(text, []) for text in _general_changes(sides)]
+    return found + [Difference(text, []) for text in _general_changes(rulesets)]
 
 
-def _abilities_of(mode: str) -> Capabilities:
-    """With this, our own policy decides as kube-proxy does in that mode, but for what the functions below add."""
+def _capabilities_of(mode: str) -> Capabilities:
+    """Capabilities that make our policy decide as kube-proxy's mode does. The functions below cover the rest."""
     return Capabilities(
         node_ports_default_to_primary=mode == "nftables",
         offers_loopback_node_ports=mode == "iptables",
@@ -58,35 +59,36 @@ def _abilities_of(mode: str) -> Capabilities:
     )
 
 
-def _node_port_changes(sides: _Sides, family: Family) -> Iterator[str]:
-    before, after = set(sides.theirs.node_port_addresses(family)), set(sides.ours.node_port_addresses(family))
+def _node_port_changes(rulesets: _Rulesets, family: Family) -> Iterator[str]:
+    before = set(rulesets.theirs.node_port_addresses(family))
+    after = set(rulesets.ours.node_port_addresses(family))
     if before - after:
         yield f"Node ports would no longer answer on {', '.join(sorted(before - after))}"
     if after - before:
         yield f"Node ports would also answer on {', '.join(sorted(after - before))}"
 
 
-def _frontend_changes(sides: _Sides, frontend: Frontend) -> Iterator[str]:
+def _frontend_changes(rulesets: _Rulesets, frontend: Frontend) -> Iterator[str]:
     outcomes = frontend.pod, frontend.node, frontend.outside
     pools = [it for it in outcomes if isinstance(it, Forward)]
-    if any(it.weights or it.drained or it.scheduler for it in pools):
+    if any(pool.weights or pool.drained or pool.scheduler for pool in pools):
         yield "Annotations that kube-proxy ignores would decide how connections are shared"
     if len({it.affinity.group for it in pools if it.affinity}) > 1:
         yield "Affinity would be kept apart for the Local and the Cluster endpoints"
-    if sides.kube_proxy_mode == "ipvs" and Block.DROP in outcomes:
+    if rulesets.kube_proxy_mode == "ipvs" and Block.DROP in outcomes:
         yield "A Local policy finds no endpoint here, and would drop where IPVS mode falls back to other nodes"
-    before = sides.theirs.frontends.get(frontend.key)
+    before = rulesets.theirs.frontends.get(frontend.key)
     if before and _masqueraded(before) != _masqueraded(frontend):
-        yield "Other connections than now would be masqueraded"
+        yield "A different set of connections would be masqueraded"
 
 
 def _masqueraded(frontend: Frontend) -> set[Origin]:
     return {it for it in Origin if isinstance(outcome := frontend.outcome(it), Forward) and outcome.masquerade}
 
 
-def _general_changes(sides: _Sides) -> Iterator[str]:
-    if sides.kube_proxy_mode != "nftables" and any(it.kind is Kind.CLUSTER_IP for it in sides.ours.frontends.values()):
+def _general_changes(rulesets: _Rulesets) -> Iterator[str]:
+    if rulesets.kube_proxy_mode != "nftables" and any(it.kind is Kind.CLUSTER_IP for it in rulesets.ours.frontends.values()):
         yield "A connection to a port that a ClusterIP does not have would be rejected"
-    before, after = (any(rules.service_cidrs for rules in it.families.values()) for it in (sides.theirs, sides.ours))
+    before, after = (any(rules.service_cidrs for rules in it.families.values()) for it in (rulesets.theirs, rulesets.ours))
     if before != after:
         yield f"A connection to an unused address of a ServiceCIDR would be {'dropped' if after else 'routed on'}"

@@ -16,7 +16,9 @@ from vipline.subject import Subject, load
 
 
 def inspect_node(settings: Settings) -> PreflightReport:
-    backend, obstacles, found = load_backend(settings.mode, settings), list[str](), list[Difference]()
+    backend = load_backend(settings.mode, settings)
+    obstacles = list[str]()
+    found = list[Difference]()
     with netns.inside(settings.netns):
         # Without the privilege nothing can be said about the node, so that is an error and not a finding.
         require_net_admin()

@@ -26,7 +26,7 @@ class PreflightReport(Struct, frozen=True, rename="camel"):
             yield Styled(f"Node {self.node} can run vipline in {self.mode} mode.", "green")
         yield from (Styled(f"Warning: {it}", "yellow") for it in self.warnings)
         removals = self.removals or ["nothing: kube-proxy has no rules here"]
-        changes = [line for it in self.differences for line in _lines(it)]
+        changes = [line for difference in self.differences for line in _lines(difference)]
         for heading, lines in (
             ("Once its own rules are in, it would remove", removals),
             (f"Compared with kube-proxy in {self.kube_proxy_mode} mode", changes),
@@ -39,6 +39,7 @@ class PreflightReport(Struct, frozen=True, rename="camel"):
 
 
 def _lines(difference: Difference) -> list[str]:
-    names, more = difference.services[:_MAX_NAMES], len(difference.services) - _MAX_NAMES
+    names = difference.services[:_MAX_NAMES]
+    more = len(difference.services) - _MAX_NAMES
     listing = ", ".join(names) + (f" and {more:,} more, which -o json lists" if more > 0 else "")
     return [difference.text, f"    {listing}"] if names else [difference.text]

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from vipline.fleet.asking import Coverage, Fleet
+from vipline.fleet.fanout import Coverage, Fleet
 from vipline.impact.consequences import percent
 from vipline.report import Styled, plural
 from vipline.resolve.names import Names
@@ -62,7 +62,8 @@ def count_connections(fleet: Fleet, service: str) -> ClusterConnections:
     totals: dict[tuple[str, str], EndpointTotal] = {}
     for node, it in ((node, it) for node, answer in answers.items() for it in answer.endpoints):
         total = totals.setdefault((it.endpoint, it.protocol), EndpointTotal(it.endpoint, it.protocol, 0, {}))
-        total.pod, total.node = total.pod or it.pod, total.node or it.node
+        total.pod = total.pod or it.pod
+        total.node = total.node or it.node
         total.flows += it.flows
         total.states = dict((Counter(total.states) + Counter(it.states)).most_common())
         total.by_node |= {node: it.flows} if it.flows else {}

@@ -43,7 +43,7 @@ class Proxy(NamedTuple):
 
 
 def find_proxies(kubectl: Kubectl, selector: str) -> dict[str, Proxy | None]:
-    """By node. One that is called kube-proxy may turn out to be either."""
+    """Each node's proxy. A container named kube-proxy may run either kube-proxy or vipline."""
     nodes = kubectl.get(_List, "nodes", *([f"--selector={selector}"] if selector else [])).items
     if not nodes:
         raise Unavailable(f"no node matches {selector!r}" if selector else "the cluster has no nodes")
@@ -61,10 +61,10 @@ def _host_pods(kubectl: Kubectl) -> list[_Object]:
 
 
 def _candidates(pods: list[_Object]) -> Iterator[tuple[tuple[bool, ...], str, Proxy]]:
-    """The likeliest has the highest rank. A sidecar serves only its own Pod, and is not on the host's network."""
-    for metadata, spec in ((it.metadata, it.spec) for it in pods if it.spec and it.spec.host_network):
-        for it in spec.containers:
-            words = " ".join([it.name, it.image, *it.command[:3]])
+    """Each possible proxy with its rank, highest best, and its node. Requiring hostNetwork excludes sidecars."""
+    for metadata, spec in ((pod.metadata, pod.spec) for pod in pods if pod.spec and pod.spec.host_network):
+        for container in spec.containers:
+            words = " ".join([container.name, container.image, *container.command[:3]])
             if "vipline" in words or "kube-proxy" in words:
                 rank = not metadata.deletion_timestamp, "vipline" in words, metadata.namespace == "kube-system"
-                yield rank, spec.node_name, Proxy(metadata.namespace, metadata.name, it.name)
+                yield rank, spec.node_name, Proxy(metadata.namespace, metadata.name, container.name)

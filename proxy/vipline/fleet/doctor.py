@@ -8,18 +8,18 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from vipline.fleet.asking import Coverage, Fleet, named
+from vipline.fleet.fanout import Coverage, Fleet, node_list
 from vipline.report import Styled, plural, some
-from vipline.report.diagnosis import Diagnosis, Finding, Note, State, Trial
+from vipline.report.diagnosis import Diagnosis, Finding, Note, ProbeState, EndpointProbe
 
-Place = Literal["pod", "node", "path", "policy"]
-_SYMPTOMS: Mapping[State, str] = {
+FaultLocation = Literal["pod", "node", "path", "policy"]
+_SYMPTOMS: Mapping[ProbeState, str] = {
     "refused": "refuses connections",
     "silent": "is silent",
     "mtu": "loses full-sized packets",
     "slow": "is slow to connect",
 }
-_VERBS: Mapping[State, str] = {
+_VERBS: Mapping[ProbeState, str] = {
     "refused": "refused by",
     "silent": "cannot reach",
     "mtu": "cannot send full-sized packets to",
@@ -29,7 +29,7 @@ _VERBS: Mapping[State, str] = {
 
 class Fault(Struct, rename="camel"):
     # With "policy" it is no finding: a NetworkPolicy that shuts out other nodes looks just so.
-    place: Place
+    place: FaultLocation
     text: str
     endpoints: list[str]
     pods: list[str]
@@ -58,7 +58,7 @@ class ClusterDiagnosis(Struct):
     def exit_status(self) -> int:
         if self.findings or any(it.place != "policy" for it in self.faults):
             return 1
-        return 0 if self.coverage.is_whole and not any(it.ran_out_of_time for it in self.notes) else 2
+        return 0 if self.coverage.is_complete and not any(it.ran_out_of_time for it in self.notes) else 2
 
     def text(self) -> Iterator[Styled]:
         faults = [it for it in self.faults if it.place != "policy"]
@@ -68,9 +68,9 @@ class ClusterDiagnosis(Struct):
             yield from (Styled(f"  {it.text}") for it in faults)
             yield Styled("")
         for finding in self.findings:
-            yield from finding.text(f"On {named(finding.nodes)}.")
+            yield from finding.text(f"On {node_list(finding.nodes)}.")
         yield from (Styled(f"Note: {it.text}.", "yellow") for it in self.faults if it.place == "policy")
-        yield from (Styled(f"Note, from {named(it.nodes)}: {it.text}.", "yellow") for it in self.notes)
+        yield from (Styled(f"Note, from {node_list(it.nodes)}: {it.text}.", "yellow") for it in self.notes)
         yield from self.coverage.text()
         if count := len(faults) + len(self.findings):
             yield Styled(f"{plural(count, 'finding')}.", "red")
@@ -83,41 +83,44 @@ class ClusterDiagnosis(Struct):
 def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiagnosis:
     words = ["doctor", "-o", "json", *(["--probe"] if probes_all else []), *(["--", service] if service else [])]
     answers, coverage = fleet.ask(words, partial(msgspec.json.decode, type=Diagnosis))
-    findings, notes = dict[tuple[str, str], SharedFinding](), defaultdict[Note, list[str]](list)
+    findings = dict[tuple[str, str], SharedFinding]()
+    notes = defaultdict[Note, list[str]](list)
     for node, diagnosis in answers.items():
-        # The comparison takes the place of what each node makes of an endpoint by itself.
-        tried = [f" {it} " for it in diagnosis.endpoints if it.state != "ok"]
-        for it in (it for it in diagnosis.findings if not any(name in it.summary for name in tried)):
-            shared = SharedFinding(*msgspec.structs.astuple(it))
-            findings.setdefault((it.check, it.summary), shared).nodes.append(node)
-        for note in (it for it in diagnosis.notes if not any(name in it.text for name in tried)):
-            notes[note].append(node)
-    trials = {node: it.endpoints for node, it in answers.items()}
+        # `compare` replaces each node's own verdict on the endpoints that failed its probes.
+        compared = {probe.target for probe in diagnosis.endpoints if probe.state != "ok"}
+        for finding in diagnosis.findings:
+            if finding.endpoint not in compared:
+                shared = SharedFinding(*msgspec.structs.astuple(finding))
+                findings.setdefault((finding.check, finding.summary), shared).nodes.append(node)
+        for note in diagnosis.notes:
+            if note.endpoint not in compared:
+                notes[note].append(node)
+    probes = {node: it.endpoints for node, it in answers.items()}
     return ClusterDiagnosis(
         service,
-        len({it.endpoint for listed in trials.values() for it in listed}),
-        compare(trials),
+        len({it.endpoint for listed in probes.values() for it in listed}),
+        compare(probes),
         sorted(findings.values(), key=lambda it: -len(it.nodes)),
-        [SharedNote(it.check, it.text, it.ran_out_of_time, tuple(nodes)) for it, nodes in notes.items()],
+        [SharedNote(**msgspec.structs.asdict(note), nodes=tuple(nodes)) for note, nodes in notes.items()],
         coverage,
     )
 
 
-def compare(trials: Mapping[str, Sequence[Trial]]) -> list[Fault]:
-    by_endpoint: dict[tuple[str, str], dict[str, Trial]] = defaultdict(dict)
-    for node, listed in trials.items():
+def compare(probes: Mapping[str, Sequence[EndpointProbe]]) -> list[Fault]:
+    by_endpoint: dict[tuple[str, str], dict[str, EndpointProbe]] = defaultdict(dict)
+    for node, listed in probes.items():
         for it in listed:
             by_endpoint[it.endpoint, it.protocol][node] = it
-    alike: dict[tuple[Place, State, str | None, tuple[str, ...], bool], list[Trial]] = defaultdict(list)
+    alike: dict[tuple[FaultLocation, ProbeState, str | None, tuple[str, ...], bool], list[EndpointProbe]] = defaultdict(list)
     for _, seen in sorted(by_endpoint.items()):
         for state in _SYMPTOMS:
             if failing := tuple(node for node, it in seen.items() if it.state.removeprefix("node-") == state):
-                trial = seen[failing[0]]
-                alike[_place(seen, failing, state), state, trial.node, failing, len(failing) == len(seen)].append(trial)
+                probe = seen[failing[0]]
+                alike[_place(seen, failing, state), state, probe.node, failing, len(failing) == len(seen)].append(probe)
     return [
         Fault(
             key[0],
-            _words(*key, its),
+            _describe(*key, its),
             _distinct(it.endpoint for it in its),
             _distinct(it.pod for it in its),
             key[2],
@@ -131,7 +134,7 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
     return sorted(set(filter(None, names)))
 
 
-def _place(seen: Mapping[str, Trial], failing: Sequence[str], state: State) -> Place:
+def _place(seen: Mapping[str, EndpointProbe], failing: Sequence[str], state: ProbeState) -> FaultLocation:
     """An endpoint's own node reaches it with no path between them, and past any NetworkPolicy."""
     home = next(iter(seen.values())).node
     if any(node not in failing and node != home for node in seen):
@@ -143,15 +146,15 @@ def _place(seen: Mapping[str, Trial], failing: Sequence[str], state: State) -> P
     return "path" if state == "mtu" or (home in seen and home not in failing) else "pod"
 
 
-def _words(
-    place: Place, state: State, home: str | None, failing: Sequence[str], is_all: bool, trials: Sequence[Trial]
+def _describe(
+    place: FaultLocation, state: ProbeState, home: str | None, failing: Sequence[str], is_all: bool, probes: Sequence[EndpointProbe]
 ) -> str:
-    pods, on_home = _distinct(it.pod or it.endpoint for it in trials), f" on {home}" * bool(home)
+    pods = _distinct(it.pod or it.endpoint for it in probes)
+    on_home = f" on {home}" * bool(home)
     subject = f"{pods[0]}{on_home}" if len(pods) == 1 else f"the {len(pods)} endpoints{on_home} ({some(pods, 3)})"
-    origins = f"all {len(failing):,} nodes" if is_all and len(failing) > 1 else named(failing)
+    origins = f"all {len(failing):,} nodes" if is_all and len(failing) > 1 else node_list(failing)
     if place == "node":
-        silence = f"answers none of the {len(failing):,} nodes" if len(failing) > 1 else f"does not answer {origins}"
-        return f"{home} {silence}, so the fault is in that node, which has {some(pods, 3)}"
+        return f"{home} is unreachable from {origins}, so the fault is in that node, which has {some(pods, 3)}"
     if place == "policy":
         return f"{origins} cannot reach {subject}, as when a NetworkPolicy shuts out other nodes"
     if place == "pod":
@@ -162,7 +165,7 @@ def _words(
         if _VERBS[state].startswith("cannot")
         else f"{'is' if len(failing) == 1 else 'are'} {_VERBS[state]}"
     )
-    size = f": {trials[0].passing_bytes} bytes pass" if state == "mtu" else ""
+    size = f": {probes[0].passing_bytes} bytes pass" if state == "mtu" else ""
     return (
         f"{origins}{' alone' * (len(failing) == 1 and not is_all)} {verb} {subject}, so the fault is in the path{size}"
     )

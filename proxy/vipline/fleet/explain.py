@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Sequence
 
 from vipline.errors import Unavailable
-from vipline.fleet.asking import TOO_SLOW, Fleet
+from vipline.fleet.fanout import TOO_SLOW, Fleet
 from vipline.fleet.kubectl import last_line
 from vipline.kube.objects import Pod
 from vipline.resolve.candidates import pod_addresses
@@ -19,7 +19,8 @@ def explain_from(fleet: Fleet, pod: str, words: Sequence[str], target: str) -> s
         if not (addresses := pod_addresses(found)) or not found.spec:
             raise Unavailable(f"Pod {pod} has no address yet")
         of_family = (it for it in addresses if (":" in it) == target.startswith("["))
-        node, words = found.spec.node_name or "", [*words, f"--source={next(of_family, addresses[0])}"]
+        node = found.spec.node_name or ""
+        words = [*words, f"--source={next(of_family, addresses[0])}"]
     if not fleet.proxies.get(node):
         raise Unavailable(f"no proxy was found on {node or 'any node'}")
     try:

@@ -46,7 +46,7 @@ class Kubectl(NamedTuple):
             raise Unavailable(f"cannot read what `kubectl get {words[0]}` printed: {error}") from None
 
     def namespace(self) -> str:
-        """That of the context."""
+        """The current context's namespace."""
         return self.output("config", "view", "--minify", "-o", "jsonpath={..namespace}").strip() or "default"
 
 

@@ -10,7 +10,7 @@ from vipline.addresses import Network, host_port
 from vipline.model import Block, Change, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin, Outcome
 
 _MAX_NAMED = 4
-# The kernel holds shares rounded to slots, so a smaller difference from those that are wanted is none.
+# The kernel's shares are rounded to slots, so ignore a smaller difference from the desired shares.
 _KERNEL_SHARE_TOLERANCE = 0.05
 
 
@@ -23,7 +23,7 @@ class Consequence(Struct, frozen=True):
     breaks: bool = False
     # True if it may break traffic, and the manifests do not tell.
     uncertain: bool = False
-    # The overlay, chart or folder, where manifests hold several.
+    # The overlay, chart or directory, where manifests hold several.
     environment: str | None = None
 
     @property
@@ -104,13 +104,13 @@ def _is_listed(change: Change) -> bool:
 
 
 def _range_changes(service: str, changes: Sequence[Change]) -> Iterator[Consequence]:
-    """A range's listed port speaks for its endpoints. What is left to say is which of its other ports come or go."""
+    """Report the ports that a range gains or loses. Endpoint changes are reported for its listed port only."""
     ports: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
-    # One that comes or goes with its listed port needs no word.
-    whole = {it.key.address for it in changes if _is_listed(it) and None in it}
-    for it in changes:
-        if None in it and not _is_listed(it) and it.key.address not in whole:
-            ports[it.key.address, it.key.protocol, it.new is None].append(it.key.port)
+    # A range that is added or removed together with its listed port is not reported separately.
+    whole = {change.key.address for change in changes if _is_listed(change) and None in change}
+    for change in changes:
+        if None in change and not _is_listed(change) and change.key.address not in whole:
+            ports[change.key.address, change.key.protocol, change.new is None].append(change.key.port)
     for (address, protocol, is_lost), numbers in sorted(ports.items()):
         span = f"{min(numbers)}-{max(numbers)}{f'/{protocol}' * (protocol != 'tcp')}"
         text = f"{'no longer' if is_lost else 'now'} has {len(numbers)} of these ports on {address}"
@@ -180,7 +180,7 @@ class _Comparison(NamedTuple):
         inner = [*self._outcome(old, new, Origin.POD), *self._sources(old.allowed_sources, new.allowed_sources)]
         if not self.before.is_from_kernel:
             inner += self._masquerade(old, new)
-        yield from (_Sentence(place + it.text, it.breaks) for it in inner if it not in self.said)
+        yield from (_Sentence(place + sentence.text, sentence.breaks) for sentence in inner if sentence not in self.said)
         if is_cluster_ip:
             self.said.update(inner)
         else:
@@ -193,7 +193,8 @@ class _Comparison(NamedTuple):
         return f"refuses all connections{_because(self.after.why_empty(frontend))}"
 
     def _outcome(self, old: Frontend, new: Frontend, origin: Origin) -> Iterator[_Sentence]:
-        was, now = old.outcome(origin), new.outcome(origin)
+        was = old.outcome(origin)
+        now = new.outcome(origin)
         knows_objects = not self.before.is_from_kernel
         if isinstance(now, Block):
             if was != now:
@@ -218,16 +219,19 @@ class _Comparison(NamedTuple):
             yield from self._pool(was, now, new, origin)
 
     def _pool(self, was: Forward, now: Forward, frontend: Frontend, origin: Origin) -> Iterator[_Sentence]:
-        before, present = set(was.endpoints), set(now.endpoints)
-        lost, gained = sorted(before - present), sorted(present - before)
+        before = set(was.endpoints)
+        present = set(now.endpoints)
+        lost = sorted(before - present)
+        gained = sorted(present - before)
         if moved := {it.address for it in lost} & {it.address for it in gained}:
             ports = [_some(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
             yield _Sentence(f"now sends to port {ports[0]}, not {ports[1]}")
-        count, after = len(now.endpoints), self.after
+        count = len(now.endpoints)
+        after = self.after
         losses = _some(
-            self.before.name(it.address) + _because(after.why_left_out(frontend, origin, it))
-            for it in lost
-            if it.address not in moved
+            self.before.name(endpoint.address) + _because(after.why_left_out(frontend, origin, endpoint))
+            for endpoint in lost
+            if endpoint.address not in moved
         )
         if gains := _some(after.name(it.address) for it in gained if it.address not in moved):
             yield _Sentence(f"{f'loses {losses} and ' * bool(losses)}gains {gains}; {count} in all")
@@ -244,8 +248,8 @@ class _Comparison(NamedTuple):
         if not self.before.is_from_kernel or was.endpoints != now.endpoints:
             is_weighted = now.weights or (was.weights and not self.before.is_from_kernel)
             return bool(is_weighted) and was.shares() != now.shares()
-        held = was.shares()
-        return any(abs(held[it] - share) > _KERNEL_SHARE_TOLERANCE for it, share in now.shares().items())
+        actual = was.shares()
+        return any(abs(actual[it] - share) > _KERNEL_SHARE_TOLERANCE for it, share in now.shares().items())
 
     def _sources(self, was: Sequence[Network] | None, now: Sequence[Network] | None) -> Iterator[_Sentence]:
         if was == now:
@@ -258,7 +262,8 @@ class _Comparison(NamedTuple):
 
     def _masquerade(self, old: Frontend, new: Frontend) -> Iterator[_Sentence]:
         for origin, clients in (Origin.POD, "Pods"), (Origin.OUTSIDE, "outside clients"):
-            was, now = old.outcome(origin), new.outcome(origin)
+            was = old.outcome(origin)
+            now = new.outcome(origin)
             if isinstance(was, Forward) and isinstance(now, Forward) and was.masquerade != now.masquerade:
                 yield _Sentence(f"now {'hides' if now.masquerade else 'keeps'} the addresses of {clients}")
 

@@ -11,7 +11,7 @@ from vipline.resolve.candidates import is_terminal, pod_addresses
 from vipline.tracker import Tracker, queries
 
 
-class Invented(Protocol):
+class PlaceholderLookup(Protocol):
     """The addresses and node ports that a review made up, with what each address stands for."""
 
     addresses: dict[str, str]
@@ -23,17 +23,18 @@ class TrackerFacts(Facts):
     """`pods` are those whose declared ports are known in full."""
 
     def __init__(
-        self, tracker: Tracker, pods: Mapping[Key, Pod] | None = None, placeholders: Invented | None = None
+        self, tracker: Tracker, pods: Mapping[Key, Pod] | None = None, placeholders: PlaceholderLookup | None = None
     ) -> None:
-        self._tracker, self._placeholders = tracker, placeholders
+        self._tracker = tracker
+        self._placeholders = placeholders
         self._services: Set[str] = set(tracker.services())
         self._served: Set[str] = {it.service for it in tracker.ruleset.frontends.values()}
         self._reasons = lru_cache(1)(partial(queries.reasons, tracker))
         # Pods on the host's network share an address.
         self._declared: dict[str, set[tuple[str, int | None]]] = {}
-        for pod in (it for it in (pods or {}).values() if it.spec and not is_terminal(it)):
+        for pod in (known for known in (pods or {}).values() if known.spec and not is_terminal(known)):
             containers = (*(pod.spec.containers or ()), *(pod.spec.init_containers or ())) if pod.spec else ()
-            ports = {((it.protocol or "TCP").lower(), it.container_port) for c in containers for it in c.ports or ()}
+            ports = {((port.protocol or "TCP").lower(), port.container_port) for c in containers for port in c.ports or ()}
             for address in pod_addresses(pod):
                 self._declared.setdefault(address, set()).update(ports)
 
@@ -66,7 +67,7 @@ class TrackerFacts(Facts):
 
     def declares_ports(self, frontend: Frontend) -> bool:
         return isinstance(frontend.pod, Forward) and any(
-            self._declared.get(it.address) for it in frontend.pod.endpoints
+            self._declared.get(endpoint.address) for endpoint in frontend.pod.endpoints
         )
 
     def name(self, address: str) -> str:

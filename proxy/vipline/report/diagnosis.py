@@ -17,6 +17,8 @@ class Finding(Struct):
     evidence: list[str]
     fix: str
     services: list[str] = []
+    # The `EndpointProbe.target` that the finding is about, if it comes from a probe.
+    endpoint: str | None = None
 
     def text(self, *more_evidence: str) -> Iterator[Styled]:
         yield Styled(f"{self.check}: {self.summary}", "red")
@@ -33,6 +35,8 @@ class Note(Struct, frozen=True, rename="camel"):
     check: str
     text: str
     ran_out_of_time: bool = False
+    # As for `Finding`.
+    endpoint: str | None = None
 
 
 Results = Iterator[Finding | Note]
@@ -41,15 +45,15 @@ Results = Iterator[Finding | Note]
 # ok: it accepts connections or, for UDP, its address answers.
 # silent: it does not answer, but its node does or is not known. node-silent: neither does.
 # mtu: it answers only small packets. slow: it is much slower to connect than its peers.
-State = Literal["ok", "refused", "silent", "node-silent", "mtu", "slow"]
+ProbeState = Literal["ok", "refused", "silent", "node-silent", "mtu", "slow"]
 
 
-class Trial(Struct, rename="camel"):
+class EndpointProbe(Struct, rename="camel"):
     """How one endpoint of the Service that was named answers this node."""
 
     endpoint: str
     protocol: str
-    state: State
+    state: ProbeState
     pod: str | None = None
     node: str | None = None
     connect_ms: float | None = None
@@ -57,14 +61,18 @@ class Trial(Struct, rename="camel"):
     passing_bytes: int | None = None
     is_finding: bool = False
 
+    @property
+    def target(self) -> str:
+        return f"{self.endpoint}/{self.protocol}"
+
     def __str__(self) -> str:
-        return Names(self.pod, self.node).after(f"{self.endpoint}/{self.protocol}")
+        return Names(self.pod, self.node).after(self.target)
 
 
 class Diagnosis(Struct):
     findings: list[Finding]
     notes: list[Note]
-    endpoints: list[Trial] = []
+    endpoints: list[EndpointProbe] = []
 
     @property
     def exit_status(self) -> int:

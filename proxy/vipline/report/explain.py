@@ -1,4 +1,4 @@
-"""What happens to a connection, and why. It reads the core's frontends and their grounds, and decides nothing."""
+"""What happens to a connection, and why. It reads the core's frontends and their reasons, and decides nothing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import ip_address
@@ -35,7 +35,7 @@ _ORIGIN_NAMES = {Origin.POD: "Pods", Origin.NODE: "this node", Origin.OUTSIDE: "
 _BASES = {"node hints": "hinted for this node", "zone hints": "hinted for this zone", "terminating": "none is ready"}
 
 
-class Host(NamedTuple):
+class LocalHost(NamedTuple):
     addresses: frozenset[str]
     # The interface that the source's packets arrive on, if one was given.
     source_interface: str | None
@@ -103,9 +103,9 @@ class Explained(Struct, rename="camel"):
 
 class Explanation(Struct):
     frontends: list[Explained]
-    # These say what is not served at all.
+    # The parts of the Service that are not served at all.
     problems: list[str]
-    # These say what is served otherwise than the Service asks, and which endpoints are ejected.
+    # The parts that are served differently from what the Service asks, and the ejected endpoints.
     notes: list[str] = []
     placeholders: dict[str, str] = {}
     remarks: list[str] = []
@@ -136,7 +136,7 @@ def parse_target(text: str) -> FrontendKey | str:
     return FrontendKey(address, known[0], int(port))
 
 
-def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, host: Host) -> Explanation:
+def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, host: LocalHost) -> Explanation:
     frontends = tracker.ruleset.frontends
     if isinstance(target, str):
         if target not in tracker.services():
@@ -152,13 +152,14 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         frontend = _match(tracker, target, host)
         if frontend is None:
             return Explanation([Explained(str(target), [_unmatched(tracker, target, host)])], [])
-        service, found = frontend.service, [frontend]
+        service = frontend.service
+        found = [frontend]
     reasons = queries.reasons(tracker, service)
     explained = [
-        _explain(it, reasons_at(it, reasons), tracker.ruleset.families[it.key.family], source, host) for it in found
+        _explain(matched, reasons_at(matched, reasons), tracker.ruleset.families[matched.key.family], source, host) for matched in found
     ]
-    for it, frontend in zip(explained, found, strict=True):
-        it.frontend = frontend.label if isinstance(target, str) else it.frontend
+    for entry, frontend in zip(explained, found, strict=True):
+        entry.frontend = frontend.label if isinstance(target, str) else entry.frontend
     problems = [problem for problem in tracker.problems() if problem.service == service]
     return Explanation(
         explained,
@@ -174,12 +175,13 @@ def explain_preview(
     target: FrontendKey | str,
     source: str | None,
 ) -> Explanation:
-    """In each environment of a repository that has the target. This host is no node of theirs."""
-    host, total = Host(frozenset(), None), Explanation([], [], remarks=list(remarks))
+    """Explain the target in each environment of a repository that has it, ignoring this host's addresses."""
+    host = LocalHost(frozenset(), None)
+    total = Explanation([], [], remarks=list(remarks))
     having = [
-        (name, it)
-        for name, it in trackers.items()
-        if (target in it.services() if isinstance(target, str) else _match(it, target, host))
+        (name, tracker)
+        for name, tracker in trackers.items()
+        if (target in tracker.services() if isinstance(target, str) else _match(tracker, target, host))
     ]
     for name, tracker in having or [("", next(iter(trackers.values())))]:
         one = explain(tracker, target, source, host)
@@ -190,18 +192,18 @@ def explain_preview(
     return total
 
 
-def _match(tracker: Tracker, key: FrontendKey, host: Host) -> Frontend | None:
+def _match(tracker: Tracker, key: FrontendKey, host: LocalHost) -> Frontend | None:
     rules = tracker.ruleset.families.get(key.family)
     has_node_ports = rules is not None and key.address in host.addresses and rules.has_node_ports_on(key.address)
     return match_frontend(tracker.ruleset.frontends, key, has_node_ports=has_node_ports)
 
 
-def _unmatched(tracker: Tracker, key: FrontendKey, host: Host) -> Decision:
+def _unmatched(tracker: Tracker, key: FrontendKey, host: LocalHost) -> Decision:
     block, reason = outcome_without_frontend(tracker.ruleset, key, host.addresses)
     return Decision(list(Origin), block or "pass", reason)
 
 
-def _origins(rules: FamilyRules, source: str | None, host: Host) -> list[Origin]:
+def _origins(rules: FamilyRules, source: str | None, host: LocalHost) -> list[Origin]:
     detector = rules.pod_detector
     if source is None:
         return list(Origin)[detector is None :]
@@ -213,7 +215,7 @@ def _origins(rules: FamilyRules, source: str | None, host: Host) -> list[Origin]
     return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
 
 
-def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: str | None, host: Host) -> Explained:
+def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: str | None, host: LocalHost) -> Explained:
     decisions: list[Decision] = []
     for origin in _origins(rules, source, host):
         decision = _decide(frontend, reasons, origin, source)
@@ -222,7 +224,7 @@ def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: s
         else:
             decisions.append(decision)
     sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
-    names = {str(it.endpoint): Names(it.pod_name or None, it.node or None) for it in reasons.candidates}
+    names = {str(candidate.endpoint): Names(candidate.pod_name or None, candidate.node or None) for candidate in reasons.candidates}
     names = {endpoint: it for endpoint, it in names.items() if it}
     return Explained(
         str(frontend.key),
@@ -240,10 +242,11 @@ def _decide(frontend: Frontend, reasons: Reasons, origin: Origin, source: str | 
     allowed = frontend.allowed_sources
     if source and allowed is not None and not any(ip_address(source) in network for network in allowed):
         return Decision([origin], Block.DROP, f"{source} is outside loadBalancerSourceRanges")
-    outcome, pool = frontend.outcome(origin), reasons.pools[origin]
+    outcome = frontend.outcome(origin)
+    pool = reasons.pools[origin]
     chosen = set(pool.endpoints)
     left_out = [
-        LeftOut(str(it.endpoint), pool.reason_against(it)) for it in reasons.candidates if it.endpoint not in chosen
+        LeftOut(str(candidate.endpoint), pool.reason_against(candidate)) for candidate in reasons.candidates if candidate.endpoint not in chosen
     ]
     if not isinstance(outcome, Forward):
         lack = "no endpoint on this node" if outcome is Block.DROP else "no endpoint is usable"

@@ -1,4 +1,4 @@
-"""Whose answer a report is, and how fresh."""
+"""The running proxy that a report came from, and how fresh its data is."""
 
 import time
 from collections.abc import Iterator

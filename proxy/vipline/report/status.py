@@ -17,13 +17,13 @@ from vipline.resolve.names import Names
 from vipline.tracker import Tracker, queries
 
 _MAX_SHARES = 12
-_ONLY_A_PREVIEW = "The kernel was not read: stand-ins take the place of what a cluster would add to these manifests."
+_ONLY_A_PREVIEW = "The kernel was not read: placeholders take the place of what a cluster would add to these manifests."
 
 
 class FrontendStatus(Struct):
     frontend: str
     kind: Kind
-    # Those that any origin can get.
+    # The endpoints that clients of any origin can get.
     endpoints: list[str]
     actions: dict[Origin, str]
     # Each endpoint's share of the new connections from Pods, from 0 to 1. A drained endpoint has 0.
@@ -64,7 +64,7 @@ class KernelStatus(Struct):
     detail: str
 
 
-class Event(Struct):
+class HistoryEntry(Struct):
     time: str
     text: str
 
@@ -75,7 +75,7 @@ class Status(Struct):
     problems: list[Problem]
     kernel: KernelStatus
     # The recent changes of the one Service that was asked for. Only a running proxy knows them.
-    history: list[Event] | None = None
+    history: list[HistoryEntry] | None = None
     placeholders: dict[str, str] = {}
     remarks: list[str] = []
 
@@ -86,16 +86,16 @@ class Status(Struct):
             name = tag(service.environment) + service.service + mark
             if not service.frontends:
                 rows.append(((name, "-", "-", "-"), style or "dim"))
-            for index, it in enumerate(service.frontends):
-                rows.append((("" if index else name, it.frontend, it.kind, it.summary()), style))
-                is_new = not index or it.shares != service.frontends[index - 1].shares
-                if is_new and (it.has_unequal_shares or (len(self.services) == 1 and service.names)):
-                    rows += ((("", "", "", line), "dim") for line in it.share_lines(service.names))
+            for index, frontend in enumerate(service.frontends):
+                rows.append((("" if index else name, frontend.frontend, frontend.kind, frontend.summary()), style))
+                is_new = not index or frontend.shares != service.frontends[index - 1].shares
+                if is_new and (frontend.has_unequal_shares or (len(self.services) == 1 and service.names)):
+                    rows += ((("", "", "", line), "dim") for line in frontend.share_lines(service.names))
         widths = [max(len(cells[column]) for cells, _ in rows) for column in range(4)]
         for cells, style in rows:
             yield Styled("  ".join(map(str.ljust, cells, widths)).rstrip(), style)
         yield Styled("")
-        shown = (it.frontend for service in self.services for it in service.frontends)
+        shown = (frontend.frontend for service in self.services for frontend in service.frontends)
         yield from placeholders_text(placeholders_in(shown, self.placeholders))
         yield from remarks_text(self.remarks)
         for problem in self.problems:
@@ -115,7 +115,8 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
     for frontend in tracker.ruleset.frontends.values():
         by_service[frontend.service].append(frontend)
     if isinstance(plan, str):
-        kernel, differing = KernelStatus(None, f"The kernel was not read: {plan}."), None
+        kernel = KernelStatus(None, f"The kernel was not read: {plan}.")
+        differing = None
     else:
         difference = f"The kernel differs (*): {plan.added:,} to add, {plan.removed:,} to remove. See `vipline diff`."
         kernel = KernelStatus(not plan.changes, difference if plan.changes else "The kernel agrees.")
@@ -136,19 +137,19 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
 def preview_status(
     mode: str, trackers: Mapping[str, Tracker], placeholders: Mapping[str, str], remarks: Sequence[str]
 ) -> Status:
-    """Of each environment of a repository."""
+    """The combined status of a repository's environments."""
     total = Status(mode, [], [], KernelStatus(None, _ONLY_A_PREVIEW), remarks=list(remarks))
     for name, tracker in trackers.items():
         status = report_status(mode, tracker, "")
         total.services += (replace(it, environment=name or None) for it in status.services)
-        total.problems += (Problem(it.service, it.kind, tag(name) + it.message) for it in status.problems)
+        total.problems += (Problem(problem.service, problem.kind, tag(name) + problem.message) for problem in status.problems)
     total.placeholders = _placeholders_of(total.services, placeholders)
     return total
 
 
 def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[str, str]) -> dict[str, str]:
-    frontends = (it for service in services for it in service.frontends)
-    return placeholders_in((text for it in frontends for text in (it.frontend, *it.endpoints)), placeholders)
+    frontends = (frontend for service in services for frontend in service.frontends)
+    return placeholders_in((text for frontend in frontends for text in (frontend.frontend, *frontend.endpoints)), placeholders)
 
 
 def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
@@ -157,7 +158,7 @@ def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[t
     if not found and service not in (history or {}):
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
     events = (
-        None if history is None else [Event(timestamp(time) or "", text) for time, text in history.get(service, ())]
+        None if history is None else [HistoryEntry(timestamp(time) or "", text) for time, text in history.get(service, ())]
     )
     problems = [it for it in status.problems if it.service == service]
     placeholders = _placeholders_of(found, status.placeholders)
@@ -168,11 +169,12 @@ def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
     statuses = []
     for frontend in sorted(one_for_each_range(frontends), key=lambda it: (list(Kind).index(it.kind), it.key)):
         outcomes = {origin: frontend.outcome(origin) for origin in Origin}
-        endpoints = {it for outcome in outcomes.values() if isinstance(outcome, Forward) for it in outcome.endpoints}
+        endpoints = {endpoint for outcome in outcomes.values() if isinstance(outcome, Forward) for endpoint in outcome.endpoints}
         actions = {origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()}
         status = FrontendStatus(frontend.label, frontend.kind, list(map(str, sorted(endpoints))), actions)
         if isinstance(pool := frontend.pod, Forward):
             shares = pool.shares() | dict.fromkeys(pool.drained, 0.0)
-            status.shares, status.scheduler = {str(it): shares[it] for it in sorted(shares)}, pool.scheduler
+            status.shares = {str(it): shares[it] for it in sorted(shares)}
+            status.scheduler = pool.scheduler
         statuses.append(status)
     return statuses

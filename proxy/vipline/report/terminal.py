@@ -41,7 +41,8 @@ def write_text(lines: Text) -> None:
 
 
 def _coloured(line: Styled) -> str:
-    text, style = printable(line.text), line.style
+    text = printable(line.text)
+    style = line.style
     if style in ("bold", "dim"):
         return click.style(text, bold=style == "bold" or None, dim=style == "dim" or None)
     return click.style(text, fg=style) if style else text
@@ -67,7 +68,8 @@ def progress(doing: str | Callable[[], str]) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    done, started = threading.Event(), time.monotonic()
+    done = threading.Event()
+    started = time.monotonic()
 
     def tick() -> None:
         if done.wait(_QUIET_SECONDS):

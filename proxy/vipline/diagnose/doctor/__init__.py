@@ -1,4 +1,4 @@
-"""`vipline doctor` and `vipline connections`: what is wrong with this node, and where its traffic goes.
+"""`vipline doctor`: what harms Service traffic on this node.
 
-Each check is a function that takes the `Scene` and yields findings and notes. None of them changes anything.
+Each check is a function that takes the `Context` and yields findings and notes. `runner.py` lists and runs them.
 """

@@ -8,75 +8,78 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vipline.diagnose.doctor.journeys import Journey, Journeys, Stage
+from vipline.diagnose.doctor.traces import Trace, Tracer, HookVisit
 from vipline.diagnose.doctor.marks import check_marks
 from vipline.diagnose.doctor.rules.listing import list_tables, nft_command
-from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, Hook, Packet, Table
+from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, BaseChain, Packet, ForeignTable
 from vipline.diagnose.doctor.rules.programs import TOO_SLOW
-from vipline.diagnose.doctor.rules.walk import Place, Walk
-from vipline.diagnose.doctor.scene import Scene
+from vipline.diagnose.doctor.rules.walk import RuleLocation, Walk
+from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.services import kubectl
 from vipline.model import PROTOCOL_NAMES, Kind
 from vipline.report.diagnosis import Finding, Note, Results
 
-_NF_IP_PRI_CONNTRACK, _NF_IP_PRI_NAT_DST = -200, -100
+_NF_IP_PRI_CONNTRACK = -200
+_NF_IP_PRI_NAT_DST = -100
 # The search ends sooner once it has a finding to show.
-_SECONDS, _SECONDS_WITH_A_FINDING = 30.0, 4.0
+_SECONDS = 30.0
+_SECONDS_WITH_A_FINDING = 4.0
 # What these chains and tables drop, a NetworkPolicy has asked them to.
 _NETWORK_POLICY = re.compile("cali-|calico|KUBE-(ROUTER|POD-FW|NWPLCY)-|WEAVE-NPC|AZURE-NPM|ANTREA-|.*network-policies")
 _FAMILIES = {"ip": [NFPROTO[4]], "ip6": [NFPROTO[6]]}
 
-Harm = Literal["stopped", "translated", "untracked", "unmarked", "risk"]
-_Chains = dict[tuple[str, int], list[tuple[Table, str, Hook]]]
+Effect = Literal["stopped", "translated", "untracked", "unmarked", "risk"]
+_Chains = dict[tuple[str, int], list[tuple[ForeignTable, str, BaseChain]]]
 
 
 @dataclass
-class _Case:
-    """One rule's harm, with the first packet that showed it."""
+class _Interference:
+    """One foreign rule's effect on Service traffic, with the first traced packet that it matched."""
 
-    harm: Harm
-    place: Place
-    journey: Journey
+    effect: Effect
+    place: RuleLocation
+    trace: Trace
     packet: Packet
     services: set[str] = field(default_factory=set)
 
 
-def check_rules(scene: Scene) -> Results:
-    tables, troubles = list_tables(scene.ownership)
-    yield from (Note("firewall", it, TOO_SLOW in it) for it in troubles)
+def check_rules(context: Context) -> Results:
+    tables, warnings = list_tables(context.ownership)
+    yield from (Note("firewall", it, TOO_SLOW in it) for it in warnings)
     chains = _base_chains(tables)
-    cases: dict[object, _Case] = {}
-    started, seconds = time.monotonic(), _SECONDS
-    for count, journey in enumerate(Journeys(scene) if chains else ()):
+    cases: dict[object, _Interference] = {}
+    started = time.monotonic()
+    seconds = _SECONDS
+    for count, trace in enumerate(Tracer(context) if chains else ()):
         if time.monotonic() > started + seconds:
             yield Note("firewall", f"other programs' rules were tried on the first {count:,} connections only", True)
             break
-        frontend = journey.frontend
-        for harm, place, packet in _follow(journey, chains, scene.path.masquerade_mark):
+        frontend = trace.frontend
+        for effect, place, packet in _follow(trace, chains, context.path.masquerade_mark):
             # Each port that another rule translates is a finding of its own.
-            key = harm, id(place.table), id(place.rule) if place.rule else place.path, harm == "translated" and frontend
+            key = effect, id(place.table), id(place.rule) if place.rule else place.path, effect == "translated" and frontend
             if key not in cases:
-                cases[key] = _Case(harm, place, journey, packet)
-                seconds = _SECONDS_WITH_A_FINDING if isinstance(_judge(scene, cases[key]), Finding) else seconds
+                cases[key] = _Interference(effect, place, trace, packet)
+                seconds = _SECONDS_WITH_A_FINDING if isinstance(_classify(context, cases[key]), Finding) else seconds
             cases[key].services.update([frontend.service] if frontend else [])
-    for result in *(_judge(scene, case) for case in cases.values()), *check_marks(scene, tables):
-        yield result if scene.has_footprint else _in_doubt(result, scene.settings.mode)
+    for result in *(_classify(context, case) for case in cases.values()), *check_marks(context, tables):
+        yield result if context.has_footprint else _as_uncertain(result, context.settings.mode)
 
 
-def _in_doubt(result: Finding | Note, mode: str) -> Note:
-    """The rule may be the proxy's own, so no fix is offered: it could take every Service down."""
+def _as_uncertain(result: Finding | Note, mode: str) -> Note:
+    """Downgrade to a note. The rule may be the proxy's own, and deleting it could take every Service down."""
     if isinstance(result, Note):
         return result
     return Note(result.check, f"{result.summary}, but that may be the proxy: {mode} mode does not say what it owns")
 
 
-def _base_chains(tables: Sequence[Table]) -> _Chains:
-    """By hook and family, in the kernel's order. A table that only ever accepts is left out."""
+def _base_chains(tables: Sequence[ForeignTable]) -> _Chains:
+    """Base chains by hook and family, in the kernel's order. A table that only ever accepts is left out."""
     chains: _Chains = defaultdict(list)
     for table in tables:
         rules = [rule for listed in table.reachable().values() for rule in listed]
         acts = any(
-            it.verdict in ("drop", "reject", "dnat", "redirect") or it.untracks or it.assignments for it in rules
+            rule.verdict in ("drop", "reject", "dnat", "redirect") or rule.untracks or rule.assignments for rule in rules
         )
         for name, hook in table.hooks.items():
             for family in _FAMILIES.get(table.family, NFPROTO.values()) if acts or hook.drops_by_policy else ():
@@ -84,19 +87,19 @@ def _base_chains(tables: Sequence[Table]) -> _Chains:
     return {key: sorted(listed, key=lambda it: _priority(it[2])) for key, listed in chains.items()}
 
 
-def _priority(hook: Hook) -> int:
+def _priority(hook: BaseChain) -> int:
     """All nat chains of a hook run together, whatever their own priority."""
     return _NF_IP_PRI_NAT_DST if hook.is_nat and hook.name in ("prerouting", "output") else hook.priority
 
 
-def _follow(journey: Journey, chains: _Chains, our_mark: int) -> Iterator[tuple[Harm, Place, Packet]]:
-    """It goes on past a drop, so that a second firewall is found at the same time as the first."""
+def _follow(trace: Trace, chains: _Chains, our_mark: int) -> Iterator[tuple[Effect, RuleLocation, Packet]]:
+    """Walk a trace through the chains. Continue past a drop, so that one run finds every firewall in the way."""
     marks: Packet = {"ct mark": 0}
-    for number, leg in enumerate(journey.legs):
+    for number, leg in enumerate(trace.legs):
         marks["mark"] = 0
         for stage in leg:
             # Only a connection's first packet meets the nat chains, and only before it is translated.
-            meets_nat = number == 0 and journey.frontend is not None and stage is leg[leg[0].hook == "ingress"]
+            meets_nat = number == 0 and trace.frontend is not None and stage is leg[leg[0].hook == "ingress"]
             for hook, walk in _walks(stage, chains, marks, our_mark, meets_nat):
                 if walk.end:
                     is_translated = walk.end.rule and walk.end.rule.verdict in ("dnat", "redirect")
@@ -104,14 +107,14 @@ def _follow(journey: Journey, chains: _Chains, our_mark: int) -> Iterator[tuple[
                 elif walk.risk:
                     yield "risk", walk.risk, walk.packet
                 # The relay's own connections need no tracking, and neither does a health check.
-                if walk.untracked_at and hook.priority < _NF_IP_PRI_CONNTRACK and journey.frontend and number < 2:
+                if walk.untracked_at and hook.priority < _NF_IP_PRI_CONNTRACK and trace.frontend and number < 2:
                     yield "untracked", walk.untracked_at, walk.packet
                 if walk.unmarked_at and (stage.hook != "postrouting" or hook.priority < -_NF_IP_PRI_NAT_DST):
                     yield "unmarked", walk.unmarked_at, walk.packet
 
 
-def _walks(stage: Stage, chains: _Chains, marks: Packet, our_mark: int, meets_nat: bool) -> Iterator[tuple[Hook, Walk]]:
-    """It keeps `marks` up to date."""
+def _walks(stage: HookVisit, chains: _Chains, marks: Packet, our_mark: int, meets_nat: bool) -> Iterator[tuple[BaseChain, Walk]]:
+    """Walk the packet through each base chain of one hook, updating `marks`."""
 
     def add_our_mark() -> None:
         if marks["mark"] is not None:
@@ -132,32 +135,34 @@ def _walks(stage: Stage, chains: _Chains, marks: Packet, our_mark: int, meets_na
         add_our_mark()
 
 
-def _judge(scene: Scene, case: _Case) -> Finding | Note:
-    (table, path, rule), frontend, services = case.place, case.journey.frontend, sorted(case.services)
+def _classify(context: Context, case: _Interference) -> Finding | Note:
+    table, path, rule = case.place
+    frontend = case.trace.frontend
+    services = sorted(case.services)
     where = f"chain {path[-1]} of {table}"
-    what = ("the reply to " if case.packet["ct direction"] else "") + case.journey.text
+    what = ("the reply to " if case.packet["ct direction"] else "") + case.trace.text
     evidence = [
         f"Rule: {rule.text}" if rule else "No rule accepts it, and the chain's policy is drop.",
-        f"Met by {what}.",
+        f"It matches {what}.",
     ]
     evidence += [f"Reached through {' > '.join(path)}."] if len(path) > 1 else []
-    if case.harm in ("stopped", "risk") and any(map(_NETWORK_POLICY.match, (table.name, *path))):
+    if case.effect in ("stopped", "risk") and any(map(_NETWORK_POLICY.match, (table.name, *path))):
         return Note("firewall", f"{table} enforces NetworkPolicies, and what those drop is not judged")
-    if case.harm == "risk":
-        return Note("firewall", f"{where} may drop Service traffic: that depends on a test that we cannot judge")
-    if case.harm == "stopped":
+    if case.effect == "risk":
+        return Note("firewall", f"{where} may drop Service traffic: the rule has a match that doctor cannot evaluate")
+    if case.effect == "stopped":
         summary = (
             f"C{where[1:]} {rule.verdict if rule else 'drop'}s {'Service traffic' if frontend else 'health checks'}"
         )
-        fix = rule.deletion if rule and rule.is_specific else _let_through(scene, case)
+        fix = rule.deletion if rule and rule.is_specific else _accept_command(context, case)
         return Finding("firewall", summary, evidence, fix, services)
     assert rule
     assert frontend
-    if case.harm == "untracked":
+    if case.effect == "untracked":
         summary = f"NOTRACK in {where} takes Service traffic past conntrack, so it is not translated"
         return Finding("notrack", summary, evidence, rule.deletion, services)
-    if case.harm == "unmarked":
-        summary = f"C{where[1:]} clears our mark {scene.path.masquerade_mark:#x}, so connections are not masqueraded"
+    if case.effect == "unmarked":
+        summary = f"C{where[1:]} clears our mark {context.path.masquerade_mark:#x}, so connections are not masqueraded"
         return Finding("mark", summary, evidence, rule.deletion, services)
     key = frontend.key
     if frontend.kind is Kind.NODE_PORT:
@@ -165,25 +170,33 @@ def _judge(scene: Scene, case: _Case) -> Finding | Note:
         fix = kubectl(frontend.service, "edit service", "  # choose another nodePort, or another host port")
         return Finding("node-port", summary, evidence, fix, services)
     # A mesh redirects all that it sees, and k3s publishes a load balancer's port as a host port.
-    if (rule.verdict == "redirect" and not rule.is_specific) or key.address in scene.addresses:
+    if (rule.verdict == "redirect" and not rule.is_specific) or key.address in context.addresses:
         return Note("firewall", f"{where} also translates Service traffic, as a mesh or a host port does")
     return Finding("firewall", f"C{where[1:]} also translates {key}", evidence, rule.deletion, services)
 
 
-def _let_through(scene: Scene, case: _Case) -> str:
+def _accept_command(context: Context, case: _Interference) -> str:
     """Deleting a firewall's catch-all would open the node, so this accepts the least that Services need."""
-    (table, path, _), packet = case.place, case.packet
-    protocol, port, steering = PROTOCOL_NAMES[packet["l4proto"]], packet["dport"], scene.path.steering_mark
+    table, path, _ = case.place
+    packet = case.packet
+    protocol = PROTOCOL_NAMES[packet["l4proto"]]
+    port = packet["dport"]
+    steering = context.path.steering_mark
     if packet["ct status"] & CT_STATUSES["dnat"]:
-        native, option = "ct status dnat", "-m conntrack --ctstate DNAT"
+        native = "ct status dnat"
+        option = "-m conntrack --ctstate DNAT"
     elif packet["ct direction"] and table.hooks[path[0]].priority > _NF_IP_PRI_CONNTRACK:
-        native, option = "ct state established,related", "-m conntrack --ctstate ESTABLISHED,RELATED"
+        native = "ct state established,related"
+        option = "-m conntrack --ctstate ESTABLISHED,RELATED"
     elif packet["ct direction"]:
-        native, option = f"{protocol} sport {packet['sport']}", f"-p {protocol} --sport {packet['sport']}"
+        native = f"{protocol} sport {packet['sport']}"
+        option = f"-p {protocol} --sport {packet['sport']}"
     elif (packet["mark"] or 0) & steering and table.hooks[path[0]].name == "input":
-        native, option = f"meta mark and {steering:#x} eq {steering:#x}", f"-m mark --mark {steering:#x}/{steering:#x}"
+        native = f"meta mark and {steering:#x} eq {steering:#x}"
+        option = f"-m mark --mark {steering:#x}/{steering:#x}"
     else:
-        native, option = f"{protocol} dport {port}", f"-p {protocol} --dport {port}"
+        native = f"{protocol} dport {port}"
+        option = f"-p {protocol} --dport {port}"
     if table.program:
         return shlex.join([table.program, "-t", table.name, "-I", path[0], *option.split(), "-j", "ACCEPT"])
     return nft_command("insert", table, path[0], f"{native} accept")

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vipline.addresses import FAMILIES, Family, host_port, parse_address, unpack
-from vipline.diagnose.doctor.scene import Scene, endpoints_of
+from vipline.diagnose.doctor.context import Context, endpoints_of
 from vipline.diagnose.doctor.services import kubectl
 from vipline.kernel.unix_sockets import process_with_socket
 from vipline.model import NODE_PORT_ADDRESS, FrontendKey, Protocol
 from vipline.report.diagnosis import Finding, Results
 
 # TCP_LISTEN, and TCP_CLOSE, which is the state of a UDP socket that is not connected.
-_WAITING: dict[Protocol, str] = {"tcp": "0A", "udp": "07"}
+_LISTENING_STATES: dict[Protocol, str] = {"tcp": "0A", "udp": "07"}
 
 
 class _Listener(NamedTuple):
@@ -30,7 +30,7 @@ def _listeners(protocol: Protocol, family: Family) -> Iterator[_Listener]:
     with path.open() as rows:
         next(rows)
         for row in map(str.split, rows):
-            if row[3] == _WAITING[protocol]:
+            if row[3] == _LISTENING_STATES[protocol]:
                 words, _, port = row[1].partition(":")
                 # The kernel prints an address as 32-bit words in the host's byte order.
                 packed = b"".join(struct.pack("=I", it) for (it,) in struct.iter_unpack("!I", bytes.fromhex(words)))
@@ -39,14 +39,14 @@ def _listeners(protocol: Protocol, family: Family) -> Iterator[_Listener]:
                 return  # Listeners come first, and the connections after them can be very many.
 
 
-def check_listeners(scene: Scene) -> Results:
-    ruleset = scene.tracker.ruleset
-    for listener in (it for protocol in _WAITING for family in FAMILIES for it in _listeners(protocol, family)):
+def check_listeners(context: Context) -> Results:
+    ruleset = context.tracker.ruleset
+    for listener in (found for protocol in _LISTENING_STATES for family in FAMILIES for found in _listeners(protocol, family)):
         for family in FAMILIES:
             frontend = ruleset.frontends.get(FrontendKey(NODE_PORT_ADDRESS[family], listener.protocol, listener.port))
             # A Pod on the host's network may be the endpoint of the very port that it listens on.
             if not frontend or any(
-                it.port == listener.port and it.address in scene.addresses for it in endpoints_of(frontend)
+                endpoint.port == listener.port and endpoint.address in context.addresses for endpoint in endpoints_of(frontend)
             ):
                 continue
             addresses = ruleset.node_port_addresses(family)

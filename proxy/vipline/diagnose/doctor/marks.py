@@ -5,8 +5,8 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from vipline.diagnose.doctor.rules.model import Table
-from vipline.diagnose.doctor.scene import Scene
+from vipline.diagnose.doctor.rules.model import ForeignTable
+from vipline.diagnose.doctor.context import Context
 from vipline.kernel.routing import list_rules
 from vipline.report.diagnosis import Finding, Results
 
@@ -21,7 +21,7 @@ class _Use(NamedTuple):
     text: str
 
 
-def _uses(tables: Sequence[Table], our_protocols: Collection[int]) -> Iterator[_Use]:
+def _uses(tables: Sequence[ForeignTable], our_protocols: Collection[int]) -> Iterator[_Use]:
     """A rule that only tests the mark is left out: network plug-ins do that to work with a proxy."""
     for table in tables:
         for chain, rules in table.reachable().items():
@@ -29,15 +29,16 @@ def _uses(tables: Sequence[Table], our_protocols: Collection[int]) -> Iterator[_
                 for name, value in rule.assignments:
                     if name == "mark" and (bits := value({"mark": 0})):
                         yield _Use(bits, f"Chain {chain} of {table} sets it: {rule.text}")
-    for it in list_rules():
-        if it.mark and it.protocol not in our_protocols:
-            selector = f"priority {it.priority} fwmark {it.mark:#x}/{it.mask:#x}"
-            yield _Use(it.mark & it.mask, f"A routing rule tests it: {selector}")
+    for routing_rule in list_rules():
+        if routing_rule.mark and routing_rule.protocol not in our_protocols:
+            selector = f"priority {routing_rule.priority} fwmark {routing_rule.mark:#x}/{routing_rule.mask:#x}"
+            yield _Use(routing_rule.mark & routing_rule.mask, f"A routing rule tests it: {selector}")
 
 
-def check_marks(scene: Scene, tables: Sequence[Table]) -> Results:
-    masquerade, steering = scene.path.masquerade_mark, scene.path.steering_mark
-    uses = list(_uses(tables, scene.ownership.routing_protocols)) if masquerade or steering else []
+def check_marks(context: Context, tables: Sequence[ForeignTable]) -> Results:
+    masquerade = context.path.masquerade_mark
+    steering = context.path.steering_mark
+    uses = list(_uses(tables, context.ownership.routing_protocols)) if masquerade or steering else []
     taken = reduce(or_, (it.bits for it in uses), masquerade | steering)
     spare = next((bit for bit in _SPARE_BITS if not taken >> bit & 1), "BIT")
     for mark, effect, flag in (
@@ -45,6 +46,6 @@ def check_marks(scene: Scene, tables: Sequence[Table]) -> Results:
         (steering, "delivered to this host", "--ipvs-steering-bit"),
     ):
         if clashes := [it.text for it in uses if it.bits & mark]:
-            summary = f"Another program uses our mark {mark:#x}, which has a packet {effect}"
+            summary = f"Another program uses our mark {mark:#x}, which causes a packet to be {effect}"
             fix = f"kubectl -n kube-system edit daemonset NAME  # give the proxy {flag}={spare}"
             yield Finding("mark", summary, clashes[:3], fix)

@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from vipline.addresses import Family, family_of
-from vipline.diagnose.doctor.scene import Scene, endpoints_of
+from vipline.diagnose.doctor.context import Context, endpoints_of
 from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Kind
 from vipline.report import some
@@ -28,23 +28,23 @@ def set_on_interfaces(interfaces: list[str], name: str, value: int) -> str:
     return shlex.join(["sysctl", "-w", *(f"net.ipv4.conf.{it.replace('.', '/')}.{name}={value}" for it in interfaces)])
 
 
-def service_interfaces(scene: Scene) -> list[str]:
-    """Those on which IPv4 clients' packets, or endpoints' replies, arrive."""
-    routes = (scene.router.towards(it.address) for it, _ in scene.endpoints if family_of(it.address) == 4)
+def service_interfaces(context: Context) -> list[str]:
+    """The interfaces on which IPv4 clients' packets, or endpoints' replies, arrive."""
+    routes = (context.router.towards(it.address) for it, _ in context.endpoints if family_of(it.address) == 4)
     names: set[str | None] = {route.interface for route in routes if route}
-    names.update(it.interface for it in scene.pods)
-    names.update(name for address in scene.node_addresses for name in scene.interfaces_with(address))
-    if any(it.kind is not Kind.CLUSTER_IP for it in scene.frontends):
-        names.add(scene.outsider(4).interface)
-    return sorted(it for it in names if it and it != "lo")
+    names.update(it.interface for it in context.pods)
+    names.update(name for address in context.node_addresses for name in context.interfaces_with(address))
+    if any(it.kind is not Kind.CLUSTER_IP for it in context.frontends):
+        names.add(context.external_client(4).interface)
+    return sorted(interface for interface in names if interface and interface != "lo")
 
 
-def check_forwarding(scene: Scene) -> Results:
-    if not scene.serves_others or (scene.path.kind == "relayed" and not scene.pods):
+def check_forwarding(context: Context) -> Results:
+    if not context.serves_others or (context.path.kind == "relayed" and not context.pods):
         return
-    for family in scene.families or [4]:
+    for family in context.families or [4]:
         name = "net.ipv4.ip_forward" if family == 4 else "net.ipv6.conf.all.forwarding"
-        interfaces = service_interfaces(scene) if family == 4 else []
+        interfaces = service_interfaces(context) if family == 4 else []
         closed = [it for it in interfaces if interface_setting(it, "forwarding") == 0]
         if read_sysctl(name) == 0 and (closed or not interfaces):
             summary = f"IPv{family} forwarding is off, so Pods and outside clients reach nothing beyond this host"
@@ -55,18 +55,18 @@ def check_forwarding(scene: Scene) -> Results:
             yield Finding("forwarding", summary, evidence, set_on_interfaces(closed, "forwarding", 1))
 
 
-def check_bridges(scene: Scene) -> Results:
-    """A reply from a Pod on the client's own bridge is switched, and so is not translated back without the sysctl."""
-    if not scene.serves_others or scene.path.kind == "relayed" or scene.settings.masquerade_all:
+def check_bridges(context: Context) -> Results:
+    """Without bridge netfilter, a reply between two Pods on one bridge skips conntrack and is not un-DNATed."""
+    if not context.serves_others or context.path.kind == "relayed" or context.settings.masquerade_all:
         return
     from pyroute2 import IPRoute
 
-    names = {*_POD_BRIDGES, scene.settings.pod_bridge_interface, *(it.interface for it in scene.pods)}
+    names = {*_POD_BRIDGES, context.settings.pod_bridge_interface, *(it.interface for it in context.pods)}
     with IPRoute(groups=0) as iproute:
         links = list(iproute.get_links())
-    indexes = {index for it in links if it.get("ifname") in names for index in (it["index"], it.get("master"))}
-    bridges = [it for it in links if it["index"] in indexes and it.get(("linkinfo", "kind")) == "bridge"]
-    for family in scene.families:
+    indexes = {index for link in links if link.get("ifname") in names for index in (link["index"], link.get("master"))}
+    bridges = [link for link in links if link["index"] in indexes and link.get(("linkinfo", "kind")) == "bridge"]
+    for family in context.families:
         tables = "iptables" if family == 4 else "ip6tables"
         name = f"net.bridge.bridge-nf-call-{tables}"
         value = read_sysctl(name)
@@ -80,19 +80,19 @@ def check_bridges(scene: Scene) -> Results:
             )
 
 
-def check_routes(scene: Scene) -> Results:
+def check_routes(context: Context) -> Results:
     """The kernel routes the host's own packet before any rule can translate it."""
-    ranges = scene.tracker.ruleset.service_ranges
+    ranges = context.tracker.ruleset.service_ranges
     unrouted: dict[Family, dict[str, str]] = defaultdict(dict)
-    for it in scene.frontends:
-        if it.kind is Kind.CLUSTER_IP and endpoints_of(it) and not scene.router.towards(it.key.address):
-            unrouted[it.key.family][it.key.address] = it.service
+    for frontend in context.frontends:
+        if frontend.kind is Kind.CLUSTER_IP and endpoints_of(frontend) and not context.router.towards(frontend.key.address):
+            unrouted[frontend.key.family][frontend.key.address] = frontend.service
     for family, services in unrouted.items():
         first = next(iter(services))
         network = next((it for it in ranges if ip_address(first) in it), None) or ip_network(first)
         while not all(ip_address(it) in network for it in services):
             network = network.supernet()
-        own = (name for it in scene.node_addresses if family_of(it) == family for name in scene.interfaces_with(it))
+        own = (name for address in context.node_addresses if family_of(address) == family for name in context.interfaces_with(address))
         yield Finding(
             "route",
             f"There is no route to the Service range {network}, so this host's own programs cannot reach it",
@@ -100,7 +100,7 @@ def check_routes(scene: Scene) -> Results:
             f"ip route replace {network} dev {shlex.quote(next(own, 'INTERFACE'))}",
             sorted(set(services.values())),
         )
-    lost = {it: services for it, services in scene.endpoints.items() if not scene.router.towards(it[0].address)}
+    lost = {it: services for it, services in context.endpoints.items() if not context.router.towards(it[0].address)}
     if lost:
         addresses = sorted({endpoint.address for endpoint, _ in lost})
         yield Finding(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vipline.backend import Line, backend_names, load_backend
 from vipline.daemon.takeover import find_leftovers, removals
-from vipline.diagnose.doctor.scene import Scene
+from vipline.diagnose.doctor.context import Context
 from vipline.kube.objects import Node
 from vipline.report import plural, some
 from vipline.report.diagnosis import Finding, Note, Results
@@ -13,8 +13,9 @@ from vipline.report.origin import ago, timestamp
 from vipline.tracker.inputs import all_inputs
 
 RESTART = "kubectl -n kube-system delete pod POD  # or: systemctl restart vipline"
-# One reload of a firewall is no fight.
-_FIGHT_REPAIRS, _FIGHT_SECONDS = 3, 600
+# One firewall reload causes one repair. Only repeated repairs are a finding.
+_FIGHT_REPAIRS = 3
+_FIGHT_SECONDS = 600
 
 
 def _since(seconds: float | None) -> str:
@@ -23,30 +24,31 @@ def _since(seconds: float | None) -> str:
 
 
 def unreachable_api(evidence: list[str]) -> Finding:
-    fix = "kubectl get --raw /readyz  # if that works, mend the proxy's --master, --kubeconfig or role"
+    fix = "kubectl get --raw /readyz  # if that works, correct the proxy's --master, --kubeconfig or role"
     return Finding("source", "The API server cannot be read, so the rules are going stale", evidence, fix)
 
 
-def check_source(scene: Scene) -> Results:
-    if not scene.state or not (source := scene.state.source).failure:
+def check_source(context: Context) -> Results:
+    if not context.state or not (source := context.state.source).failure:
         return
-    if scene.settings.files:
-        files = shlex.join(word for path in scene.settings.files for word in ("-f", path))
-        fix = f"vipline render {files} >/dev/null  # mend the file until this passes"
+    if context.settings.files:
+        files = shlex.join(word for path in context.settings.files for word in ("-f", path))
+        fix = f"vipline render {files} >/dev/null  # edit the file until this passes"
         yield Finding("source", "A manifest cannot be read, so its last good objects stay", [source.failure], fix)
     else:
         yield unreachable_api([source.failure, f"Last heard: {_since(source.last_contact)}."])
 
 
-def _names_other_nodes(scene: Scene) -> bool:
-    return any(kind is Node and any(True for _ in objects) for kind, objects in all_inputs(scene.tracker).objects)
+def _names_other_nodes(context: Context) -> bool:
+    return any(kind is Node and any(True for _ in objects) for kind, objects in all_inputs(context.tracker).objects)
 
 
-def check_node(scene: Scene) -> Results:
-    tracker, name = scene.tracker, scene.settings.node_name
-    if scene.settings.files and tracker.node is None and not _names_other_nodes(scene):
+def check_node(context: Context) -> Results:
+    tracker = context.tracker
+    name = context.settings.node_name
+    if context.settings.files and tracker.node is None and not _names_other_nodes(context):
         return  # A plain host needs no Node.
-    if tracker.node is None and (tracker.node_warning or (scene.serves_others and not scene.settings.files)):
+    if tracker.node is None and (tracker.node_warning or (context.serves_others and not context.settings.files)):
         evidence = ["No endpoint counts as local, so Services with a Local policy drop their traffic."]
         evidence += filter(None, [tracker.node_warning])
         fix = "kubectl get nodes -o wide  # then give this node's name as --hostname-override"
@@ -55,14 +57,14 @@ def check_node(scene: Scene) -> Results:
         (node := tracker.node)
         and node.status
         and node.status.addresses
-        and scene.serves_others
-        and not scene.node_addresses
+        and context.serves_others
+        and not context.node_addresses
     ):
         yield Note("node-name", f"Node {name!r} has none of this host's addresses: check --hostname-override")
 
 
-def check_syncs(scene: Scene) -> Results:
-    if not (state := scene.state):
+def check_syncs(context: Context) -> Results:
+    if not (state := context.state):
         return
     if state.sync.failure:
         evidence = [state.sync.failure, f"Last success: {_since(state.sync.last_success)}."]
@@ -76,7 +78,7 @@ def check_syncs(scene: Scene) -> Results:
             f"The proxy has repaired them {len(repairs)} times, from {_since(repairs[0])} to {_since(repairs[-1])}."
         ]
         fix = "nft monitor | grep 'new generation'  # names the program: make it leave our rules alone"
-        yield Finding("fight", "Another program keeps changing our rules, and fights the proxy", evidence, fix)
+        yield Finding("fight", "Another program keeps changing vipline's rules", evidence, fix)
     elif repairs:
         yield Note("fight", f"another program changed our rules {_since(repairs[-1])}, and the proxy repaired them")
 
@@ -88,23 +90,23 @@ def check_drift(lines: Sequence[Line]) -> Results:
         yield Finding("drift", summary, evidence, RESTART, sorted({it.service for it in lines if it.service}))
 
 
-def check_lease(scene: Scene) -> Results:
+def check_lease(context: Context) -> Results:
     """Without a proxy to ask, the mode that left the tables is not known."""
-    for mode in [scene.settings.mode] if scene.state else backend_names():
+    for mode in [context.settings.mode] if context.state else backend_names():
         try:
-            lapsed = load_backend(mode, scene.settings).lapsed_leases()
+            lapsed = load_backend(mode, context.settings).lapsed_leases()
         except Exception as error:  # A plug-in may raise anything.
-            yield Note("lease", f"the lease of mode {mode} was not looked at: {error}")
+            yield Note("lease", f"the lease of mode {mode} was not checked: {error}")
             continue
         if lapsed:
             text = f"lease of {some(lapsed)} has lapsed, so a host port can take a Service's traffic"
             evidence = ["The proxy's log says why it cannot renew it."]
-            yield Finding("lease", f"The {text}", evidence, RESTART) if scene.state else Note("lease", f"the {text}")
+            yield Finding("lease", f"The {text}", evidence, RESTART) if context.state else Note("lease", f"the {text}")
 
 
-def check_leftovers(scene: Scene) -> Results:
-    """The very things that a start would remove."""
-    found, failures = find_leftovers(scene.settings, lambda mode: removals(mode, keep_mode=scene.settings.mode))
+def check_leftovers(context: Context) -> Results:
+    """Report the rules of kube-proxy and of other modes, which a restart of the proxy would remove."""
+    found, failures = find_leftovers(context.settings, lambda mode: removals(mode, keep_mode=context.settings.mode))
     yield from (Note("stale-rules", it.message) for it in failures)
     if found:
         owners = some(

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from vipline.addresses import family_of
 from vipline.diagnose.doctor.network import interface_setting, service_interfaces, set_on_interfaces
-from vipline.diagnose.doctor.scene import FAR_AWAY, Scene
+from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context
 from vipline.kernel.routing import read_routes
 from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
 
-_STRICT, _LOOSE = 1, 2
+_STRICT = 1
+_LOOSE = 2
 _ATF_COM = 0x2
 _MAX_ROUTES = 1000
 
@@ -20,29 +21,31 @@ def reverse_path_drops() -> int:
     return int(dict(zip(names.split(), values.split(), strict=True)).get("IPReversePathFilter", 0))
 
 
-def check_reverse_path(scene: Scene, drops_before: int, has_silent_endpoints: bool) -> Results:
-    """Strict filtering is common and mostly harmless, so it is a finding only with a sign that it bites."""
+def check_reverse_path(context: Context, drops_before: int, has_silent_endpoints: bool) -> Results:
+    """Strict filtering is common and mostly harmless, so it is a finding only with evidence that it drops packets."""
     everywhere = interface_setting("all", "rp_filter") or 0
     strict = [
-        it for it in service_interfaces(scene) if max(everywhere, interface_setting(it, "rp_filter") or 0) == _STRICT
+        name for name in service_interfaces(context) if max(everywhere, interface_setting(name, "rp_filter") or 0) == _STRICT
     ]
     if not strict:
         return
-    drops, evidence, biting = reverse_path_drops(), [], set()
-    # These may never come by another interface, so they count only once something has been dropped.
-    distant = _distant_clients(scene) if drops else {}
-    own = [(name, it) for it in scene.node_addresses if family_of(it) == 4 for name in scene.interfaces_with(it)]
+    drops = reverse_path_drops()
+    evidence = []
+    dropping = set()
+    # Distant clients may never arrive on the wrong interface, so consider them only once a packet has been dropped.
+    distant = _distant_clients(context) if drops else {}
+    own = [(name, node_address) for node_address in context.node_addresses if family_of(node_address) == 4 for name in context.interfaces_with(node_address)]
     for interface, address in (it for it in own if it[0] in strict):
         for client, who in ({it: it for it in _neighbours(interface)} | distant).items():
-            if scene.router.fails_reverse_path(client, address, interface):
-                route = scene.router.towards(client)
+            if context.router.fails_reverse_path(client, address, interface):
+                route = context.router.towards(client)
                 way_back = f"the route back leaves by {route.interface}" if route else "there is no route back"
                 evidence.append(f"Packets from {who} that arrive on {interface} are dropped: {way_back}.")
-                biting.add(interface)
+                dropping.add(interface)
     if evidence or drops > drops_before or (drops and has_silent_endpoints):
-        interfaces = sorted(biting) or strict
+        interfaces = sorted(dropping) or strict
         evidence = [f"rp_filter is 1 for {some(interfaces)}.", *evidence[:3], f"IPReversePathFilter counts {drops:,}."]
-        fix = set_on_interfaces(sorted(biting) or ["all"], "rp_filter", _LOOSE)
+        fix = set_on_interfaces(sorted(dropping) or ["all"], "rp_filter", _LOOSE)
         yield Finding("rp-filter", "Strict reverse-path filtering drops packets", evidence, fix)
     elif drops:
         text = (
@@ -56,15 +59,15 @@ def _neighbours(interface: str) -> list[str]:
     return [row[0] for row in rows if row[-1] == interface and int(row[2], 16) & _ATF_COM]
 
 
-def _distant_clients(scene: Scene) -> dict[str, str]:
+def _distant_clients(context: Context) -> dict[str, str]:
     """An address in each network that is behind a router and is not the Pods', with that network's name."""
-    clients = {FAR_AWAY[4]: "the Internet"}
+    clients = {INTERNET_ADDRESS[4]: "the Internet"}
     for network in sorted(read_routes([ip_network("0.0.0.0/0")]), key=lambda it: -it.prefixlen)[:_MAX_ROUTES]:
         address = str(network[min(1, network.num_addresses - 1)])
         if (
-            (route := scene.router.towards(address))
+            (route := context.router.towards(address))
             and route.gateway
-            and not any(map(network.overlaps, scene.pod_ranges))
+            and not any(map(network.overlaps, context.pod_ranges))
         ):
             clients[address] = str(network)
     return clients

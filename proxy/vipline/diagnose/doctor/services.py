@@ -3,7 +3,7 @@
 import shlex
 from collections import defaultdict
 
-from vipline.diagnose.doctor.scene import Scene, endpoints_of
+from vipline.diagnose.doctor.context import Context, endpoints_of
 from vipline.model import Frontend, Kind
 from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
@@ -21,19 +21,19 @@ def list_endpoints(service: str) -> str:
     return shlex.join(["kubectl", "-n", namespace, "describe", "endpointslices", "-l", label])
 
 
-def check_selectors(scene: Scene) -> Results:
+def check_selectors(context: Context) -> Results:
     """A port that has endpoints in one family has a selector and a targetPort that match."""
     ports: dict[tuple[str, str], list[Frontend]] = defaultdict(list)
-    for frontend in scene.frontends:
+    for frontend in context.frontends:
         if frontend.kind is Kind.CLUSTER_IP:
             ports[frontend.service, frontend.port_name].append(frontend)
     empty: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (service, _), frontends in ports.items():
         if not any(map(endpoints_of, frontends)):
-            reasons = [queries.why_no_endpoint(scene.tracker, it) for it in frontends]
+            reasons = [queries.why_no_endpoint(context.tracker, it) for it in frontends]
             if all(reasons):
                 empty[service, min(filter(None, reasons), key=lambda it: "selector" in it)] += (
-                    str(it.key) for it in frontends
+                    str(frontend.key) for frontend in frontends
                 )
     for (service, reason), keys in empty.items():
         evidence = [f"Connections to {some(keys)} are refused."]
@@ -41,22 +41,22 @@ def check_selectors(scene: Scene) -> Results:
         yield Finding("no-endpoints", f"Service {service} has no endpoint: {reason}", evidence, fix, [service])
 
 
-def check_problems(scene: Scene) -> Results:
+def check_problems(context: Context) -> Results:
     others = set()
-    for problem in scene.tracker.problems():
+    for problem in context.tracker.problems():
         service = problem.service
-        if scene.service not in ("", service):
+        if context.service not in ("", service):
             continue
         if problem.kind == "ejected":
             fix = f"vipline doctor {shlex.quote(service)}  # it comes back by itself once it answers"
-            if scene.service:
+            if context.service:
                 yield Note("ejected", problem.message)
                 continue
             yield Finding("ejected", f"Service {service} has an ejected endpoint", [problem.message], fix, [service])
         elif problem.kind == "conflict":
             summary = f"Service {service} claims what another Service has"
             yield Finding("conflict", summary, [problem.message], kubectl(service, "edit service"), [service])
-        elif scene.service:
+        elif context.service:
             yield Note("services", problem.message)
         else:
             others.add(service)

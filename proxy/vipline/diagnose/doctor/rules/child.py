@@ -20,7 +20,7 @@ PLAIN_NAME = re.compile(r"[A-Za-z_.][A-Za-z0-9/_.-]*")
 
 
 def list_nftables(family: str, name: str, *chains: str) -> None:
-    """The first line is JSON. The same follows as text, for quoting rules, and we can do without that."""
+    """The first line is JSON. An optional text listing follows, for quoting rules."""
     import nftables
 
     library = nftables.Nftables()
@@ -41,14 +41,14 @@ def list_nftables(family: str, name: str, *chains: str) -> None:
 
 
 def list_legacy(unread: str, *tables: str) -> None:
-    """It prints a JSON object, with what iptables-save would print for each table. One import serves them all."""
+    """Print a JSON object that maps each table to its iptables-save text."""
     import iptc
 
     listings = {}
     for subject in tables:
         family, _, name = subject.partition(" ")
         lines = []
-        for chain in (iptc.Table if family == "ip" else iptc.Table6)(name, autocommit=False).chains:
+        for chain in (iptc.ForeignTable if family == "ip" else iptc.Table6)(name, autocommit=False).chains:
             if not re.fullmatch(unread, chain.name):
                 lines.append(f":{chain.name} {chain.get_policy().name if chain.is_builtin() else '-'}")
                 lines += (command_line(["-A", chain.name, *_words(rule)]) for rule in chain.rules)

@@ -8,13 +8,13 @@ from vipline.diagnose.doctor.rules import model
 from vipline.diagnose.doctor.rules.ipsets import Ipsets
 from vipline.diagnose.doctor.rules.model import (
     ALL_BITS,
-    Among,
+    OneOf,
     Condition,
-    Hook,
+    BaseChain,
     Prefix,
-    Rule,
-    Table,
-    Verdict,
+    ForeignRule,
+    ForeignTable,
+    RuleVerdict,
     always,
     masked,
     read,
@@ -23,7 +23,7 @@ from vipline.diagnose.doctor.rules.model import (
 # From `enum nf_ip_hook_priorities`.
 _PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
 TABLE_NAMES = tuple(_PRIORITIES)
-_VERDICTS: Mapping[str, Verdict] = {
+_VERDICTS: Mapping[str, RuleVerdict] = {
     "ACCEPT": "accept",
     "DROP": "drop",
     "REJECT": "reject",
@@ -59,7 +59,7 @@ _PORTS = {
     "--ctreplsrcport": "ct reply proto-src",
     "--ctrepldstport": "ct reply proto-dst",
 }
-# One connection of a client that has done nothing else meets the first of these, and none of the second.
+# Rate and history matches: a new client's first connection matches the _MET options, and none of the _UNMET.
 _MET = "--limit", "--hashlimit-upto", "--connlimit-upto", "--set"
 _UNMET = "-f", "--hashlimit-above", "--connlimit-above", "--rcheck", "--update", "--remove"
 # These matches test something even without an option. An ordinary packet has no IPv6 extension header.
@@ -84,21 +84,21 @@ def split_save(text: str) -> tuple[dict[str, str], dict[str, list[str]]]:
     return policies, chains
 
 
-def fill_legacy_table(table: Table, text: str, ipsets: Ipsets) -> None:
+def fill_legacy_table(table: ForeignTable, text: str, ipsets: Ipsets) -> None:
     policies, chains = split_save(text)
     for name, policy in policies.items():
-        table.hooks[name] = Hook(name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP")
+        table.hooks[name] = BaseChain(name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP")
     for name, rules in chains.items():
         if not table.is_left_unread(name):
             table.chains[name] = [rule_from_text(table, name, it, ipsets) for it in rules]
 
 
-def rule_from_text(table: Table, chain: str, text: str, ipsets: Ipsets) -> Rule:
+def rule_from_text(table: ForeignTable, chain: str, text: str, ipsets: Ipsets) -> ForeignRule:
     try:
         words = shlex.split(text)
     except ValueError:  # A comment can hold a line break.
-        return Rule(text, f"{table.program} -t {table.name} -S", [always(None)], verdict="queue")
-    rule = Rule(f"-A {chain} {text}", model.command_line([table.program, "-t", table.name, "-D", chain, *words]))
+        return ForeignRule(text, f"{table.program} -t {table.name} -S", [always(None)], verdict="queue")
+    rule = ForeignRule(f"-A {chain} {text}", model.command_line([table.program, "-t", table.name, "-D", chain, *words]))
     extension = ""
     for is_negated, option, values in _options(words):
         try:
@@ -120,7 +120,8 @@ def _options(words: list[str]) -> Iterator[tuple[bool, str, list[str]]]:
     remaining = words[::-1]
     while remaining:
         is_negated = remaining[-1] == "!" and len(remaining) > 1 and bool(remaining.pop())
-        option, values = remaining.pop(), []
+        option = remaining.pop()
+        values = []
         if remaining and option.endswith(("--comment", "-prefix", "--string")):
             values.append(remaining.pop())  # Free text may look like an option.
         while remaining and remaining[-1] != "!" and not remaining[-1].startswith("-"):
@@ -128,7 +129,7 @@ def _options(words: list[str]) -> Iterator[tuple[bool, str, list[str]]]:
         yield is_negated, option, values
 
 
-def _begin(rule: Rule, option: str, name: str) -> None:
+def _begin(rule: ForeignRule, option: str, name: str) -> None:
     if option == "-m":
         rule.is_random |= name == "statistic"
         if name in _WITHOUT_OPTIONS:
@@ -137,7 +138,9 @@ def _begin(rule: Rule, option: str, name: str) -> None:
         rule.verdict = _VERDICTS[name]
     else:
         # A target that goes on to the next rule, such as LOG, does what a jump to an empty chain would.
-        rule.verdict, rule.target, rule.untracks = "goto" if option == "-g" else "jump", name, name == "NOTRACK"
+        rule.verdict = "goto" if option == "-g" else "jump"
+        rule.target = name
+        rule.untracks = name == "NOTRACK"
 
 
 def _value_and_mask(text: str) -> tuple[int, int]:
@@ -145,15 +148,17 @@ def _value_and_mask(text: str) -> tuple[int, int]:
     return int(value, 0), int(mask, 0) if mask else ALL_BITS
 
 
-def _target_option(rule: Rule, target: str, option: str, values: list[str]) -> None:
+def _target_option(rule: ForeignRule, target: str, option: str, values: list[str]) -> None:
     if option == "--notrack":
         rule.untracks = True
     elif option == "--set-xmark":
-        name, (value, mask) = "mark" if target == "MARK" else "ct mark", _value_and_mask(values[0])
+        name = "mark" if target == "MARK" else "ct mark"
+        value, mask = _value_and_mask(values[0])
         rule.assignments.append((name, masked(read(name), ALL_BITS ^ mask, value)))
     elif option in ("--save-mark", "--restore-mark"):
         # With masks the result is not known, unless both marks are equal, as they are when neither is set.
-        name, is_whole = "ct mark" if option == "--save-mark" else "mark", rule.text.count("mask 0xffffffff") == 2
+        name = "ct mark" if option == "--save-mark" else "mark"
+        is_whole = rule.text.count("mask 0xffffffff") == 2
         source = read("mark" if name == "ct mark" else "ct mark")
         rule.assignments.append((name, lambda it: source(it) if is_whole or source(it) == it.get(name) else None))
 
@@ -171,7 +176,7 @@ def _any(conditions: list[Condition]) -> Condition:
 
 
 def _has_bit(name: str, bits: int) -> Condition:
-    return Among(masked(read(name), bits), [0], negated=True)
+    return OneOf(masked(read(name), bits), [0], negated=True)
 
 
 def _bits(names: Mapping[str, int], text: str) -> int:
@@ -188,18 +193,18 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
         return always(option not in _UNMET and (match, option) != ("rpfilter", "--invert"))
     if option.endswith("-range"):
         first, last = (int(ip_address(it)) for it in text.split("-"))
-        return Among(read(_ADDRESSES[option]), [range(first, last + 1)])
+        return OneOf(read(_ADDRESSES[option]), [range(first, last + 1)])
     if option in _ADDRESSES:
-        return Among(read(_ADDRESSES[option]), [model.addresses_in(text)])
+        return OneOf(read(_ADDRESSES[option]), [model.addresses_in(text)])
     if option in _PORTS:
-        return Among(read(_PORTS[option]), _ports(text))
+        return OneOf(read(_PORTS[option]), _ports(text))
     match option:
         case "-i" | "-o":
-            return Among(read(f"{option[1]}ifname"), [Prefix(text[:-1]) if text.endswith("+") else text])
+            return OneOf(read(f"{option[1]}ifname"), [Prefix(text[:-1]) if text.endswith("+") else text])
         case "-p" | "--ctproto":
-            return Among(read("l4proto"), [model.protocol_number(text)])
+            return OneOf(read("l4proto"), [model.protocol_number(text)])
         case "--ports":
-            return _any([Among(read(it), _ports(text)) for it in ("sport", "dport")])
+            return _any([OneOf(read(it), _ports(text)) for it in ("sport", "dport")])
         case "--ctstate" | "--state":
             names = text.lower().split(",")
             states, statuses = (sum(bits.get(it, 0) for it in names) for bits in (model.CT_STATES, model.CT_STATUSES))
@@ -207,14 +212,14 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
         case "--ctstatus":
             return _has_bit("ct status", _bits(model.CT_STATUSES, text))
         case "--ctdir":
-            return Among(read("ct direction"), [int(text == "REPLY")])
+            return OneOf(read("ct direction"), [int(text == "REPLY")])
         case "--tcp-flags":
-            return Among(masked(read("flags"), _bits(model.TCP_FLAGS, text)), [_bits(model.TCP_FLAGS, values[1])])
+            return OneOf(masked(read("flags"), _bits(model.TCP_FLAGS, text)), [_bits(model.TCP_FLAGS, values[1])])
         case "--mark":
             value, mask = _value_and_mask(text)
-            return Among(masked(read("mark" if match == "mark" else "ct mark"), mask), [value])
+            return OneOf(masked(read("mark" if match == "mark" else "ct mark"), mask), [value])
         case "--src-type" | "--dst-type":
-            return Among(read(f"{option[2]}addr type"), text.lower().split(","))
+            return OneOf(read(f"{option[2]}addr type"), text.lower().split(","))
         case "--pkt-type":
             return always(text == "unicast")
         case "--match-set":

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from vipline.diagnose.doctor.rules import model
-from vipline.diagnose.doctor.rules.model import Among, Prefix, Rule, Value, Verdict, always, read
+from vipline.diagnose.doctor.rules.model import OneOf, Prefix, ForeignRule, Value, RuleVerdict, always, read
 from vipline.model import PROTOCOL_NUMBERS
 
 _PROTOCOLS = {"icmp": 1, "igmp": 2, "dccp": 33, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "udplite": 136}
@@ -37,7 +37,7 @@ _OPERATORS: Mapping[str, Callable[[Any, Any], Any]] = {
     "<=": operator.le,
     ">=": operator.ge,
 }
-_VERDICTS: Mapping[str, Verdict] = {
+_VERDICTS: Mapping[str, RuleVerdict] = {
     "accept": "accept",
     "drop": "drop",
     "reject": "reject",
@@ -60,7 +60,7 @@ _UNREADABLE = KeyError, ValueError, TypeError, AttributeError
 Sets = Mapping[str, list[Any]]
 
 
-def rules_from_json(blank: Rule, statements: list[Any], sets: Sets) -> Iterator[Rule]:
+def rules_from_json(blank: ForeignRule, statements: list[Any], sets: Sets) -> Iterator[ForeignRule]:
     """A verdict map becomes one rule for each of its elements."""
     reader = _Reader(blank, sets)
     for statement in statements:
@@ -78,8 +78,9 @@ def rules_from_json(blank: Rule, statements: list[Any], sets: Sets) -> Iterator[
 
 
 class _Reader:
-    def __init__(self, rule: Rule, sets: Sets) -> None:
-        self._rule, self._sets = rule, sets
+    def __init__(self, rule: ForeignRule, sets: Sets) -> None:
+        self._rule = rule
+        self._sets = sets
 
     def statement(self, kind: str, body: Any) -> None:
         rule = self._rule
@@ -102,7 +103,7 @@ class _Reader:
         elif kind not in _HARMLESS and (kind, body.get("name")) != ("xt", "comment") and not _only_adds(kind, body):
             raise KeyError(kind)
 
-    def verdict_map(self, body: Any) -> Iterator[Rule]:
+    def verdict_map(self, body: Any) -> Iterator[ForeignRule]:
         for key, verdict in self._elements(body["data"]):
             rule = dataclasses.replace(self._rule, conditions=list(self._rule.conditions))
             reader = _Reader(rule, self._sets)
@@ -134,11 +135,11 @@ class _Reader:
         if op in _OPERATORS:
             return _apply(op, value, patterns[0])
         if op == "!" or (op == "in" and name in _BIT_FIELDS and len(patterns) == 1):
-            return Among(model.masked(value, patterns[0]), [0], negated=op == "in")
-        return Among(value, patterns, negated=op == "!=")
+            return OneOf(model.masked(value, patterns[0]), [0], negated=op == "in")
+        return OneOf(value, patterns, negated=op == "!=")
 
     def _value(self, expression: Any) -> tuple[Value, Any]:
-        """It also returns the name of the field, or a list of names for a concatenation."""
+        """The expression's value, and its field's name (a list of names for a concatenation)."""
         if isinstance(expression, int):
             return lambda _: expression, ""
         ((kind, body),) = expression.items()
@@ -165,14 +166,15 @@ class _Reader:
         if kind == "ct":
             family, _, key = body["key"].rpartition(" ")
             if family in _FAMILIES:
-                conditions.append(Among(read("nfproto"), [_FAMILIES[family]]))
+                conditions.append(OneOf(read("nfproto"), [_FAMILIES[family]]))
             return f"ct {body['dir']} {key}" if "dir" in body and key not in ("protocol", "l3proto") else f"ct {key}"
-        header, name = body["protocol"], body["field"]
+        header = body["protocol"]
+        name = body["field"]
         if header in _FAMILIES:
-            conditions.append(Among(read("nfproto"), [_FAMILIES[header]]))
+            conditions.append(OneOf(read("nfproto"), [_FAMILIES[header]]))
             return "l4proto" if name in ("protocol", "nexthdr") else str(name)
         if header in _PROTOCOLS:
-            conditions.append(Among(read("l4proto"), [_PROTOCOLS[header]]))
+            conditions.append(OneOf(read("l4proto"), [_PROTOCOLS[header]]))
         return str(name) if header in ("th", *PROTOCOL_NUMBERS) else f"{header} {name}"
 
 
@@ -181,7 +183,7 @@ def _only_adds(kind: str, body: Any) -> bool:
     return kind == "set" and "stmt" not in body
 
 
-def _set_verdict(rule: Rule, kind: str, body: Any) -> None:
+def _set_verdict(rule: ForeignRule, kind: str, body: Any) -> None:
     rule.verdict = _VERDICTS[kind]
     rule.target = body["target"] if kind in ("jump", "goto") else ""
 

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator, Mapping
 
-from vipline.diagnose.doctor.rules.model import Among, Hook, Prefix, Rule, Table, Value, Verdict, always, masked, read
+from vipline.diagnose.doctor.rules.model import OneOf, BaseChain, Prefix, ForeignRule, ForeignTable, Value, RuleVerdict, always, masked, read
 from vipline.kernel.netlink import attributes, each_attribute, string, text_of
 from vipline.kernel.nftables import expressions as nf
 from vipline.kernel.nftables import messages as nl
 from vipline.kernel.nftables.expressions import Expression, unpack_value, unpack_verdict
 from vipline.kernel.nftables.messages import Nftables
 
-_VERBS: Mapping[str, Verdict] = {
+_VERBS: Mapping[str, RuleVerdict] = {
     "drop": "drop",
     "accept": "accept",
     "continue": "",
@@ -18,7 +18,7 @@ _VERBS: Mapping[str, Verdict] = {
     "goto": "goto",
     "return": "return",
 }
-_VERDICTS: Mapping[str, Verdict] = {"reject": "reject", "REJECT": "reject", "queue": "queue", "NFQUEUE": "queue"}
+_VERDICTS: Mapping[str, RuleVerdict] = {"reject": "reject", "REJECT": "reject", "queue": "queue", "NFQUEUE": "queue"}
 _META_KEYS = {
     nf.NFT_META_MARK: "mark",
     nf.NFT_META_IIFNAME: "iifname",
@@ -27,7 +27,7 @@ _META_KEYS = {
     nf.NFT_META_L4PROTO: "l4proto",
 }
 _CT_KEYS = {nf.NFT_CT_STATE: "ct state", nf.NFT_CT_DIRECTION: "ct direction", nf.NFT_CT_STATUS: "ct status"}
-# Each has its header, offset and length. An inet table tests the family before any of these.
+# Keyed by header, offset and length. An inet table tests the family before any of these.
 _PAYLOADS = {
     (nf.NFT_PAYLOAD_NETWORK_HEADER, 9, 1): "l4proto",
     (nf.NFT_PAYLOAD_NETWORK_HEADER, 12, 4): "saddr",
@@ -39,13 +39,13 @@ _PAYLOADS = {
 }
 
 
-def hooked_tables(nftables: Nftables) -> Iterator[Table]:
+def hooked_tables(nftables: Nftables) -> Iterator[ForeignTable]:
     """The tables that packets go through, with the names of their chains, and no rules yet."""
     for family, nfproto in nl.NFPROTO_BY_NAME.items():
         tables = {
-            it[nl.NFTA_TABLE_NAME]: Table(family, text_of(it[nl.NFTA_TABLE_NAME]))
-            for it in nftables.dump_family(nl.NFT_MSG_GETTABLE, nfproto)
-            if not int.from_bytes(it[nl.NFTA_TABLE_FLAGS]) & nl.NFT_TABLE_F_DORMANT
+            fields[nl.NFTA_TABLE_NAME]: ForeignTable(family, text_of(fields[nl.NFTA_TABLE_NAME]))
+            for fields in nftables.dump_family(nl.NFT_MSG_GETTABLE, nfproto)
+            if not int.from_bytes(fields[nl.NFTA_TABLE_FLAGS]) & nl.NFT_TABLE_F_DORMANT
         }
         for chain in nftables.dump_family(nl.NFT_MSG_GETCHAIN, nfproto):
             if table := tables.get(chain[nl.NFTA_TABLE_NAME]):
@@ -55,10 +55,11 @@ def hooked_tables(nftables: Nftables) -> Iterator[Table]:
         yield from (it for it in tables.values() if it.hooks)
 
 
-def _hook(family: str, chain: nl.Fields) -> Hook:
-    (name, priority), hook = nl.hook_of(chain), attributes(chain[nl.NFTA_CHAIN_HOOK])
+def _hook(family: str, chain: nl.Fields) -> BaseChain:
+    name, priority = nl.hook_of(chain)
+    hook = attributes(chain[nl.NFTA_CHAIN_HOOK])
     devices = [hook.get(nl.NFTA_HOOK_DEV, b""), *(it for _, it in each_attribute(hook.get(nl.NFTA_HOOK_DEVS, b"")))]
-    return Hook(
+    return BaseChain(
         ("ingress", "egress")[nl.HOOKS.index(name)] if family == "netdev" else name,
         priority,
         text_of(chain[nl.NFTA_CHAIN_TYPE]) == "nat",
@@ -67,11 +68,12 @@ def _hook(family: str, chain: nl.Fields) -> Hook:
     )
 
 
-def outline(nftables: Nftables, table: Table, chain: str) -> Iterator[tuple[int, Rule]]:
-    """Each rule with its handle. It has its verdict, and of its conditions the plain comparisons."""
+def outline(nftables: Nftables, table: ForeignTable, chain: str) -> Iterator[tuple[int, ForeignRule]]:
+    """Each rule with its handle. Only the verdict and simple comparisons are decoded."""
     selector = string(nl.NFTA_TABLE_NAME, table.name) + string(nl.NFTA_RULE_CHAIN, chain)
     for fields in nftables.dump_family(nl.NFT_MSG_GETRULE, nl.NFPROTO_BY_NAME[table.family], selector):
-        rule, loaded = Rule("", ""), _UNKNOWN
+        rule = ForeignRule("", "")
+        loaded = _UNKNOWN
         for packed in nl.split_expressions(fields.get(nl.NFTA_RULE_EXPRESSIONS, b"")):
             loaded = _follow(rule, Expression.parse(*packed), loaded)
         handle = int.from_bytes(fields[nl.NFTA_RULE_HANDLE])
@@ -84,12 +86,12 @@ _Loaded = tuple[Value, str]
 _UNKNOWN: _Loaded = read("unknown"), ""
 
 
-def _follow(rule: Rule, expression: Expression, loaded: _Loaded) -> _Loaded:
-    (kind, fields), number, (value, name) = expression, expression.number, loaded
-    extension, is_to_verdict = (
-        text_of(fields.get("name", b"")),
-        "dreg" in fields and number("dreg") == nf.VERDICT_REGISTER,
-    )
+def _follow(rule: ForeignRule, expression: Expression, loaded: _Loaded) -> _Loaded:
+    kind, fields = expression
+    number = expression.number
+    value, name = loaded
+    extension = text_of(fields.get("name", b""))
+    is_to_verdict = "dreg" in fields and number("dreg") == nf.VERDICT_REGISTER
 
     def constant(field: str) -> int:
         return int.from_bytes(unpack_value(fields[field]), "big" if name in _PAYLOADS.values() else sys.byteorder)
@@ -107,7 +109,7 @@ def _follow(rule: Rule, expression: Expression, loaded: _Loaded) -> _Loaded:
         text = unpack_value(fields["data"])
         interface = text_of(text) if b"\0" in text else Prefix(text_of(text))
         pattern = interface if name.endswith("name") else constant("data")
-        rule.conditions.append(Among(value, [pattern], negated=number("op") == nf.NFT_CMP_NEQ))
+        rule.conditions.append(OneOf(value, [pattern], negated=number("op") == nf.NFT_CMP_NEQ))
     elif kind == "immediate":
         if is_to_verdict:
             verb, rule.target = unpack_verdict(fields["data"])

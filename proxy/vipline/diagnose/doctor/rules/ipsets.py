@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from vipline.diagnose.doctor.rules.model import Among, Condition, Packet, addresses_in, joined, protocol_number, read
+from vipline.diagnose.doctor.rules.model import OneOf, Condition, Packet, addresses_in, joined, protocol_number, read
 from vipline.diagnose.doctor.rules.programs import run
 from vipline.errors import Unavailable
 
@@ -14,15 +14,15 @@ class Ipsets:
     def __init__(self) -> None:
         self._membership = cache(_membership)
 
-    def condition(self, name: str, sides: list[str]) -> Condition:
+    def condition(self, name: str, directions: list[str]) -> Condition:
         def holds(packet: Packet) -> bool | None:
-            return (known := self._membership(name, tuple(sides))) and known(packet)
+            return (known := self._membership(name, tuple(directions))) and known(packet)
 
         return holds
 
 
-def _membership(name: str, sides: tuple[str, ...]) -> Condition | None:
-    """None is for a set that cannot be listed, or that holds more than addresses, networks and ports."""
+def _membership(name: str, directions: tuple[str, ...]) -> Condition | None:
+    """Returns None for a set that cannot be listed, or that holds more than addresses, networks and ports."""
     try:
         head, *lines = (line.split() for line in run("ipset", "save", name).splitlines())
         method, _, listed = head[2].partition(":")
@@ -30,10 +30,10 @@ def _membership(name: str, sides: tuple[str, ...]) -> Condition | None:
         if "netmask" in head or any("nomatch" in line for line in lines):
             return None
         values = []
-        for kind, side in zip(kinds, sides[: len(kinds)], strict=True):
+        for kind, side in zip(kinds, directions[: len(kinds)], strict=True):
             values += [read("l4proto")] if kind == "port" and method == "hash" else []
             values.append(read(side[0] + {"ip": "addr", "net": "addr", "port": "port"}[kind]))
-        return Among(joined(values), [_member(kinds, line[2]) for line in lines])
+        return OneOf(joined(values), [_member(kinds, line[2]) for line in lines])
     except (Unavailable, OSError, KeyError, ValueError, IndexError):
         return None
 

@@ -17,41 +17,42 @@ from vipline.diagnose.doctor.rules.child import PLAIN_NAME
 from vipline.diagnose.doctor.rules.from_iptables import TABLE_NAMES, fill_legacy_table, rule_from_text, split_save
 from vipline.diagnose.doctor.rules.from_json import rules_from_json
 from vipline.diagnose.doctor.rules.ipsets import Ipsets
-from vipline.diagnose.doctor.rules.model import Rule, Table
+from vipline.diagnose.doctor.rules.model import ForeignRule, ForeignTable
 from vipline.diagnose.doctor.rules.ownership import Ownership
 from vipline.diagnose.doctor.rules.programs import run, run_child
 from vipline.errors import Unavailable
 from vipline.kernel.nftables.messages import Nftables
 
 _PROGRAMS = {"ip": "iptables", "ip6": "ip6tables"}
-_CHILDREN_AT_ONCE = 4
+_MAX_CHILDREN = 4
 _FEW_CHAINS = 100
 
 
-def list_tables(ownership: Ownership) -> tuple[list[Table], list[str]]:
-    """Also returns a sentence for each table that was not read in full. Threads inherit our network namespace."""
+def list_tables(ownership: Ownership) -> tuple[list[ForeignTable], list[str]]:
+    """The tables, and a warning for each that was not read in full. Threads inherit our network namespace."""
     native = [it for it in _nftables_tables() if it.name not in ownership.tables]
-    legacy, ipsets = list(_legacy_tables()), Ipsets()
+    legacy = list(_legacy_tables())
+    ipsets = Ipsets()
     tables = native + legacy
     for table in tables:
         table.unread_chains = ownership.unread_chains
-    with ThreadPoolExecutor(_CHILDREN_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_MAX_CHILDREN) as pool:
         results = pool.map(lambda table: _fill_nftables(table, ipsets), native)
-        troubles = [*_fill_legacy(legacy, ownership, ipsets), *filter(None, results)]
+        warnings = [*_fill_legacy(legacy, ownership, ipsets), *filter(None, results)]
     for table in tables:
         for name in table.chains.keys() & ownership.accepting_chains:
             table.chains[name] = [rule for rule in table.chains[name] if rule.verdict == "accept"]
-    return tables, troubles
+    return tables, warnings
 
 
-def nft_command(verb: str, table: Table, chain: str, rest: str) -> str:
+def nft_command(verb: str, table: ForeignTable, chain: str, rest: str) -> str:
     """nft parses its arguments again, so a name with other characters could not be kept as text."""
     if PLAIN_NAME.fullmatch(table.name) and PLAIN_NAME.fullmatch(chain):
         return shlex.join(["nft", verb, "rule", table.family, table.name, chain, *rest.split()])
     return "nft --handle list ruleset  # then edit that chain"
 
 
-def _nftables_tables() -> list[Table]:
+def _nftables_tables() -> list[ForeignTable]:
     try:
         with Nftables() as nftables:
             return list(from_netlink.hooked_tables(nftables))
@@ -61,16 +62,16 @@ def _nftables_tables() -> list[Table]:
         raise
 
 
-def _legacy_tables() -> Iterator[Table]:
-    """Asking the kernel about any other table would create it."""
+def _legacy_tables() -> Iterator[ForeignTable]:
+    """Only the legacy tables that exist: asking the kernel about another would create it."""
     for family, program in _PROGRAMS.items():
         with suppress(FileNotFoundError):
             names = Path(f"/proc/thread-self/net/{family}_tables_names").read_text().split()
-            yield from (Table(family, name, f"{program}-legacy") for name in sorted(names))
+            yield from (ForeignTable(family, name, f"{program}-legacy") for name in sorted(names))
 
 
-def _fill_legacy(tables: list[Table], ownership: Ownership, ipsets: Ipsets) -> Iterator[str]:
-    subjects = {f"{it.family} {it.name}": it for it in tables}
+def _fill_legacy(tables: list[ForeignTable], ownership: Ownership, ipsets: Ipsets) -> Iterator[str]:
+    subjects = {f"{table.family} {table.name}": table for table in tables}
     listings: dict[str, str] = {}
     with suppress(Unavailable, ValueError):
         listings = json.loads(run_child("legacy", ownership.unread_chains.pattern, *subjects)) if subjects else {}
@@ -81,13 +82,13 @@ def _fill_legacy(tables: list[Table], ownership: Ownership, ipsets: Ipsets) -> I
             yield f"{table} was not checked, because it cannot be listed: {error}"
 
 
-def _few_chains(table: Table) -> list[str]:
+def _few_chains(table: ForeignTable) -> list[str]:
     """The chains to list one by one, if a proxy's are most of the table. Listing all of a large one takes minutes."""
     desired = [it for it in table.chains if not table.is_left_unread(it)]
     return desired if len(desired) <= _FEW_CHAINS < len(table.chains) - len(desired) else []
 
 
-def _fill_nftables(table: Table, ipsets: Ipsets) -> str | None:
+def _fill_nftables(table: ForeignTable, ipsets: Ipsets) -> str | None:
     try:
         listing, _, text = run_child("nft", table.family, table.name, *_few_chains(table)).partition("\n")
         _fill_from_json(table, json.loads(listing), text, ipsets)
@@ -98,7 +99,7 @@ def _fill_nftables(table: Table, ipsets: Ipsets) -> str | None:
     return None
 
 
-def _outline(table: Table, chain: str) -> dict[int, Rule]:
+def _outline(table: ForeignTable, chain: str) -> dict[int, ForeignRule]:
     with Nftables() as nftables:
         rules = dict(from_netlink.outline(nftables, table, chain))
     for handle, rule in rules.items():
@@ -106,20 +107,21 @@ def _outline(table: Table, chain: str) -> dict[int, Rule]:
     return rules
 
 
-def _fill_from_json(table: Table, objects: list[dict[str, Any]], text: str, ipsets: Ipsets) -> None:
+def _fill_from_json(table: ForeignTable, objects: list[dict[str, Any]], text: str, ipsets: Ipsets) -> None:
     quotes = {int(handle): line for line, handle in re.findall(r"^\s*(.*) # handle ([0-9]+)$", text, re.MULTILINE)}
     sets = {body["name"]: body.get("elem", []) for it in objects if (body := it.get("set") or it.get("map"))}
     chains: dict[str, list[Any]] = defaultdict(list)
-    for it in objects:
-        if "rule" in it and not table.is_left_unread(it["rule"]["chain"]):
-            chains[it["rule"]["chain"]].append(it["rule"])
+    for entry in objects:
+        if "rule" in entry and not table.is_left_unread(entry["rule"]["chain"]):
+            chains[entry["rule"]["chain"]].append(entry["rule"])
     saved = _as_iptables_lists_it(table)
     for chain, listed in chains.items():
         rules = table.chains[chain] = []
         lines = saved[chain] if len(saved.get(chain, ())) == len(listed) else [None] * len(listed)
         for rule, line in zip(listed, lines, strict=True):
-            handle, statements = rule["handle"], rule.get("expr", [])
-            blank = Rule(
+            handle = rule["handle"]
+            statements = rule.get("expr", [])
+            blank = ForeignRule(
                 quotes.get(handle, f"handle {handle}"),
                 nft_command("delete", table, chain, f"handle {handle}"),
             )
@@ -136,8 +138,8 @@ def _fill_from_json(table: Table, objects: list[dict[str, Any]], text: str, ipse
         table.chains[chain] = [dataclasses.replace(it, is_specific=False) for it in _outline(table, chain).values()]
 
 
-def _as_iptables_lists_it(table: Table) -> dict[str, list[str]]:
-    """It sets the table's program if iptables-nft can list it."""
+def _as_iptables_lists_it(table: ForeignTable) -> dict[str, list[str]]:
+    """Each chain's rules as iptables-nft prints them. Sets `table.program` if that program can list the table."""
     if table.family in _PROGRAMS and table.name in TABLE_NAMES:
         program = f"{_PROGRAMS[table.family]}-nft"
         with suppress(Unavailable):

@@ -12,41 +12,41 @@ from dataclasses import dataclass, field
 from ipaddress import ip_network
 from typing import Any, Literal, NamedTuple, TypeGuard
 
-from vipline.diagnose.doctor.rules.spans import Spans
+from vipline.diagnose.doctor.rules.range_index import RangeIndex
 from vipline.model import PROTOCOL_NUMBERS
 
 Packet = dict[str, Any]
 Value = Callable[[Packet], Any]
 Condition = Callable[[Packet], bool | None]
 # With "queue", a program decides. The empty verdict goes on to the next rule.
-Verdict = Literal["", "accept", "drop", "reject", "return", "jump", "goto", "dnat", "redirect", "queue"]
+RuleVerdict = Literal["", "accept", "drop", "reject", "return", "jump", "goto", "dnat", "redirect", "queue"]
 
 CT_STATES = {"invalid": 1, "established": 2, "related": 4, "new": 8, "untracked": 64}
 CT_STATUSES = {"expected": 1, "seen-reply": 2, "assured": 4, "confirmed": 8, "snat": 16, "dnat": 32, "dying": 512}
 TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ecn": 64, "cwr": 128}
 NFPROTO = {4: 2, 6: 10}
 ALL_BITS = 0xFFFFFFFF
-_FEW = 32
+_MAX_LINEAR_SCAN = 32
 
 
 def command_line(words: Iterable[str]) -> str:
     """No shell needs quotes around the `!` of an iptables rule."""
-    return " ".join(it if it == "!" else shlex.quote(it) for it in words)
+    return " ".join(word if word == "!" else shlex.quote(word) for word in words)
 
 
 @dataclass
-class Rule:
+class ForeignRule:
     text: str
     # The command that deletes it.
     deletion: str
     conditions: list[Condition] = field(default_factory=list)
     assignments: list[tuple[str, Value]] = field(default_factory=list)
-    verdict: Verdict = ""
+    verdict: RuleVerdict = ""
     target: str = ""
     untracks: bool = False
-    # It tests an address or a port, so it is about some traffic and is no firewall's catch-all.
+    # The rule matches on an address or a port, so it is not a firewall's catch-all.
     is_specific: bool = False
-    # It applies to a random share of the packets that meet its conditions.
+    # The rule applies to a random share of the packets that meet its conditions.
     is_random: bool = False
 
     def applies_to(self, packet: Packet) -> bool | None:
@@ -60,7 +60,7 @@ class Rule:
         return None if self.is_random and self.verdict not in ("drop", "reject") else result
 
 
-class Hook(NamedTuple):
+class BaseChain(NamedTuple):
     name: str
     priority: int
     is_nat: bool = False
@@ -70,23 +70,23 @@ class Hook(NamedTuple):
 
 
 @dataclass
-class Table:
+class ForeignTable:
     """`family` is nft's name for it. `program` is the iptables command that edits it, if there is one."""
 
     family: str
     name: str
     program: str = ""
-    hooks: dict[str, Hook] = field(default_factory=dict)
-    chains: dict[str, list[Rule]] = field(default_factory=dict)
+    hooks: dict[str, BaseChain] = field(default_factory=dict)
+    chains: dict[str, list[ForeignRule]] = field(default_factory=dict)
 
     # Matches the names of the chains that are a proxy's, whose rules are not read.
     unread_chains: re.Pattern[str] | None = None
     _indexes: dict[str, "_Index"] = field(default_factory=dict)
 
-    def rules_for(self, chain: str, packet: Packet) -> Sequence[Rule]:
+    def rules_for(self, chain: str, packet: Packet) -> Sequence[ForeignRule]:
         """The chain's rules, without most of those that are about other addresses or ports."""
         rules = self.chains.get(chain, ())
-        if len(rules) <= _FEW:
+        if len(rules) <= _MAX_LINEAR_SCAN:
             return rules
         if chain not in self._indexes:
             self._indexes[chain] = _Index(rules)
@@ -98,8 +98,9 @@ class Table:
     def __str__(self) -> str:
         return f"{self.program} table {self.name}" if self.program else f"nftables table {self.family} {self.name}"
 
-    def reachable(self) -> Mapping[str, list[Rule]]:
-        found, waiting = {}, list(self.hooks)
+    def reachable(self) -> Mapping[str, list[ForeignRule]]:
+        found = {}
+        waiting = list(self.hooks)
         while waiting:
             if (name := waiting.pop()) not in found:
                 found[name] = self.chains.get(name, [])
@@ -108,7 +109,7 @@ class Table:
 
 
 class Prefix(NamedTuple):
-    """It matches the interface names that start so."""
+    """A pattern that matches interface names by prefix."""
 
     start: str
 
@@ -156,18 +157,20 @@ def masked(value: Value, mask: int, xor: int = 0) -> Value:
     return lambda packet: xor if not mask else None if (found := value(packet)) is None else found & mask ^ xor
 
 
-class Among:
+class OneOf:
     """A pattern is a number, a name, a range, a `Prefix`, or a tuple of those for a concatenation."""
 
     def __init__(self, value: Value, patterns: Iterable[Any], negated: bool = False) -> None:
-        self.value, self.patterns, self.negated = value, list(patterns), negated
+        self.value = value
+        self.patterns = list(patterns)
+        self.negated = negated
         self._exact = set(filter(_is_exact, self.patterns))
         self._others = [it for it in self.patterns if not _is_exact(it)]
-        self._spans: Spans[range] | None = None
-        if len(self._others) > _FEW and all(isinstance(it, range) for it in self._others):
-            self._spans = Spans()
-            for it in self._others:
-                self._spans.add(it, it)
+        self._spans: RangeIndex[range] | None = None
+        if len(self._others) > _MAX_LINEAR_SCAN and all(isinstance(it, range) for it in self._others):
+            self._spans = RangeIndex()
+            for span in self._others:
+                self._spans.add(span, span)
 
     def __call__(self, packet: Packet) -> bool | None:
         if (found := self.value(packet)) is None:
@@ -177,19 +180,19 @@ class Among:
 
 
 class _Index:
-    """The places of a chain's rules, each under one address or port that it requires."""
+    """The positions of a chain's rules, indexed by one address or port that each rule requires."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._spans: dict[Value, Spans[int]] = defaultdict(Spans)
+    def __init__(self, rules: Sequence[ForeignRule]) -> None:
+        self._spans: dict[Value, RangeIndex[int]] = defaultdict(RangeIndex)
         self._all: dict[Value | None, list[int]] = defaultdict(list)
         for place, rule in enumerate(rules):
-            tests = (it for ending in ("addr", "port") for it in rule.conditions if _requires(it, ending))
+            tests = (condition for ending in ("addr", "port") for condition in rule.conditions if _requires(condition, ending))
             if (test := next(tests, None)) is None:
                 self._all[None].append(place)
                 continue
             self._all[test.value].append(place)
-            for it in test.patterns:
-                self._spans[test.value].add(it if isinstance(it, range) else range(it, it + 1), place)
+            for pattern in test.patterns:
+                self._spans[test.value].add(pattern if isinstance(pattern, range) else range(pattern, pattern + 1), place)
 
     def places_for(self, packet: Packet) -> list[int]:
         places = set(self._all[None])
@@ -198,8 +201,8 @@ class _Index:
         return sorted(places)
 
 
-def _requires(it: Condition, ending: str) -> TypeGuard[Among]:
-    if not isinstance(it, Among) or it.negated or not isinstance(it.value, Field) or len(it.patterns) > _FEW:
+def _requires(it: Condition, ending: str) -> TypeGuard[OneOf]:
+    if not isinstance(it, OneOf) or it.negated or not isinstance(it.value, Field) or len(it.patterns) > _MAX_LINEAR_SCAN:
         return False
     return it.value.name.endswith(ending) and all(isinstance(pattern, int | range) for pattern in it.patterns)
 

@@ -25,13 +25,13 @@ class Ownership(NamedTuple):
     @classmethod
     def of(cls, footprints: Iterable[Footprint]) -> "Ownership":
         known = [_KUBE_PROXY, *footprints]
-        accepting = frozenset(name for it in known for name in it.accepting_chains)
-        owned = [_KUBE_PROXY_CHAINS, *(f"{re.escape(prefix)}.*" for it in known for prefix in it.chain_prefixes)]
+        accepting = frozenset(name for footprint in known for name in footprint.accepting_chains)
+        owned = [_KUBE_PROXY_CHAINS, *(f"{re.escape(prefix)}.*" for footprint in known for prefix in footprint.chain_prefixes)]
         return cls(
-            frozenset(name for it in known for name in it.nftables_tables),
+            frozenset(name for footprint in known for name in footprint.nftables_tables),
             re.compile(f"(?!({'|'.join(map(re.escape, accepting))})$)({'|'.join(owned)})"),
             accepting,
-            frozenset(number for it in known for number in it.routing_protocols),
+            frozenset(number for footprint in known for number in footprint.routing_protocols),
         )
 
 

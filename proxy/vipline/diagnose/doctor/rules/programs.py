@@ -12,8 +12,8 @@ _SECONDS = 15
 TOO_SLOW = f"it took more than {_SECONDS} s"
 
 
-def run(*command: str, is_part_enough: bool = False) -> str:
-    """With `is_part_enough`, a first whole line is a result even if the program then fails."""
+def run(*command: str, accepts_partial_output: bool = False) -> str:
+    """With `accepts_partial_output`, a first whole line is a result even if the program then fails."""
     program = shutil.which(command[0], path=os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin")
     if program is None:
         raise Unavailable(f"{command[0]} is not installed")
@@ -23,7 +23,7 @@ def run(*command: str, is_part_enough: bool = False) -> str:
         )
     except subprocess.TimeoutExpired:
         raise Unavailable(TOO_SLOW) from None
-    if not result.returncode or (is_part_enough and "\n" in result.stdout):
+    if not result.returncode or (accepts_partial_output and "\n" in result.stdout):
         return result.stdout
     if result.returncode < 0:
         raise Unavailable(f"it crashed: {signal.strsignal(-result.returncode)}")
@@ -32,4 +32,4 @@ def run(*command: str, is_part_enough: bool = False) -> str:
 
 def run_child(library: str, *arguments: str) -> str:
     command = sys.executable, "-P", "-m", "vipline.diagnose.doctor.rules.child", library, *arguments
-    return run(*command, is_part_enough=library == "nft")
+    return run(*command, accepts_partial_output=library == "nft")

@@ -1,4 +1,4 @@
-"""The packets of imagined connections to this node's Services, hook by hook. None of them is sent."""
+"""Packet traces: simulated connections to this node's Services, hook by hook. No packet is sent."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vipline.addresses import Family, family_of, pack
 from vipline.diagnose.doctor.rules.model import CT_STATES, CT_STATUSES, NFPROTO, TCP_FLAGS, Packet
-from vipline.diagnose.doctor.scene import Client, Scene, endpoints_of
+from vipline.diagnose.doctor.context import Client, Context, endpoints_of
 from vipline.model import PROTOCOL_NUMBERS, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin
 
 _CLIENT_PORT = 49152
@@ -17,7 +17,7 @@ _ORIGINS = {Origin.POD: "a Pod", Origin.NODE: "this node", Origin.OUTSIDE: "outs
 _Peer = tuple[str | None, int]
 
 
-class Stage(NamedTuple):
+class HookVisit(NamedTuple):
     """At one hook, the fields of the packet before and after the nat chains."""
 
     hook: str
@@ -27,41 +27,43 @@ class Stage(NamedTuple):
     mark: int = 0
 
 
-class Journey(NamedTuple):
-    # There is none for a health check's node port.
+class Trace(NamedTuple):
+    # None for a health check's node port.
     frontend: Frontend | None
     text: str
     # Each leg is one packet. The first is the client's.
-    legs: list[list[Stage]]
+    legs: list[list[HookVisit]]
 
 
 def _number(address: str | None) -> int | None:
     return int.from_bytes(pack(address)) if address else None
 
 
-class Journeys:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._outsider, self._node_port_address = cache(scene.outsider), cache(self._choose_node_port_address)
+class Tracer:
+    def __init__(self, context: Context) -> None:
+        self._scene = context
+        self._external_client = cache(context.external_client)
+        self._node_port_address = cache(self._choose_node_port_address)
         self._pods = cache(self._pods_of)
 
-    def __iter__(self) -> Iterator[Journey]:
+    def __iter__(self) -> Iterator[Trace]:
         """Every frontend comes once before any comes twice, since there may not be time for all."""
-        scene = self._scene
+        context = self._scene
         # An address that is bound here, as by a node-local DNS cache, is meant to get round our rules.
         frontends = [
-            it
-            for it in scene.frontends
-            if endpoints_of(it) and not (it.kind is Kind.CLUSTER_IP and it.key.address in scene.addresses)
+            frontend
+            for frontend in context.frontends
+            if endpoints_of(frontend) and not (frontend.kind is Kind.CLUSTER_IP and frontend.key.address in context.addresses)
         ]
-        for port, family in itertools.product(sorted(scene.tracker.ruleset.health_check_ports), scene.families):
-            if scene.serves_others and (address := self._node_port_address(family)):
-                client, key = self._outsider(family), FrontendKey(address, "tcp", port)
+        for port, family in itertools.product(sorted(context.tracker.ruleset.health_check_ports), context.families):
+            if context.serves_others and (address := self._node_port_address(family)):
+                client = self._external_client(family)
+                key = FrontendKey(address, "tcp", port)
                 legs = self._connection(client, key, Endpoint(address, port), is_translated=False)
-                yield Journey(None, f"a load balancer's health check of {key}", legs)
+                yield Trace(None, f"a load balancer's health check of {key}", legs)
         for frontend in frontends:
             yield from self._to(frontend, slice(1))
-        for family in scene.families:
+        for family in context.families:
             for pod in self._pods(family)[1:]:
                 for frontend in itertools.islice(
                     (it for it in frontends if it.key.family == family), _FRONTENDS_PER_POD
@@ -78,17 +80,19 @@ class Journeys:
         )
 
     def _choose_node_port_address(self, family: Family) -> str | None:
-        scene, uplink = self._scene, self._outsider(family).interface
+        context = self._scene
+        uplink = self._external_client(family).interface
         return min(
-            (it for it in scene.tracker.ruleset.node_port_addresses(family) if not ip_address(it).is_loopback),
-            key=lambda it: (it not in scene.node_addresses, uplink not in scene.interfaces_with(it)),
+            (it for it in context.tracker.ruleset.node_port_addresses(family) if not ip_address(it).is_loopback),
+            key=lambda it: (it not in context.node_addresses, uplink not in context.interfaces_with(it)),
             default=None,
         )
 
-    def _to(self, frontend: Frontend, which: slice) -> Iterator[Journey]:
-        family, allowed = frontend.key.family, frontend.allowed_sources
+    def _to(self, frontend: Frontend, which: slice) -> Iterator[Trace]:
+        family = frontend.key.family
+        allowed = frontend.allowed_sources
         if self._scene.serves_others and frontend.kind is not Kind.CLUSTER_IP:
-            client = self._outsider(family)
+            client = self._external_client(family)
             if allowed is None:
                 yield from self._from(client, Origin.OUTSIDE, frontend, which)
             for network in allowed[:1] if allowed else ():
@@ -100,8 +104,10 @@ class Journeys:
                 yield from self._from(pod, Origin.POD, frontend, which)
             yield from self._from(None, Origin.NODE, frontend, which)
 
-    def _from(self, client: Client | None, origin: Origin, frontend: Frontend, which: slice) -> Iterator[Journey]:
-        key, pool, path = frontend.key, frontend.outcome(origin), self._scene.path
+    def _from(self, client: Client | None, origin: Origin, frontend: Frontend, which: slice) -> Iterator[Trace]:
+        key = frontend.key
+        pool = frontend.outcome(origin)
+        path = self._scene.path
         address = self._node_port_address(key.family) if key.is_node_port else key.address
         if not isinstance(pool, Forward) or address is None:
             return
@@ -115,7 +121,7 @@ class Journeys:
                 legs += self._connection(None, own, endpoint, is_translated=False)
             else:
                 legs = self._connection(client, key, endpoint, masquerades=pool.masquerade)
-            yield Journey(frontend, f"a connection from {source} to {key}, for endpoint {endpoint}", legs)
+            yield Trace(frontend, f"a connection from {source} to {key}, for endpoint {endpoint}", legs)
 
     def _connection(
         self,
@@ -126,18 +132,22 @@ class Journeys:
         is_translated: bool = True,
         is_local: bool = False,
         masquerades: bool = False,
-    ) -> list[list[Stage]]:
-        """A first packet and its reply. Without a client, they are the node's own."""
-        scene, path = self._scene, self._scene.path
-        first_route, route = scene.router.towards(key.address), scene.router.towards(target.address)
+    ) -> list[list[HookVisit]]:
+        """A connection's first packet and its reply. With no `client`, the node itself connects."""
+        context = self._scene
+        path = self._scene.path
+        first_route = context.router.towards(key.address)
+        route = context.router.towards(target.address)
         if route is None or not (client or first_route):
             return []
-        is_local |= target.address in scene.addresses
+        is_local |= target.address in context.addresses
         is_delivered = is_translated and path.kind == "delivered"
         source = (client.address if client else first_route and first_route.source), _CLIENT_PORT
-        asked, reached = (key.address, key.port), (target.address, target.port)
+        asked = ((key.address, key.port))
+        reached = ((target.address, target.port))
         seen = (route.source, _CLIENT_PORT) if masquerades and not is_local else source
-        near, far = client.interface if client else "lo", "lo" if is_local else route.interface
+        near = client.interface if client else "lo"
+        far = "lo" if is_local else route.interface
         dnat = CT_STATUSES["dnat"] * (is_translated and not is_delivered)
         common: Packet = {
             "nfproto": NFPROTO[key.family],
@@ -165,15 +175,16 @@ class Journeys:
         def packet(base: Packet, sender: _Peer, receiver: _Peer, arrival: str | None, departure: str | None) -> Packet:
             fields = base | {"iifname": arrival, "oifname": departure}
             for side, (address, port) in ("s", sender), ("d", receiver):
-                is_ours = address in scene.addresses or (is_local and address == target.address)
-                fields[f"{side}addr"], fields[f"{side}port"] = _number(address), port
+                is_ours = address in context.addresses or (is_local and address == target.address)
+                fields[f"{side}addr"] = _number(address)
+                fields[f"{side}port"] = port
                 fields[f"{side}addr type"] = "local" if is_ours else "unicast"
             return fields
 
-        def stage(hook: str, fields: Packet) -> Stage:
-            return Stage(hook, fields, fields)
+        def stage(hook: str, fields: Packet) -> HookVisit:
+            return HookVisit(hook, fields, fields)
 
-        def onwards(base: Packet, sender: _Peer, receiver: _Peer, arrival: str | None, to: str | None) -> list[Stage]:
+        def onwards(base: Packet, sender: _Peer, receiver: _Peer, arrival: str | None, to: str | None) -> list[HookVisit]:
             """What follows the routing decision. An empty `arrival` is for the node's own packet."""
             last = stage("input", packet(base, sender, receiver, arrival or "lo", ""))
             if to == "lo" and arrival != "":
@@ -183,25 +194,27 @@ class Journeys:
 
             return [*forward, stage("postrouting", fields), *([last] if to == "lo" else [])]
 
-        translated, mark = new | {"ct status": dnat}, path.masquerade_mark * masquerades
+        translated = new | {"ct status": dnat}
+        mark = path.masquerade_mark * masquerades
         if client is None:
             assert first_route
             before = packet(new, source, asked, "", first_route.interface)
             after = packet(translated, source, reached, "", far if is_delivered else first_route.interface)
-            request = [Stage("output", before, after, mark), *onwards(translated, source, reached, "", far)]
+            request = [HookVisit("output", before, after, mark), *onwards(translated, source, reached, "", far)]
         elif is_delivered:
             before = packet(new, source, asked, near, "")
-            steering = path.steering_mark * (key.address not in scene.addresses)
-            request = [stage("ingress", before), Stage("prerouting", before, before, mark | steering)]
+            steering = path.steering_mark * (key.address not in context.addresses)
+            request = [stage("ingress", before), HookVisit("prerouting", before, before, mark | steering)]
             request += stage("input", before), stage("output", packet(new, source, reached, "", far))
             request += onwards(new, source, reached, "", far)
         else:
-            before, after = packet(new, source, asked, near, ""), packet(translated, source, reached, near, "")
-            request = [stage("ingress", before), Stage("prerouting", before, after, mark)]
+            before = packet(new, source, asked, near, "")
+            after = packet(translated, source, reached, near, "")
+            request = [stage("ingress", before), HookVisit("prerouting", before, after, mark)]
             request += onwards(translated, source, reached, near, far)
         if is_local:
             reply = [stage("output", packet(established, reached, source, "", near))]
         else:
             before, after = (packet(established, reached, it, far, "") for it in (seen, source))
-            reply = [stage("ingress", before), Stage("prerouting", before, after)]
+            reply = [stage("ingress", before), HookVisit("prerouting", before, after)]
         return [request, reply + onwards(established, reached, source, "" if is_local else far, near)]

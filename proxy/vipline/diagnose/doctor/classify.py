@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from vipline.diagnose.doctor.services import list_endpoints
-from vipline.diagnose.doctor.trials import Result, Target
+from vipline.diagnose.doctor.probes import Result, Target
 from vipline.report import plural, some
-from vipline.report.diagnosis import Finding, Note, State, Trial
+from vipline.report.diagnosis import Finding, Note, ProbeState, EndpointProbe
 from vipline.resolve.names import Names
 
 # Both must hold, so that neither another zone nor a peer on this very node makes an endpoint look slow.
-_SLOW_FACTOR, _SLOW_SECONDS = 5, 0.05
+_SLOW_FACTOR = 5
+_SLOW_SECONDS = 0.05
 
 
 @dataclass
@@ -32,8 +33,9 @@ class Evidence:
     def _nodes_reached(self) -> set[str | None]:
         return {self.names[it].node for it, result in self.results.items() if not _is_silent(result)}
 
-    def state(self, target: Target) -> State:
-        result, node = self.results[target], self.names[target].node
+    def state(self, target: Target) -> ProbeState:
+        result = self.results[target]
+        node = self.names[target].node
         if _is_silent(result):
             is_node_silent = self.node_answers.get(node or "") is False and node not in self._nodes_reached()
             return "node-silent" if is_node_silent else "silent"
@@ -47,33 +49,31 @@ class Evidence:
 
     def _usual_seconds(self, target: Target) -> float | None:
         peers = [
-            it.seconds for other, it in self.results.items() if it.seconds and other[0].address != target[0].address
+            result.seconds for other, result in self.results.items() if result.seconds and other[0].address != target[0].address
         ]
         return statistics.median_low(peers) if peers else None
 
-    def judge(self, target: Target, services: Collection[str]) -> tuple[Trial, Finding | Note | None]:
-        (endpoint, protocol), result, names, state = (
-            target,
-            self.results[target],
-            self.names[target],
-            self.state(target),
-        )
+    def judge(self, target: Target, services: Collection[str]) -> tuple[EndpointProbe, Finding | Note | None]:
+        endpoint, protocol = target
+        result = self.results[target]
+        names = self.names[target]
+        state = self.state(target)
         milliseconds = result.seconds and round(1000 * result.seconds, 2)
         passing = result.passing_size if state == "mtu" else None
-        trial = Trial(str(endpoint), protocol, state, names.pod, names.node, milliseconds, passing)
+        probed = EndpointProbe(str(endpoint), protocol, state, names.pod, names.node, milliseconds, passing)
         if state == "ok":
-            return trial, None
+            return probed, None
         services = sorted(services)
         what, evidence, fix = self._describe(target, state, services[0])
-        subject = f"{trial} of {some(services)} {what}"
+        subject = f"{probed} of {some(services)} {what}"
         if state in ("silent", "node-silent"):
             if not (reasons := self._why_silence_is_a_fault(target, state)):
-                return trial, Note("endpoint", f"endpoint {subject}. A NetworkPolicy may shut out this node alone")
+                return probed, Note("endpoint", f"endpoint {subject}. A NetworkPolicy may shut out this node alone", endpoint=probed.target)
             evidence = [*filter(None, reasons), *evidence]
-        trial.is_finding = True
-        return trial, Finding("endpoint", f"Endpoint {subject}", evidence, fix, services)
+        probed.is_finding = True
+        return probed, Finding("endpoint", f"Endpoint {subject}", evidence, fix, services, probed.target)
 
-    def _why_silence_is_a_fault(self, target: Target, state: State) -> list[str]:
+    def _why_silence_is_a_fault(self, target: Target, state: ProbeState) -> list[str]:
         """An empty text is a reason that needs no words."""
         reasons = []
         if count := self.waiting.get(target):
@@ -88,8 +88,10 @@ class Evidence:
             reasons.append("")
         return reasons
 
-    def _describe(self, target: Target, state: State, service: str) -> tuple[str, list[str], str]:
-        (endpoint, _), result, names = target, self.results[target], self.names[target]
+    def _describe(self, target: Target, state: ProbeState, service: str) -> tuple[str, list[str], str]:
+        endpoint, _ = target
+        result = self.results[target]
+        names = self.names[target]
         seen = [f"From this node, {result.failure.reason}."] if result.failure else []
         pod = shlex.join(["kubectl", "-n", service.partition("/")[0], "describe", "pod", names.pod or ""])
         look = pod if names.pod else list_endpoints(service)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from vipline.diagnose.doctor.culprits import Evidence
-from vipline.diagnose.doctor.rules.spans import Spans
-from vipline.diagnose.doctor.trials import Result
+from vipline.diagnose.doctor.classify import Evidence
+from vipline.diagnose.doctor.rules.range_index import RangeIndex
+from vipline.diagnose.doctor.probes import Result
 from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
 from vipline.report.diagnosis import Diagnosis, Finding, Note
@@ -18,9 +18,9 @@ def judged(by_node, node_answers):
     targets = [(Endpoint(f"10.244.{n}.1", 80), "tcp") for n in range(len(by_node))]
     names = {target: Names("pod", node) for target, (node, _) in zip(targets, by_node, strict=True)}
     results = {target: result for target, (_, result) in zip(targets, by_node, strict=True)}
-    trial, result = Evidence("here", results, names, node_answers, {}, {}, False).judge(targets[0], ["shop/web"])
-    assert trial.is_finding == isinstance(result, Finding)
-    return trial.state, trial.is_finding
+    probed, result = Evidence("here", results, names, node_answers, {}, {}, False).judge(targets[0], ["shop/web"])
+    assert probed.is_finding == isinstance(result, Finding)
+    return probed.state, probed.is_finding
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_check_that_ran_out_of_time_is_no_clean_bill():
 
 
 def test_every_range_that_holds_a_number_is_found():
-    spans, ranges = Spans(), [range(start, stop) for start in range(20) for stop in range(start + 1, 21)]
+    spans, ranges = RangeIndex(), [range(start, stop) for start in range(20) for stop in range(start + 1, 21)]
     for it in ranges:
         spans.add(it, it)
     assert all(it in set(spans.near(number)) for it in ranges for number in it)

@@ -17,14 +17,16 @@ from vipline.report import Styled, plural, some
 from vipline.report.terminal import progress
 
 _T = TypeVar("_T")
-NO_PROXY, KUBE_PROXY, OLDER = "have no proxy", "run kube-proxy", "run a release that is too old for this"
+NO_PROXY = "have no proxy"
+KUBE_PROXY = "run kube-proxy"
+OLDER = "run a release that is too old for this"
 TOO_SLOW = "did not answer in time"
 _NO_COMMAND = "executable file not found", "no such file or directory"
 _NOT_UNDERSTOOD = "No such option", "No such command", "unexpected extra argument"
 
 
 class Coverage(Struct, rename="camel"):
-    """Which nodes a report speaks for."""
+    """Which nodes a report covers."""
 
     nodes: int
     answered: list[str]
@@ -33,18 +35,18 @@ class Coverage(Struct, rename="camel"):
     not_sampled: int
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """A node without vipline is no failure of the command."""
         return bool(self.answered) and self.left_out.keys() <= {NO_PROXY, KUBE_PROXY, OLDER}
 
     def text(self) -> Iterator[Styled]:
         for reason, names in self.left_out.items():
-            yield Styled(f"Left out, since they {reason}: {named(names)}", "yellow")
+            yield Styled(f"Left out, since they {reason}: {node_list(names)}", "yellow")
         sample = f" {self.not_sampled:,} were not asked: --sample=0 asks all." if self.not_sampled else ""
         yield Styled(f"{len(self.answered):,} of {plural(self.nodes, 'node')} answered.{sample}", "dim")
 
 
-def named(nodes: Sequence[str]) -> str:
+def node_list(nodes: Sequence[str]) -> str:
     return nodes[0] if len(nodes) == 1 else f"{len(nodes):,} nodes ({some(sorted(nodes), 3)})"
 
 
@@ -58,14 +60,15 @@ class Fleet:
     kubectl: Kubectl
     proxies: Mapping[str, Proxy | None]
     sample: int
-    at_once: int
+    parallel: int
     seconds: float
 
     def ask(self, words: Sequence[str], read: Callable[[str], _T], nodes: Sequence[str] = ()) -> Answers[_T]:
         """`read` takes the command's JSON. Without `nodes`, a sample is asked."""
         present = [name for name, it in self.proxies.items() if it]
         nodes = sorted(nodes or random.sample(present, min(len(present), self.sample or len(present))))
-        by_node, left_out = dict[str, _T](), defaultdict[str, list[str]](list)
+        by_node = dict[str, _T]()
+        left_out = defaultdict[str, list[str]](list)
         if absent := sorted(self.proxies.keys() - present):
             left_out[NO_PROXY] = absent
 
@@ -76,9 +79,9 @@ class Fleet:
             except subprocess.TimeoutExpired:
                 left_out[TOO_SLOW].append(node)
             except msgspec.DecodeError:
-                left_out[_why_not(done.stdout + done.stderr, node, self.proxies[node])].append(node)
+                left_out[_failure_reason(done.stdout + done.stderr, node, self.proxies[node])].append(node)
 
-        pool = ThreadPoolExecutor(self.at_once)
+        pool = ThreadPoolExecutor(self.parallel)
         try:
             with progress(lambda: f"{len(by_node):,} of {plural(len(nodes), 'node')} have answered"):
                 list(pool.map(ask_one, nodes))
@@ -97,8 +100,8 @@ class Fleet:
         return self.kubectl.run("exec", *place, "--", "vipline", *words, seconds=self.seconds)
 
 
-def _why_not(output: str, node: str, proxy: Proxy | None) -> str:
-    """The names are taken out, so that nodes that fail alike are listed together."""
+def _failure_reason(output: str, node: str, proxy: Proxy | None) -> str:
+    """Why a node gave no answer. Node and Pod names are masked, so that equal failures are grouped."""
     if any(it in output for it in _NO_COMMAND) and '"vipline"' in output:
         return KUBE_PROXY
     if any(it in output for it in _NOT_UNDERSTOOD):

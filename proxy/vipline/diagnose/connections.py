@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from vipline.addresses import unpack
 from vipline.backend import FlowGroup
 from vipline.control import client
-from vipline.diagnose.doctor.scene import endpoints_of
+from vipline.diagnose.doctor.context import endpoints_of
 from vipline.errors import ConfigError, Unavailable
 from vipline.kernel import host, netns
 from vipline.kernel.conntrack.table import FlowTable
@@ -54,11 +54,13 @@ class Connections(Struct):
 
 
 def report_connections(subject: Subject, name: str) -> Connections:
-    service, namespace = name if "/" in name else f"default/{name}", subject.settings.netns
+    service = name if "/" in name else f"default/{name}"
+    namespace = subject.settings.netns
     backend, tracker = load_offline(subject, warn=False)
     if service not in tracker.services():
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
-    ruleset, is_relayed = tracker.ruleset, backend.traffic_path().kind == "relayed"
+    ruleset = tracker.ruleset
+    is_relayed = backend.traffic_path().kind == "relayed"
     source = "the relay" if is_relayed else "conntrack"
     frontends = {key: it for key, it in ruleset.frontends.items() if it.service == service}
     with netns.inside(namespace):
@@ -94,10 +96,8 @@ def _count_in_conntrack(keys: Collection[FrontendKey]) -> dict[FlowGroup, int]:
             ports = {key.port for key in desired}
             flows = Counter(it[1:] for it in table.flows(family, protocol, desired) if it.route[1] in ports)
             for ((address, port, target, target_port), state, is_answered), count in flows.items():
-                destination, endpoint = (
-                    FrontendKey(unpack(address), protocol, port),
-                    Endpoint(unpack(target), target_port),
-                )
+                destination = FrontendKey(unpack(address), protocol, port)
+                endpoint = Endpoint(unpack(target), target_port)
                 groups[FlowGroup(destination, endpoint, state or ("REPLIED" if is_answered else "UNREPLIED"))] += count
     return groups
 
@@ -106,17 +106,15 @@ def _by_endpoint(
     frontends: Collection[Frontend], counts: Mapping[FlowGroup, int], names: Mapping[Endpoint, Names]
 ) -> list[EndpointFlows]:
     by_key = {it.key: it for it in frontends}
-    pool = {(endpoint, it.key.protocol) for it in one_for_each_range(frontends) for endpoint in endpoints_of(it)}
+    pool = {(endpoint, frontend.key.protocol) for frontend in one_for_each_range(frontends) for endpoint in endpoints_of(frontend)}
     states: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     destinations: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     for (destination, endpoint, state), count in sorted(counts.items()):
         label = str(destination)
         if (frontend := by_key.get(destination)) and frontend.port_range:
             # The ports of a range count as the listed one.
-            endpoint, label = (
-                Endpoint(endpoint.address, endpoint.port - destination.port + frontend.port_range.listed),
-                frontend.label,
-            )
+            endpoint = Endpoint(endpoint.address, endpoint.port - destination.port + frontend.port_range.listed)
+            label = frontend.label
         states[endpoint, destination.protocol][state] += count
         destinations[endpoint, destination.protocol][label] += count
     return [

@@ -1,4 +1,4 @@
-"""Trying endpoints from this node. It only measures: `vipline.diagnose.doctor.endpoints` says what the results mean."""
+"""Probing endpoints from this node. This module only measures: `classify.py` says what the results mean."""
 
 import asyncio
 import socket
@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from vipline.daemon.healthcheck.nodes import NODE_PORTS
-from vipline.diagnose.doctor import echoes
-from vipline.kernel.probe import Failure, connect
+from vipline.diagnose.doctor import ping
+from vipline.kernel.probe import Failure, connect, knock
 from vipline.model import Endpoint, Protocol
 
 _K = TypeVar("_K")
@@ -18,10 +18,14 @@ _T = TypeVar("_T")
 Target = tuple[Endpoint, Protocol]
 
 # Long enough for one lost SYN to be sent again.
-_CONNECT_SECONDS, _REFUSAL_SECONDS = 1.5, 0.5
-_AT_ONCE, SECONDS = 256, 20
+_CONNECT_SECONDS = 1.5
+_REFUSAL_SECONDS = 0.5
+_CONCURRENCY = 256
+SECONDS = 20
 _TIMED_CONNECTIONS = 3
-_TCPI_OPTIONS, _TCPI_OPT_TIMESTAMPS, _MAX_FRAME = 5, 1, 9216
+_TCPI_OPTIONS = 5
+_TCPI_OPT_TIMESTAMPS = 1
+_MAX_FRAME = 9216
 
 
 class Result(NamedTuple):
@@ -33,8 +37,9 @@ class Result(NamedTuple):
 
 
 def each(subjects: Collection[_K], attempt: Callable[[_K], Awaitable[_T]]) -> dict[_K, _T]:
-    """Those that this node could not try, or not in time, are left out."""
-    results, remaining = {}, iter(subjects)
+    """Run `attempt` on the subjects concurrently. Those that raise OSError or miss the deadline are left out."""
+    results = {}
+    remaining = iter(subjects)
 
     async def work() -> None:
         for subject in remaining:
@@ -44,16 +49,16 @@ def each(subjects: Collection[_K], attempt: Callable[[_K], Awaitable[_T]]) -> di
     async def work_on_all() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(SECONDS):
-                await asyncio.gather(*(work() for _ in range(min(_AT_ONCE, len(subjects)))))
+                await asyncio.gather(*(work() for _ in range(min(_CONCURRENCY, len(subjects)))))
 
     asyncio.run(work_on_all())
     return results
 
 
-async def try_once(target: Target) -> Result:
+async def probe_once(target: Target) -> Result:
     endpoint, protocol = target
     if protocol != "tcp":
-        return await _try_without_tcp(endpoint, protocol)
+        return await _probe_without_tcp(endpoint, protocol)
     started = time.monotonic()
     if isinstance(sock := await connect(endpoint, _CONNECT_SECONDS), Failure):
         return Result(sock)
@@ -61,15 +66,15 @@ async def try_once(target: Target) -> Result:
         return Result(None, time.monotonic() - started, _full_size(sock))
 
 
-async def try_well(target: Target) -> Result:
-    """It also times the connections, and tries packets of the size that they would send."""
-    first = await try_once(target)
+async def probe_thoroughly(target: Target) -> Result:
+    """Also measure the connect time and the path MTU."""
+    first = await probe_once(target)
     if first.seconds is None:
         return first
-    later = [await try_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]
+    later = [await probe_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]
     seconds = statistics.median(it.seconds or _CONNECT_SECONDS for it in (first, *later))
     return first._replace(
-        seconds=seconds, passing_size=await echoes.largest_passing(target[0].address, first.full_size)
+        seconds=seconds, passing_size=await ping.largest_passing(target[0].address, first.full_size)
     )
 
 
@@ -80,7 +85,7 @@ def _full_size(sock: socket.socket) -> int:
     return min(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) + headers, _MAX_FRAME)
 
 
-async def _try_without_tcp(endpoint: Endpoint, protocol: Protocol) -> Result:
+async def _probe_without_tcp(endpoint: Endpoint, protocol: Protocol) -> Result:
     """A UDP server need not reply. But an empty datagram to a closed port gets an error, and a live address pings."""
     if protocol == "udp":
         with socket.socket(socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET, socket.SOCK_DGRAM) as sock:
@@ -101,15 +106,15 @@ async def _try_without_tcp(endpoint: Endpoint, protocol: Protocol) -> Result:
 
 
 async def answers(address: str, ports: Collection[int] = NODE_PORTS) -> bool:
-    """Whether anything comes from the address, be it a refusal."""
+    """Whether the address answers a ping or a SYN, even with a refusal."""
 
-    async def knock(port: int) -> bool:
-        if isinstance(sock := await connect(Endpoint(address, port), _CONNECT_SECONDS), Failure):
-            return not sock.is_silence
-        sock.close()
-        return True
+    async def tcp_ping(port: int) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return await knock("", Endpoint(address, port))
+        return False
 
     with suppress(OSError):
-        if await echoes.answered_sizes(address, {echoes.SMALL}):
+        if await ping.answered_sizes(address, {ping.SMALL}):
             return True
-    return any(await asyncio.gather(*map(knock, ports)))
+    return any(await asyncio.gather(*map(tcp_ping, ports)))

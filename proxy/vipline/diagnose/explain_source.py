@@ -1,4 +1,4 @@
-"""The client of `explain`, where it is given as a Pod's name."""
+"""Resolving `explain --source POD` to an address."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -16,7 +16,7 @@ _POD_NAME = re.compile(r"([a-z0-9-]+/)?(?=.*[a-z-])[a-z0-9][a-z0-9.-]{0,252}")
 
 
 def pod_named(source: str | None, target: FrontendKey | str) -> str:
-    """As namespace/name, or empty for an address. A bare name is in the namespace of the Service that is named."""
+    """The Pod as namespace/name, or "" for an address. A bare name is in the Service's namespace."""
     if not source or parse_address(source):
         return ""
     if not _POD_NAME.fullmatch(source):
@@ -27,7 +27,7 @@ def pod_named(source: str | None, target: FrontendKey | str) -> str:
 def source_address(
     subject: Subject, trackers: Collection[Tracker], pod: str, target: FrontendKey | str
 ) -> tuple[str, list[str]]:
-    """Also returns what the reader should know of it."""
+    """The Pod's address, and notes about it for the report."""
     found = _find(subject, trackers, pod)
     if not found:
         namespace, _, name = pod.partition("/")
@@ -35,10 +35,11 @@ def source_address(
             f"--source: {pod} is not an IP address, or a Pod that is known here. A proxy knows only the Pods that are "
             f"behind a Service: try `kubectl vipline explain {target} --source {namespace}/{name}`"
         )
-    frontends = (it for tracker in trackers for it in tracker.ruleset.frontends.values() if it.service == target)
+    frontends = (frontend for tracker in trackers for frontend in tracker.ruleset.frontends.values() if frontend.service == target)
     families = {it.key.family for it in frontends} if isinstance(target, str) else {target.family}
     address = min(found, key=lambda it: (family_of(it) not in families, family_of(it)))
-    notes, here = [f"Pod {pod} has the address {address}"], subject.settings.node_name
+    notes = [f"Pod {pod} has the address {address}"]
+    here = subject.settings.node_name
     if (node := found[address]) and node != here:
         notes.append(f"that Pod is on {node}, and this is what {here} would do: ask the proxy on {node}")
     return address, notes

@@ -18,19 +18,19 @@ from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, o
 from vipline.tracker import Tracker, queries
 
 # Reserved for documentation, so the route to them is the default one. Nothing is sent to them.
-FAR_AWAY: dict[Family, str] = {4: "192.0.2.77", 6: "2001:db8::77"}
+INTERNET_ADDRESS: dict[Family, str] = {4: "192.0.2.77", 6: "2001:db8::77"}
 
 
 class Client(NamedTuple):
-    """One that stands for all of its origin. None says that the address or the interface is not known."""
+    """A representative client of one origin. A field is None if it is not known."""
 
     address: str | None
     interface: str | None
 
 
 @dataclass
-class Scene:
-    """Use it inside the network namespace. The tracker is empty if the Services could not be read."""
+class Context:
+    """Valid only inside the node's network namespace. The tracker is empty if the Services could not be read."""
 
     settings: Settings
     path: TrafficPath
@@ -60,12 +60,12 @@ class Scene:
 
     @cached_property
     def families(self) -> list[Family]:
-        """Those in which some Service has an endpoint."""
+        """The IP families in which some Service has an endpoint."""
         return sorted({family_of(endpoint.address) for endpoint, _ in self.endpoints})
 
     @cached_property
     def endpoints(self) -> dict[tuple[Endpoint, Protocol], set[str]]:
-        """Those that get new connections, each with its Services."""
+        """The endpoints that get new connections, each with its Services."""
         found = defaultdict(set)
         for frontend in self.frontends:
             for endpoint in endpoints_of(frontend):
@@ -100,23 +100,23 @@ class Scene:
 
     @cached_property
     def pods(self) -> list[Client]:
-        """One for each route to the Pods of this node, as far as those can be told."""
+        """A representative Pod for each route to this node's Pods."""
         routes = (
-            route for it in self.pod_ranges for route in routing.read_routes([it.supernet()]) if route.overlaps(it)
+            route for pod_range in self.pod_ranges for route in routing.read_routes([pod_range.supernet()]) if route.overlaps(pod_range)
         )
         addresses = [
-            str(it[min(2, it.num_addresses - 1)]) for it in sorted(set(routes), key=lambda it: (it.version, it))
+            str(network[min(2, network.num_addresses - 1)]) for network in sorted(set(routes), key=lambda it: (it.version, it))
         ]
         if not self.pod_ranges:
-            uplinks = {it.interface for it in map(self.outsider, self.families)}
+            uplinks = {it.interface for it in map(self.external_client, self.families)}
             endpoints = {endpoint.address: self.router.towards(endpoint.address) for endpoint, _ in self.endpoints}
             addresses = [address for address, route in endpoints.items() if route and route.interface not in uplinks]
         found = ((address, self.router.towards(address)) for address in addresses)
         return [Client(address, route.interface) for address, route in found if route and route.is_on_link]
 
-    def outsider(self, family: Family) -> Client:
-        """The default gateway, which a firewall is least likely to single out."""
-        route = self.router.towards(FAR_AWAY[family])
+    def external_client(self, family: Family) -> Client:
+        """A representative external client: the default gateway, which a firewall is least likely to single out."""
+        route = self.router.towards(INTERNET_ADDRESS[family])
         if route is None:
             return Client(None, None)
         is_usable = route.gateway and not ip_address(route.gateway).is_link_local
@@ -127,10 +127,10 @@ class Scene:
 
 
 def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Protocol]]:
-    """Those in this node's pools, and those that are ejected from them."""
+    """The Service's endpoints in this node's pools, including ejected ones."""
     reasons = queries.reasons(tracker, service).items() if tracker.find_service(service) else ()
-    pools = ((key, pool) for key, it in reasons for pool in it.pools.values() if pool.basis != "terminating")
-    return {(it, key.protocol) for key, pool in pools for it in (*pool.endpoints, *pool.ejected)}
+    pools = ((key, pool) for key, port in reasons for pool in port.pools.values() if pool.basis != "terminating")
+    return {(endpoint, key.protocol) for key, pool in pools for endpoint in (*pool.endpoints, *pool.ejected)}
 
 
 def endpoints_of(frontend: Frontend) -> set[Endpoint]:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 _T = TypeVar("_T")
 
 
-class Spans(Generic[_T]):
+class RangeIndex(Generic[_T]):
     """A range is filed under the upper bits of its two ends, without as many lower bits as its length has."""
 
     def __init__(self) -> None:
@@ -19,6 +19,6 @@ class Spans(Generic[_T]):
             self._by_width[bits][upper].append(item)
 
     def near(self, number: int) -> Iterator[_T]:
-        """Those whose range holds the number, and a few more."""
+        """The items whose range contains the number, and possibly a few others."""
         for bits, items in self._by_width.items():
             yield from items.get(number >> bits, ())

@@ -1,4 +1,4 @@
-"""Pings of a chosen size, which find a path that loses large packets without a word."""
+"""Pings of a chosen size, to find an MTU black hole: a path that drops large packets with no ICMP error."""
 
 import asyncio
 import contextlib
@@ -8,18 +8,25 @@ import socket
 import struct
 from collections.abc import Collection
 
-_IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_DO = 10, 23, 2
+_IP_MTU_DISCOVER = 10
+_IPV6_MTU_DISCOVER = 23
+_PMTUDISC_DO = 2
 _IP_HEADER = {socket.AF_INET: 20, socket.AF_INET6: 40}
-_ECHO, _ECHO_REPLY = {socket.AF_INET: 8, socket.AF_INET6: 128}, {socket.AF_INET: 0, socket.AF_INET6: 129}
+_ECHO = {socket.AF_INET: 8, socket.AF_INET6: 128}
+_ECHO_REPLY = {socket.AF_INET: 0, socket.AF_INET6: 129}
 # The type, the code, the checksum, an identifier, and in place of a sequence number the packet's size.
 _HEADER = struct.Struct("!BBH2sH")
-SMALL, _SIZES_AT_ONCE, _WAIT_SECONDS = 64, 12, 0.4
+SMALL = 64
+_SIZES_PER_ROUND = 12
+_WAIT_SECONDS = 0.4
 
 
 async def answered_sizes(address: str, sizes: Collection[int]) -> set[int]:
-    """Each is that of a whole IP packet. OSError is EMSGSIZE if the path says that one is too large."""
+    """The IP packet sizes that get an echo reply. Raises EMSGSIZE if the path reports a smaller MTU."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    is_ipv6, identifier, answered = family == socket.AF_INET6, os.urandom(2), set[int]()
+    is_ipv6 = family == socket.AF_INET6
+    identifier = os.urandom(2)
+    answered = set[int]()
     with socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_ICMPV6 if is_ipv6 else socket.IPPROTO_ICMP) as sock:
         option = (socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER) if is_ipv6 else (socket.IPPROTO_IP, _IP_MTU_DISCOVER)
         sock.setsockopt(*option, _PMTUDISC_DO)
@@ -45,15 +52,16 @@ def _echo(family: socket.AddressFamily, identifier: bytes, size: int) -> bytes:
 
 
 async def largest_passing(address: str, full_size: int) -> int | None:
-    """Returns `full_size` where all is well, and None where pings cannot tell."""
+    """The largest packet size that passes, up to `full_size`. None if pings get no reply at all."""
     try:
         if full_size in (answered := await answered_sizes(address, {SMALL, full_size})):
             return full_size
         if not answered:
             return None
-        passes, fails = SMALL, full_size
+        passes = SMALL
+        fails = full_size
         while fails - passes > 1:
-            sizes = set(range(passes + 1, fails, -((passes - fails) // _SIZES_AT_ONCE)))
+            sizes = set(range(passes + 1, fails, -((passes - fails) // _SIZES_PER_ROUND)))
             passes = max(await answered_sizes(address, sizes), default=passes)
             fails = min([fails, *(it for it in sizes if it > passes)])
         # A path that loses packets of every size now and then may have lost just the first two.

@@ -13,15 +13,15 @@ from vipline.control import client
 from vipline.control.state import Question
 from vipline.diagnose.comparison import compare
 from vipline.diagnose.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
-from vipline.diagnose.doctor.scene import Scene, ready_endpoints
-from vipline.diagnose.doctor.trials import Target
+from vipline.diagnose.doctor.context import Context, ready_endpoints
+from vipline.diagnose.doctor.probes import Target
 from vipline.errors import SourceError, Unavailable, ViplineError
 from vipline.kernel import netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
 from vipline.kernel.routing import Router
 from vipline.kube.objects import Node
-from vipline.report.diagnosis import Diagnosis, Finding, Note, Results, Trial
+from vipline.report.diagnosis import Diagnosis, Finding, Note, Results, EndpointProbe
 from vipline.startup import tracker_for
 from vipline.subject import Subject, ask_again, load_offline, read_api, require_service, subject_of
 from vipline.tracker import Tracker
@@ -35,11 +35,12 @@ _ROLLOUT_SECONDS = 2.0
 _NO_SERVICES = Note("proxy", "the Services are not known, so most checks were left out")
 
 
-class Examination:
+class Doctor:
     def __init__(self, settings: Settings, *, probes_all: bool, service: str = "") -> None:
         self.subject = Subject(settings)
-        self._probes_all, self._service = probes_all, service
-        self._tried: list[Trial] = []
+        self._probes_all = probes_all
+        self._service = service
+        self._tried: list[EndpointProbe] = []
         self._results: list[Finding | Note] = []
 
     def run(self, *, asks_proxy: bool) -> Diagnosis:
@@ -53,9 +54,10 @@ class Examination:
         with netns.inside(settings.netns), Netlink(NETLINK_ROUTE) as netlink:
             known = tracker or tracker_for(settings, backend)
             here = dataclasses.replace(settings, netns="")
-            path, has_footprint = backend.traffic_path(), backend.footprint is not None
-            scene = Scene(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
-            self._check_all(scene, lines, knows_services=tracker is not None)
+            path = backend.traffic_path()
+            has_footprint = backend.footprint is not None
+            context = Context(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
+            self._check_all(context, lines, knows_services=tracker is not None)
         notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
         return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes), self._tried)
 
@@ -94,47 +96,50 @@ class Examination:
             return None, ()
         return tracker, [it for it in lines if not self._service or it.service in (None, self._service)]
 
-    def _check_all(self, scene: Scene, lines: Sequence[Line], *, knows_services: bool) -> None:
-        started, conntrack_drops, path_drops = time.monotonic(), 0, 0
+    def _check_all(self, context: Context, lines: Sequence[Line], *, knows_services: bool) -> None:
+        started = time.monotonic()
+        conntrack_drops = 0
+        path_drops = 0
         with suppress(OSError):
-            path_drops, conntrack_drops = reverse_path.reverse_path_drops(), capacity.conntrack_drops()
-        self._check("source", partial(proxy.check_source, scene))
-        self._check("sync", partial(proxy.check_syncs, scene))
+            path_drops = reverse_path.reverse_path_drops()
+            conntrack_drops = capacity.conntrack_drops()
+        self._check("source", partial(proxy.check_source, context))
+        self._check("sync", partial(proxy.check_syncs, context))
         if not any(it.check in ("sync", "fight") for it in self._findings()):
             self._check("drift", partial(proxy.check_drift, lines))
-        self._check("lease", partial(proxy.check_lease, scene))
-        self._check("forwarding", partial(network.check_forwarding, scene))
+        self._check("lease", partial(proxy.check_lease, context))
+        self._check("forwarding", partial(network.check_forwarding, context))
         if knows_services:
-            for name, check in _OF_SERVICES:
-                self._check(name, partial(check, scene))
-            self._check("endpoint", partial(self._check_endpoints, scene))
+            for name, check in _SERVICE_CHECKS:
+                self._check(name, partial(check, context))
+            self._check("endpoint", partial(self._check_endpoints, context))
         else:
             self._results.append(_NO_SERVICES)
         time.sleep(max(0, started + _WATCH_SECONDS - time.monotonic()))
         has_silent_endpoints = any(it.check == "endpoint" for it in self._findings())
-        self._check("rp-filter", partial(reverse_path.check_reverse_path, scene, path_drops, has_silent_endpoints))
+        self._check("rp-filter", partial(reverse_path.check_reverse_path, context, path_drops, has_silent_endpoints))
         self._check("conntrack", partial(capacity.check_capacity, conntrack_drops))
 
-    def _check_endpoints(self, scene: Scene) -> Results:
+    def _check_endpoints(self, context: Context) -> Results:
         def find_nodes(names: list[str]) -> Mapping[str, Node | None]:
-            if scene.settings.files:
-                return {name: scene.tracker.find_node(name) for name in names}
+            if context.settings.files:
+                return {name: context.tracker.find_node(name) for name in names}
             with suppress(ViplineError):
                 if self.subject.answer:
                     return client.ask_nodes("", names)
-                return read_api(scene.settings, lambda api: api.read_nodes(names))
+                return read_api(context.settings, lambda api: api.read_nodes(names))
             return {}
 
         def still_ready() -> set[Target]:
-            if scene.settings.files or not self.subject.answer:
-                return scene.ready_endpoints()
+            if context.settings.files or not self.subject.answer:
+                return context.ready_endpoints()
             time.sleep(_ROLLOUT_SECONDS)
-            again = ask_again(Subject(scene.settings), Question(scene.service))
-            return ready_endpoints(load_offline(again, warn=False)[1], scene.service)
+            again = ask_again(Subject(context.settings), Question(context.service))
+            return ready_endpoints(load_offline(again, warn=False)[1], context.service)
 
-        if scene.service:
-            return endpoints.check_service(scene, find_nodes, still_ready, self._tried)
-        return endpoints.check_suspects(scene, self._probes_all, find_nodes)
+        if context.service:
+            return endpoints.check_service(context, find_nodes, still_ready, self._tried)
+        return endpoints.check_suspects(context, self._probes_all, find_nodes)
 
     def _findings(self) -> list[Finding]:
         return [it for it in self._results if isinstance(it, Finding)]
@@ -149,7 +154,7 @@ class Examination:
             self._results.append(Note(name, f"the check {name} could not be made: {error!r}"))
 
 
-_OF_SERVICES: Sequence[tuple[str, Callable[[Scene], Results]]] = (
+_SERVICE_CHECKS: Sequence[tuple[str, Callable[[Context], Results]]] = (
     ("node-name", proxy.check_node),
     ("stale-rules", proxy.check_leftovers),
     ("firewall", firewall.check_rules),
