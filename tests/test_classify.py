@@ -3,8 +3,8 @@
 import pytest
 
 from vipline.diagnose.doctor.classify import Evidence
-from vipline.diagnose.doctor.rules.range_index import RangeIndex
 from vipline.diagnose.doctor.probes import Result
+from vipline.diagnose.doctor.rules.range_index import RangeIndex
 from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
 from vipline.report.diagnosis import Diagnosis, Finding, Note

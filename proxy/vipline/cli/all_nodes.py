@@ -1,7 +1,6 @@
 """`--all-nodes`, and the flags that select nodes."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, cast
 
@@ -14,7 +13,6 @@ from vipline.report.terminal import Report, show
 
 if TYPE_CHECKING:
     from vipline.fleet.fanout import Fleet
-
 
 
 class ClusterReport(Report, Protocol):
@@ -42,8 +40,8 @@ class NodeSelection(NamedTuple):
         return f"{namespace or 'default'}/{name}"
 
     def fleet(self, settings: Settings) -> "Fleet":
-        from vipline.fleet.fanout import Fleet
         from vipline.fleet.discovery import find_proxies
+        from vipline.fleet.fanout import Fleet
         from vipline.fleet.kubectl import Kubectl
 
         if settings.files:
@@ -79,5 +77,3 @@ def node_flags(command: Callable[..., None]) -> Callable[..., None]:
 def finish(report: ClusterReport, output: str) -> NoReturn:
     show(report, output)
     raise click.exceptions.Exit(report.exit_status)
-
-

@@ -4,8 +4,8 @@ import click
 
 from vipline import __version__
 from vipline.cli import diff, on_call, preflight, read_only, serve
-from vipline.cli.process import unblock_sighup
 from vipline.cli.flags import CONTEXT
+from vipline.cli.process import unblock_sighup
 
 
 @click.group(context_settings=CONTEXT)
@@ -39,5 +39,3 @@ for command in (
     on_call.connections,
 ):
     vipline.add_command(command)
-
-

@@ -57,7 +57,12 @@ class Command(click.Command):
             self.params += _parameters(option, hidden=True)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        switches = {name: parameter.opts[-1] for parameter in self.params if isinstance(parameter, Switch) for name in parameter.opts}
+        switches = {
+            name: parameter.opts[-1]
+            for parameter in self.params
+            if isinstance(parameter, Switch)
+            for name in parameter.opts
+        }
         spelled = []
         for argument in args:
             name, equals, value = argument.partition("=")

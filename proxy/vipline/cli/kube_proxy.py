@@ -1,6 +1,6 @@
 """The image's /usr/local/bin/kube-proxy: `vipline run`, with iptables as its default mode."""
 
-from vipline.cli.process import tune_gc, block_sighup
+from vipline.cli.process import block_sighup, tune_gc
 
 if __name__ == "__main__":
     block_sighup()

@@ -14,7 +14,6 @@ from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
 
 if TYPE_CHECKING:
-    from vipline.report.explain import LocalHost
     from vipline.report.status import Status
     from vipline.subject import Subject
     from vipline.tracker import Tracker
@@ -109,7 +108,7 @@ def explain(
     show_with_origin(report, subject, output)
 
 
-def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
+def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "LocalHost":
     """The Node's addresses count too, so that the question can be asked from another machine."""
     from vipline.kernel import host, netns, routing
     from vipline.report.explain import LocalHost
@@ -129,7 +128,12 @@ def _host(settings: Settings, tracker: "Tracker", source: str | None) -> "Host":
 @repository_flags
 @node_flags
 def status(
-    settings: Settings, service: str | None, exclude: tuple[str, ...], allow_remote: bool, output: str, nodes: NodeSelection
+    settings: Settings,
+    service: str | None,
+    exclude: tuple[str, ...],
+    allow_remote: bool,
+    output: str,
+    nodes: NodeSelection,
 ) -> None:
     """List the Services, and check the kernel against them.
 

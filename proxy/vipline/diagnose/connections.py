@@ -106,7 +106,11 @@ def _by_endpoint(
     frontends: Collection[Frontend], counts: Mapping[FlowGroup, int], names: Mapping[Endpoint, Names]
 ) -> list[EndpointFlows]:
     by_key = {it.key: it for it in frontends}
-    pool = {(endpoint, frontend.key.protocol) for frontend in one_for_each_range(frontends) for endpoint in endpoints_of(frontend)}
+    pool = {
+        (endpoint, frontend.key.protocol)
+        for frontend in one_for_each_range(frontends)
+        for endpoint in endpoints_of(frontend)
+    }
     states: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     destinations: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
     for (destination, endpoint, state), count in sorted(counts.items()):

@@ -35,7 +35,12 @@ def source_address(
             f"--source: {pod} is not an IP address, or a Pod that is known here. A proxy knows only the Pods that are "
             f"behind a Service: try `kubectl vipline explain {target} --source {namespace}/{name}`"
         )
-    frontends = (frontend for tracker in trackers for frontend in tracker.ruleset.frontends.values() if frontend.service == target)
+    frontends = (
+        frontend
+        for tracker in trackers
+        for frontend in tracker.ruleset.frontends.values()
+        if frontend.service == target
+    )
     families = {it.key.family for it in frontends} if isinstance(target, str) else {target.family}
     address = min(found, key=lambda it: (family_of(it) not in families, family_of(it)))
     notes = [f"Pod {pod} has the address {address}"]

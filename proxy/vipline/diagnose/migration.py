@@ -37,7 +37,10 @@ def differences(ours: Tracker, checked: Iterable[str], kube_proxy: Settings) -> 
     services = defaultdict[str, set[str]](set)
     node_port_changes = {family: list(_node_port_changes(rulesets, family)) for family in rulesets.ours.families}
     for key, frontend in rulesets.ours.frontends.items():
-        for text in [*_frontend_changes(rulesets, frontend), *(node_port_changes[key.family] if key.is_node_port else ())]:
+        for text in [
+            *_frontend_changes(rulesets, frontend),
+            *(node_port_changes[key.family] if key.is_node_port else ()),
+        ]:
             services[text].add(frontend.service)
     for service in checked:
         services["Endpoints that fail a health check of vipline's would be ejected"].add(service)
@@ -87,8 +90,12 @@ def _masqueraded(frontend: Frontend) -> set[Origin]:
 
 
 def _general_changes(rulesets: _Rulesets) -> Iterator[str]:
-    if rulesets.kube_proxy_mode != "nftables" and any(it.kind is Kind.CLUSTER_IP for it in rulesets.ours.frontends.values()):
+    if rulesets.kube_proxy_mode != "nftables" and any(
+        it.kind is Kind.CLUSTER_IP for it in rulesets.ours.frontends.values()
+    ):
         yield "A connection to a port that a ClusterIP does not have would be rejected"
-    before, after = (any(rules.service_cidrs for rules in it.families.values()) for it in (rulesets.theirs, rulesets.ours))
+    before, after = (
+        any(rules.service_cidrs for rules in it.families.values()) for it in (rulesets.theirs, rulesets.ours)
+    )
     if before != after:
         yield f"A connection to an unused address of a ServiceCIDR would be {'dropped' if after else 'routed on'}"

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from vipline.fleet.fanout import Coverage, Fleet, node_list
 from vipline.report import Styled, plural, some
-from vipline.report.diagnosis import Diagnosis, Finding, Note, ProbeState, EndpointProbe
+from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, ProbeState
 
 FaultLocation = Literal["pod", "node", "path", "policy"]
 _SYMPTOMS: Mapping[ProbeState, str] = {
@@ -111,7 +111,9 @@ def compare(probes: Mapping[str, Sequence[EndpointProbe]]) -> list[Fault]:
     for node, listed in probes.items():
         for it in listed:
             by_endpoint[it.endpoint, it.protocol][node] = it
-    alike: dict[tuple[FaultLocation, ProbeState, str | None, tuple[str, ...], bool], list[EndpointProbe]] = defaultdict(list)
+    alike: dict[tuple[FaultLocation, ProbeState, str | None, tuple[str, ...], bool], list[EndpointProbe]] = defaultdict(
+        list
+    )
     for _, seen in sorted(by_endpoint.items()):
         for state in _SYMPTOMS:
             if failing := tuple(node for node, it in seen.items() if it.state.removeprefix("node-") == state):
@@ -147,7 +149,12 @@ def _place(seen: Mapping[str, EndpointProbe], failing: Sequence[str], state: Pro
 
 
 def _describe(
-    place: FaultLocation, state: ProbeState, home: str | None, failing: Sequence[str], is_all: bool, probes: Sequence[EndpointProbe]
+    place: FaultLocation,
+    state: ProbeState,
+    home: str | None,
+    failing: Sequence[str],
+    is_all: bool,
+    probes: Sequence[EndpointProbe],
 ) -> str:
     pods = _distinct(it.pod or it.endpoint for it in probes)
     on_home = f" on {home}" * bool(home)

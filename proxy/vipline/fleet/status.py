@@ -75,7 +75,10 @@ def _read(text: str) -> _NodeStatus:
     # Nodes that agree then share their strings, which matters with thousands of Services.
     revisions = {sys.intern(it.service): sys.intern(it.revision) for it in status.services}
     return _NodeStatus(
-        f"vipline {proxy.version}, {proxy.mode} mode", errors, revisions if all(revisions.values()) else None, not proxy.source_failure
+        f"vipline {proxy.version}, {proxy.mode} mode",
+        errors,
+        revisions if all(revisions.values()) else None,
+        not proxy.source_failure,
     )
 
 
@@ -105,8 +108,8 @@ def _revision_differences(
     reference_nodes = [name for name in first if name not in outliers][: len(outliers) + 1]
     second = _revisions(fleet.ask(command, _read, [*outliers, *reference_nodes]).by_node)
     for name, services in _outliers(second).items():
-        lagging = []
-        disputed = []
+        lagging: list[str] = []
+        disputed: list[str] = []
         for service in sorted(services & outliers.get(name, set())):
             if second[name].get(service) == first[name].get(service):
                 (lagging if _majority(first, service) else disputed).append(service)

@@ -180,7 +180,9 @@ class _Comparison(NamedTuple):
         inner = [*self._outcome(old, new, Origin.POD), *self._sources(old.allowed_sources, new.allowed_sources)]
         if not self.before.is_from_kernel:
             inner += self._masquerade(old, new)
-        yield from (_Sentence(place + sentence.text, sentence.breaks) for sentence in inner if sentence not in self.said)
+        yield from (
+            _Sentence(place + sentence.text, sentence.breaks) for sentence in inner if sentence not in self.said
+        )
         if is_cluster_ip:
             self.said.update(inner)
         else:

@@ -34,7 +34,9 @@ class TrackerFacts(Facts):
         self._declared: dict[str, set[tuple[str, int | None]]] = {}
         for pod in (known for known in (pods or {}).values() if known.spec and not is_terminal(known)):
             containers = (*(pod.spec.containers or ()), *(pod.spec.init_containers or ())) if pod.spec else ()
-            ports = {((port.protocol or "TCP").lower(), port.container_port) for c in containers for port in c.ports or ()}
+            ports = {
+                ((port.protocol or "TCP").lower(), port.container_port) for c in containers for port in c.ports or ()
+            }
             for address in pod_addresses(pod):
                 self._declared.setdefault(address, set()).update(ports)
 

@@ -156,7 +156,8 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
         found = [frontend]
     reasons = queries.reasons(tracker, service)
     explained = [
-        _explain(matched, reasons_at(matched, reasons), tracker.ruleset.families[matched.key.family], source, host) for matched in found
+        _explain(matched, reasons_at(matched, reasons), tracker.ruleset.families[matched.key.family], source, host)
+        for matched in found
     ]
     for entry, frontend in zip(explained, found, strict=True):
         entry.frontend = frontend.label if isinstance(target, str) else entry.frontend
@@ -215,7 +216,9 @@ def _origins(rules: FamilyRules, source: str | None, host: LocalHost) -> list[Or
     return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
 
 
-def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: str | None, host: LocalHost) -> Explained:
+def _explain(
+    frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: str | None, host: LocalHost
+) -> Explained:
     decisions: list[Decision] = []
     for origin in _origins(rules, source, host):
         decision = _decide(frontend, reasons, origin, source)
@@ -224,7 +227,10 @@ def _explain(frontend: Frontend, reasons: Reasons, rules: FamilyRules, source: s
         else:
             decisions.append(decision)
     sources = None if frontend.allowed_sources is None else list(map(str, frontend.allowed_sources))
-    names = {str(candidate.endpoint): Names(candidate.pod_name or None, candidate.node or None) for candidate in reasons.candidates}
+    names = {
+        str(candidate.endpoint): Names(candidate.pod_name or None, candidate.node or None)
+        for candidate in reasons.candidates
+    }
     names = {endpoint: it for endpoint, it in names.items() if it}
     return Explained(
         str(frontend.key),
@@ -246,7 +252,9 @@ def _decide(frontend: Frontend, reasons: Reasons, origin: Origin, source: str | 
     pool = reasons.pools[origin]
     chosen = set(pool.endpoints)
     left_out = [
-        LeftOut(str(candidate.endpoint), pool.reason_against(candidate)) for candidate in reasons.candidates if candidate.endpoint not in chosen
+        LeftOut(str(candidate.endpoint), pool.reason_against(candidate))
+        for candidate in reasons.candidates
+        if candidate.endpoint not in chosen
     ]
     if not isinstance(outcome, Forward):
         lack = "no endpoint on this node" if outcome is Block.DROP else "no endpoint is usable"

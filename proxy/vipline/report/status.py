@@ -142,14 +142,18 @@ def preview_status(
     for name, tracker in trackers.items():
         status = report_status(mode, tracker, "")
         total.services += (replace(it, environment=name or None) for it in status.services)
-        total.problems += (Problem(problem.service, problem.kind, tag(name) + problem.message) for problem in status.problems)
+        total.problems += (
+            Problem(problem.service, problem.kind, tag(name) + problem.message) for problem in status.problems
+        )
     total.placeholders = _placeholders_of(total.services, placeholders)
     return total
 
 
 def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[str, str]) -> dict[str, str]:
     frontends = (frontend for service in services for frontend in service.frontends)
-    return placeholders_in((text for frontend in frontends for text in (frontend.frontend, *frontend.endpoints)), placeholders)
+    return placeholders_in(
+        (text for frontend in frontends for text in (frontend.frontend, *frontend.endpoints)), placeholders
+    )
 
 
 def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
@@ -158,7 +162,9 @@ def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[t
     if not found and service not in (history or {}):
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
     events = (
-        None if history is None else [HistoryEntry(timestamp(time) or "", text) for time, text in history.get(service, ())]
+        None
+        if history is None
+        else [HistoryEntry(timestamp(time) or "", text) for time, text in history.get(service, ())]
     )
     problems = [it for it in status.problems if it.service == service]
     placeholders = _placeholders_of(found, status.placeholders)
@@ -169,7 +175,9 @@ def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
     statuses = []
     for frontend in sorted(one_for_each_range(frontends), key=lambda it: (list(Kind).index(it.kind), it.key)):
         outcomes = {origin: frontend.outcome(origin) for origin in Origin}
-        endpoints = {endpoint for outcome in outcomes.values() if isinstance(outcome, Forward) for endpoint in outcome.endpoints}
+        endpoints = {
+            endpoint for outcome in outcomes.values() if isinstance(outcome, Forward) for endpoint in outcome.endpoints
+        }
         actions = {origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()}
         status = FrontendStatus(frontend.label, frontend.kind, list(map(str, sorted(endpoints))), actions)
         if isinstance(pool := frontend.pod, Forward):

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from vipline.diagnose.doctor.services import list_endpoints
 from vipline.diagnose.doctor.probes import Result, Target
+from vipline.diagnose.doctor.services import list_endpoints
 from vipline.report import plural, some
-from vipline.report.diagnosis import Finding, Note, ProbeState, EndpointProbe
+from vipline.report.diagnosis import EndpointProbe, Finding, Note, ProbeState
 from vipline.resolve.names import Names
 
 # Both must hold, so that neither another zone nor a peer on this very node makes an endpoint look slow.
@@ -49,7 +49,9 @@ class Evidence:
 
     def _usual_seconds(self, target: Target) -> float | None:
         peers = [
-            result.seconds for other, result in self.results.items() if result.seconds and other[0].address != target[0].address
+            result.seconds
+            for other, result in self.results.items()
+            if result.seconds and other[0].address != target[0].address
         ]
         return statistics.median_low(peers) if peers else None
 
@@ -68,7 +70,11 @@ class Evidence:
         subject = f"{probed} of {some(services)} {what}"
         if state in ("silent", "node-silent"):
             if not (reasons := self._why_silence_is_a_fault(target, state)):
-                return probed, Note("endpoint", f"endpoint {subject}. A NetworkPolicy may shut out this node alone", endpoint=probed.target)
+                return probed, Note(
+                    "endpoint",
+                    f"endpoint {subject}. A NetworkPolicy may shut out this node alone",
+                    endpoint=probed.target,
+                )
             evidence = [*filter(None, reasons), *evidence]
         probed.is_finding = True
         return probed, Finding("endpoint", f"Endpoint {subject}", evidence, fix, services, probed.target)

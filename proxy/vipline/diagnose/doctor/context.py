@@ -102,10 +102,14 @@ class Context:
     def pods(self) -> list[Client]:
         """A representative Pod for each route to this node's Pods."""
         routes = (
-            route for pod_range in self.pod_ranges for route in routing.read_routes([pod_range.supernet()]) if route.overlaps(pod_range)
+            route
+            for pod_range in self.pod_ranges
+            for route in routing.read_routes([pod_range.supernet()])
+            if route.overlaps(pod_range)
         )
         addresses = [
-            str(network[min(2, network.num_addresses - 1)]) for network in sorted(set(routes), key=lambda it: (it.version, it))
+            str(network[min(2, network.num_addresses - 1)])
+            for network in sorted(set(routes), key=lambda it: (it.version, it))
         ]
         if not self.pod_ranges:
             uplinks = {it.interface for it in map(self.external_client, self.families)}

@@ -10,15 +10,15 @@ from vipline.addresses import family_of, pack, parse_address
 from vipline.diagnose.doctor import probes
 from vipline.diagnose.doctor.classify import Evidence
 from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context, endpoints_of
-from vipline.diagnose.doctor.services import list_endpoints
 from vipline.diagnose.doctor.probes import Result, Target
+from vipline.diagnose.doctor.services import list_endpoints
 from vipline.kernel import routing
 from vipline.kernel.conntrack.entries import flow_of, identity_of, route_of
 from vipline.kernel.conntrack.table import FlowTable
 from vipline.kube.objects import Node
 from vipline.model import Endpoint, Protocol
 from vipline.report import plural, some
-from vipline.report.diagnosis import Finding, Note, Results, EndpointProbe
+from vipline.report.diagnosis import EndpointProbe, Finding, Note, Results
 from vipline.resolve.names import Names
 from vipline.tracker import queries
 
@@ -105,7 +105,9 @@ def _check(
         yield from filter(None, [result])
     if partly := sorted(it[0] for it in results if it in alive or (it in waiting and not results[it].failure)):
         yield Note("endpoint", f"some connections to {some(partly)} got no reply, but others do")
-    if context.service and (unsized := sorted(it[0] for it, r in results.items() if r.full_size and not r.passing_size)):
+    if context.service and (
+        unsized := sorted(it[0] for it, r in results.items() if r.full_size and not r.passing_size)
+    ):
         yield Note("not-tried", f"the MTU on the way to {some(unsized)} was not tried, since no ping came back")
     if untried := len(suspects) - len(results):
         yield Note("endpoint", f"{plural(untried, 'endpoint')} could not be probed in {probes.SECONDS} s", True)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vipline.diagnose.doctor.traces import Trace, Tracer, HookVisit
+from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.marks import check_marks
 from vipline.diagnose.doctor.rules.listing import list_tables, nft_command
-from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, BaseChain, Packet, ForeignTable
+from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, BaseChain, ForeignTable, Packet
 from vipline.diagnose.doctor.rules.programs import TOO_SLOW
 from vipline.diagnose.doctor.rules.walk import RuleLocation, Walk
-from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.services import kubectl
+from vipline.diagnose.doctor.traces import HookVisit, Trace, Tracer
 from vipline.model import PROTOCOL_NAMES, Kind
 from vipline.report.diagnosis import Finding, Note, Results
 
@@ -57,7 +57,12 @@ def check_rules(context: Context) -> Results:
         frontend = trace.frontend
         for effect, place, packet in _follow(trace, chains, context.path.masquerade_mark):
             # Each port that another rule translates is a finding of its own.
-            key = effect, id(place.table), id(place.rule) if place.rule else place.path, effect == "translated" and frontend
+            key = (
+                effect,
+                id(place.table),
+                id(place.rule) if place.rule else place.path,
+                effect == "translated" and frontend,
+            )
             if key not in cases:
                 cases[key] = _Interference(effect, place, trace, packet)
                 seconds = _SECONDS_WITH_A_FINDING if isinstance(_classify(context, cases[key]), Finding) else seconds
@@ -79,7 +84,8 @@ def _base_chains(tables: Sequence[ForeignTable]) -> _Chains:
     for table in tables:
         rules = [rule for listed in table.reachable().values() for rule in listed]
         acts = any(
-            rule.verdict in ("drop", "reject", "dnat", "redirect") or rule.untracks or rule.assignments for rule in rules
+            rule.verdict in ("drop", "reject", "dnat", "redirect") or rule.untracks or rule.assignments
+            for rule in rules
         )
         for name, hook in table.hooks.items():
             for family in _FAMILIES.get(table.family, NFPROTO.values()) if acts or hook.drops_by_policy else ():
@@ -113,7 +119,9 @@ def _follow(trace: Trace, chains: _Chains, our_mark: int) -> Iterator[tuple[Effe
                     yield "unmarked", walk.unmarked_at, walk.packet
 
 
-def _walks(stage: HookVisit, chains: _Chains, marks: Packet, our_mark: int, meets_nat: bool) -> Iterator[tuple[BaseChain, Walk]]:
+def _walks(
+    stage: HookVisit, chains: _Chains, marks: Packet, our_mark: int, meets_nat: bool
+) -> Iterator[tuple[BaseChain, Walk]]:
     """Walk the packet through each base chain of one hook, updating `marks`."""
 
     def add_our_mark() -> None:

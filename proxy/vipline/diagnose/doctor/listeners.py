@@ -41,12 +41,15 @@ def _listeners(protocol: Protocol, family: Family) -> Iterator[_Listener]:
 
 def check_listeners(context: Context) -> Results:
     ruleset = context.tracker.ruleset
-    for listener in (found for protocol in _LISTENING_STATES for family in FAMILIES for found in _listeners(protocol, family)):
+    for listener in (
+        found for protocol in _LISTENING_STATES for family in FAMILIES for found in _listeners(protocol, family)
+    ):
         for family in FAMILIES:
             frontend = ruleset.frontends.get(FrontendKey(NODE_PORT_ADDRESS[family], listener.protocol, listener.port))
             # A Pod on the host's network may be the endpoint of the very port that it listens on.
             if not frontend or any(
-                endpoint.port == listener.port and endpoint.address in context.addresses for endpoint in endpoints_of(frontend)
+                endpoint.port == listener.port and endpoint.address in context.addresses
+                for endpoint in endpoints_of(frontend)
             ):
                 continue
             addresses = ruleset.node_port_addresses(family)

@@ -5,8 +5,8 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from vipline.diagnose.doctor.rules.model import ForeignTable
 from vipline.diagnose.doctor.context import Context
+from vipline.diagnose.doctor.rules.model import ForeignTable
 from vipline.kernel.routing import list_rules
 from vipline.report.diagnosis import Finding, Results
 

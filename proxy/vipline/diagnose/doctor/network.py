@@ -85,14 +85,23 @@ def check_routes(context: Context) -> Results:
     ranges = context.tracker.ruleset.service_ranges
     unrouted: dict[Family, dict[str, str]] = defaultdict(dict)
     for frontend in context.frontends:
-        if frontend.kind is Kind.CLUSTER_IP and endpoints_of(frontend) and not context.router.towards(frontend.key.address):
+        if (
+            frontend.kind is Kind.CLUSTER_IP
+            and endpoints_of(frontend)
+            and not context.router.towards(frontend.key.address)
+        ):
             unrouted[frontend.key.family][frontend.key.address] = frontend.service
     for family, services in unrouted.items():
         first = next(iter(services))
         network = next((it for it in ranges if ip_address(first) in it), None) or ip_network(first)
         while not all(ip_address(it) in network for it in services):
             network = network.supernet()
-        own = (name for address in context.node_addresses if family_of(address) == family for name in context.interfaces_with(address))
+        own = (
+            name
+            for address in context.node_addresses
+            if family_of(address) == family
+            for name in context.interfaces_with(address)
+        )
         yield Finding(
             "route",
             f"There is no route to the Service range {network}, so this host's own programs cannot reach it",

@@ -73,9 +73,7 @@ async def probe_thoroughly(target: Target) -> Result:
         return first
     later = [await probe_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]
     seconds = statistics.median(it.seconds or _CONNECT_SECONDS for it in (first, *later))
-    return first._replace(
-        seconds=seconds, passing_size=await ping.largest_passing(target[0].address, first.full_size)
-    )
+    return first._replace(seconds=seconds, passing_size=await ping.largest_passing(target[0].address, first.full_size))
 
 
 def _full_size(sock: socket.socket) -> int:

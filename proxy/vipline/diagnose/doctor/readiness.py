@@ -34,7 +34,9 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
     targets = [it for it in targets if it[1] == "tcp"] or targets
     health_check = tracker.probes(service)
     check = health_check.check if health_check and health_check.check.kind != "passive" else None
-    if health_check and check and health_check.targets:  # The pool keeps its last endpoint even if that fails the check.
+    if (
+        health_check and check and health_check.targets
+    ):  # The pool keeps its last endpoint even if that fails the check.
         addresses = {endpoint.address for endpoint, _ in targets}
         targets = [(it, "tcp") for it in health_check.targets if it.address in addresses]
     with netns.inside(settings.netns):

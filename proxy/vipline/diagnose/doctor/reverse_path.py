@@ -4,8 +4,8 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from vipline.addresses import family_of
-from vipline.diagnose.doctor.network import interface_setting, service_interfaces, set_on_interfaces
 from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context
+from vipline.diagnose.doctor.network import interface_setting, service_interfaces, set_on_interfaces
 from vipline.kernel.routing import read_routes
 from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
@@ -25,7 +25,9 @@ def check_reverse_path(context: Context, drops_before: int, has_silent_endpoints
     """Strict filtering is common and mostly harmless, so it is a finding only with evidence that it drops packets."""
     everywhere = interface_setting("all", "rp_filter") or 0
     strict = [
-        name for name in service_interfaces(context) if max(everywhere, interface_setting(name, "rp_filter") or 0) == _STRICT
+        name
+        for name in service_interfaces(context)
+        if max(everywhere, interface_setting(name, "rp_filter") or 0) == _STRICT
     ]
     if not strict:
         return
@@ -34,7 +36,12 @@ def check_reverse_path(context: Context, drops_before: int, has_silent_endpoints
     dropping = set()
     # Distant clients may never arrive on the wrong interface, so consider them only once a packet has been dropped.
     distant = _distant_clients(context) if drops else {}
-    own = [(name, node_address) for node_address in context.node_addresses if family_of(node_address) == 4 for name in context.interfaces_with(node_address)]
+    own = [
+        (name, node_address)
+        for node_address in context.node_addresses
+        if family_of(node_address) == 4
+        for name in context.interfaces_with(node_address)
+    ]
     for interface, address in (it for it in own if it[0] in strict):
         for client, who in ({it: it for it in _neighbours(interface)} | distant).items():
             if context.router.fails_reverse_path(client, address, interface):

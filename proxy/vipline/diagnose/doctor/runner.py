@@ -21,7 +21,7 @@ from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
 from vipline.kernel.routing import Router
 from vipline.kube.objects import Node
-from vipline.report.diagnosis import Diagnosis, Finding, Note, Results, EndpointProbe
+from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, Results
 from vipline.startup import tracker_for
 from vipline.subject import Subject, ask_again, load_offline, read_api, require_service, subject_of
 from vipline.tracker import Tracker

@@ -7,8 +7,8 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from vipline.addresses import Family, family_of, pack
-from vipline.diagnose.doctor.rules.model import CT_STATES, CT_STATUSES, NFPROTO, TCP_FLAGS, Packet
 from vipline.diagnose.doctor.context import Client, Context, endpoints_of
+from vipline.diagnose.doctor.rules.model import CT_STATES, CT_STATUSES, NFPROTO, TCP_FLAGS, Packet
 from vipline.model import PROTOCOL_NUMBERS, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin
 
 _CLIENT_PORT = 49152
@@ -53,7 +53,8 @@ class Tracer:
         frontends = [
             frontend
             for frontend in context.frontends
-            if endpoints_of(frontend) and not (frontend.kind is Kind.CLUSTER_IP and frontend.key.address in context.addresses)
+            if endpoints_of(frontend)
+            and not (frontend.kind is Kind.CLUSTER_IP and frontend.key.address in context.addresses)
         ]
         for port, family in itertools.product(sorted(context.tracker.ruleset.health_check_ports), context.families):
             if context.serves_others and (address := self._node_port_address(family)):
@@ -143,8 +144,8 @@ class Tracer:
         is_local |= target.address in context.addresses
         is_delivered = is_translated and path.kind == "delivered"
         source = (client.address if client else first_route and first_route.source), _CLIENT_PORT
-        asked = ((key.address, key.port))
-        reached = ((target.address, target.port))
+        asked = (key.address, key.port)
+        reached = (target.address, target.port)
         seen = (route.source, _CLIENT_PORT) if masquerades and not is_local else source
         near = client.interface if client else "lo"
         far = "lo" if is_local else route.interface
@@ -184,7 +185,9 @@ class Tracer:
         def stage(hook: str, fields: Packet) -> HookVisit:
             return HookVisit(hook, fields, fields)
 
-        def onwards(base: Packet, sender: _Peer, receiver: _Peer, arrival: str | None, to: str | None) -> list[HookVisit]:
+        def onwards(
+            base: Packet, sender: _Peer, receiver: _Peer, arrival: str | None, to: str | None
+        ) -> list[HookVisit]:
             """What follows the routing decision. An empty `arrival` is for the node's own packet."""
             last = stage("input", packet(base, sender, receiver, arrival or "lo", ""))
             if to == "lo" and arrival != "":

@@ -8,12 +8,12 @@ from vipline.diagnose.doctor.rules import model
 from vipline.diagnose.doctor.rules.ipsets import Ipsets
 from vipline.diagnose.doctor.rules.model import (
     ALL_BITS,
-    OneOf,
-    Condition,
     BaseChain,
-    Prefix,
+    Condition,
     ForeignRule,
     ForeignTable,
+    OneOf,
+    Prefix,
     RuleVerdict,
     always,
     masked,
@@ -87,7 +87,9 @@ def split_save(text: str) -> tuple[dict[str, str], dict[str, list[str]]]:
 def fill_legacy_table(table: ForeignTable, text: str, ipsets: Ipsets) -> None:
     policies, chains = split_save(text)
     for name, policy in policies.items():
-        table.hooks[name] = BaseChain(name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP")
+        table.hooks[name] = BaseChain(
+            name.lower(), _PRIORITIES.get(table.name, 0), table.name == "nat", policy == "DROP"
+        )
     for name, rules in chains.items():
         if not table.is_left_unread(name):
             table.chains[name] = [rule_from_text(table, name, it, ipsets) for it in rules]

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from vipline.diagnose.doctor.rules import model
-from vipline.diagnose.doctor.rules.model import OneOf, Prefix, ForeignRule, Value, RuleVerdict, always, read
+from vipline.diagnose.doctor.rules.model import ForeignRule, OneOf, Prefix, RuleVerdict, Value, always, read
 from vipline.model import PROTOCOL_NUMBERS
 
 _PROTOCOLS = {"icmp": 1, "igmp": 2, "dccp": 33, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "udplite": 136}

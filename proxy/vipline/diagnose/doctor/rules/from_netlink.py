@@ -3,7 +3,18 @@
 import sys
 from collections.abc import Iterator, Mapping
 
-from vipline.diagnose.doctor.rules.model import OneOf, BaseChain, Prefix, ForeignRule, ForeignTable, Value, RuleVerdict, always, masked, read
+from vipline.diagnose.doctor.rules.model import (
+    BaseChain,
+    ForeignRule,
+    ForeignTable,
+    OneOf,
+    Prefix,
+    RuleVerdict,
+    Value,
+    always,
+    masked,
+    read,
+)
 from vipline.kernel.netlink import attributes, each_attribute, string, text_of
 from vipline.kernel.nftables import expressions as nf
 from vipline.kernel.nftables import messages as nl

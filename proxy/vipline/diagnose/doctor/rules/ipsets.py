@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from vipline.diagnose.doctor.rules.model import OneOf, Condition, Packet, addresses_in, joined, protocol_number, read
+from vipline.diagnose.doctor.rules.model import Condition, OneOf, Packet, addresses_in, joined, protocol_number, read
 from vipline.diagnose.doctor.rules.programs import run
 from vipline.errors import Unavailable
 

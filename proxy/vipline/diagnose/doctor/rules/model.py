@@ -186,13 +186,20 @@ class _Index:
         self._spans: dict[Value, RangeIndex[int]] = defaultdict(RangeIndex)
         self._all: dict[Value | None, list[int]] = defaultdict(list)
         for place, rule in enumerate(rules):
-            tests = (condition for ending in ("addr", "port") for condition in rule.conditions if _requires(condition, ending))
+            tests = (
+                condition
+                for ending in ("addr", "port")
+                for condition in rule.conditions
+                if _requires(condition, ending)
+            )
             if (test := next(tests, None)) is None:
                 self._all[None].append(place)
                 continue
             self._all[test.value].append(place)
             for pattern in test.patterns:
-                self._spans[test.value].add(pattern if isinstance(pattern, range) else range(pattern, pattern + 1), place)
+                self._spans[test.value].add(
+                    pattern if isinstance(pattern, range) else range(pattern, pattern + 1), place
+                )
 
     def places_for(self, packet: Packet) -> list[int]:
         places = set(self._all[None])
@@ -202,7 +209,12 @@ class _Index:
 
 
 def _requires(it: Condition, ending: str) -> TypeGuard[OneOf]:
-    if not isinstance(it, OneOf) or it.negated or not isinstance(it.value, Field) or len(it.patterns) > _MAX_LINEAR_SCAN:
+    if (
+        not isinstance(it, OneOf)
+        or it.negated
+        or not isinstance(it.value, Field)
+        or len(it.patterns) > _MAX_LINEAR_SCAN
+    ):
         return False
     return it.value.name.endswith(ending) and all(isinstance(pattern, int | range) for pattern in it.patterns)
 

@@ -26,7 +26,10 @@ class Ownership(NamedTuple):
     def of(cls, footprints: Iterable[Footprint]) -> "Ownership":
         known = [_KUBE_PROXY, *footprints]
         accepting = frozenset(name for footprint in known for name in footprint.accepting_chains)
-        owned = [_KUBE_PROXY_CHAINS, *(f"{re.escape(prefix)}.*" for footprint in known for prefix in footprint.chain_prefixes)]
+        owned = [
+            _KUBE_PROXY_CHAINS,
+            *(f"{re.escape(prefix)}.*" for footprint in known for prefix in footprint.chain_prefixes),
+        ]
         return cls(
             frozenset(name for footprint in known for name in footprint.nftables_tables),
             re.compile(f"(?!({'|'.join(map(re.escape, accepting))})$)({'|'.join(owned)})"),

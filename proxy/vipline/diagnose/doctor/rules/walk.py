@@ -7,7 +7,7 @@ So a drop counts as certain only if no rule before it could have let the packet 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vipline.diagnose.doctor.rules.model import Packet, ForeignRule, ForeignTable
+from vipline.diagnose.doctor.rules.model import ForeignRule, ForeignTable, Packet
 
 # The kernel's NFT_JUMP_STACK_SIZE is 16, and legacy tables have no limit.
 _MAX_DEPTH = 64
