@@ -14,6 +14,7 @@ from vipline.errors import ConfigError, Unavailable
 from vipline.report.terminal import output_option, progress, write, write_json
 
 if TYPE_CHECKING:
+    from vipline.report.explain import LocalHost
     from vipline.report.status import Status
     from vipline.subject import Subject
     from vipline.tracker import Tracker
