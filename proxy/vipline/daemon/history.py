@@ -99,7 +99,7 @@ def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, 
             continue
         if (serves := isinstance(new.pod, Forward)) != isinstance(old.pod, Forward):
             if new.kind is Kind.CLUSTER_IP:
-                ports[new.service, serves].add(f"{new.key.port}/{new.key.protocol}")
+                ports[new.service, serves].add(f"{new.port_range or new.key.port}/{new.key.protocol}")
         elif (serves := isinstance(new.outside, Forward)) != isinstance(old.outside, Forward):
             for_outside[new.service, serves] = None
     for (service, serves), listed in ports.items():

@@ -26,6 +26,8 @@ class Failure(NamedTuple):
     had_connected: bool = False
     # Nothing came from the address itself. A router's error, a missing route and a failed ARP are all silence.
     is_silence: bool = False
+    # An ICMP error rejected the SYN. That is a firewall's or a NetworkPolicy's doing: a closed port sends a reset.
+    is_icmp_reject: bool = False
 
 
 async def connect(target: Endpoint, seconds: float) -> socket.socket | Failure:
@@ -64,18 +66,19 @@ async def connect_socket(sock: socket.socket, target: Endpoint) -> Failure | Non
     except OSError as error:
         if error.errno in _OUR_OWN_FAULTS:
             raise
-        return Failure(reason_of(error), is_silence=not _is_own_refusal(sock, target, error))
+        return _connect_failure(sock, target, error)
     return None
 
 
-def _is_own_refusal(sock: socket.socket, target: Endpoint, error: OSError) -> bool:
+def _connect_failure(sock: socket.socket, target: Endpoint, error: OSError) -> Failure:
     """The errno is the same for the endpoint's reset and for a router's "port unreachable"."""
     try:
         _, ((_, _, icmp), *_), _, _ = sock.recvmsg(0, 256, socket.MSG_ERRQUEUE)
     except (OSError, ValueError):
-        return error.errno in (errno.ECONNREFUSED, errno.ECONNRESET)
+        return Failure(reason_of(error), is_silence=error.errno not in (errno.ECONNREFUSED, errno.ECONNRESET))
     is_refusal = icmp[_ICMP_TYPE_AND_CODE] in _ICMP_REFUSALS[sock.family]
-    return is_refusal and icmp[_OFFENDER[sock.family]] == pack(target.address)
+    is_from_target = icmp[_OFFENDER[sock.family]] == pack(target.address)
+    return Failure(reason_of(error), is_silence=not (is_refusal and is_from_target), is_icmp_reject=is_refusal)
 
 
 def reason_of(error: OSError) -> str:
