@@ -14,8 +14,8 @@ host_u32 = struct.Struct("=I").pack
 IFNAMSIZ = 16
 
 CT_STATES = {"invalid": 0x1, "established": 0x2, "related": 0x4, "new": 0x8, "untracked": 0x40}
-CT_STATUSES = {"confirmed": 0x8, "dnat": 0x20}
-TCP_FLAGS = {"syn": 0x2, "rst": 0x4, "ack": 0x10}
+CT_STATUSES = {"seen-reply": 0x2, "assured": 0x4, "confirmed": 0x8, "dnat": 0x20, "dying": 0x200}
+TCP_FLAGS = {"syn": 0x2, "rst": 0x4, "psh": 0x8, "ack": 0x10}
 RTN_LOCAL = 2
 
 
@@ -69,6 +69,8 @@ VERDICT = Datatype("verdict", 0xFFFFFF00, 0, bytes.hex)  # The number is NFT_DAT
 # No set of ours holds these, so they need no number.
 INTERFACE = Datatype("ifname", 0, IFNAMSIZ, _interface)
 ROUTE_TYPE = Datatype("fib_addrtype", 0, 4, _route_type)
+BYTE = Datatype("integer", 0, 1, lambda data: str(data[0]))
+SEQUENCE_NUMBER = Datatype("integer", 0, 4, lambda data: f"{int.from_bytes(data):#x}")
 CT_DIRECTION = Datatype("ct_dir", 0, 1, lambda data: "reply" if data[0] else "original")
 CT_STATE = Datatype("ct_state", 0, 4, _bits(CT_STATES), is_bitmask=True)
 CT_STATUS = Datatype("ct_status", 0, 4, _bits(CT_STATUSES), is_bitmask=True)

@@ -36,12 +36,21 @@ def decompile(held: HeldRule, family: Family) -> Rule:
 
 def _selector(expression: Expression) -> tuple[object, ...]:
     """It tells which field an expression loads or sets, whatever the register and the length."""
-    return expression.name, *(expression.number(name) for name in ("base", "offset", "key", "flags"))
+    return expression.name, *(expression.number(name) for name in ("base", "offset", "key", "direction", "flags"))
 
 
 @cache
-def _fields(family: Family) -> dict[tuple[object, ...], Field]:
-    return {_selector(field.load(0)[0]): field for field in values.fields_of(family)}
+def _fields(family: Family) -> dict[tuple[object, ...], list[Field]]:
+    found: dict[tuple[object, ...], list[Field]] = {}
+    for field in values.fields_of(family):
+        found.setdefault(_selector(field.load(0)[0]), []).append(field)
+    return found
+
+
+def _field(expression: Expression, family: Family) -> Field:
+    """A source port and an ICMP type start at the same offset, and differ in length."""
+    fields = _fields(family)[_selector(expression)]
+    return next((field for field in fields if field.type.size == expression.number("len")), fields[0])
 
 
 class _Registers:
@@ -83,7 +92,7 @@ class _Registers:
                 if len(mask) != field.type.size:
                     raise ValueError
                 return Bitwise(field, "^" if min(mask) == 0xFF else "|", xor) if any(xor) else Bitwise(field, "&", mask)
-        field = _fields(self._family)[_selector(it)]
+        field = _field(it, self._family)
         if it.name == "payload" and it.number("len") < field.type.size:
             return Bitwise(field, "&", (b"\xff" * it.number("len")).ljust(field.type.size, b"\0"))
         return field
@@ -100,8 +109,8 @@ class _Registers:
                 return statements.InSet(self._take_key(it), text_of(it.fields["set"]), bool(it.number("flags")))
             case "immediate":
                 return statements.Verdict(*unpack_verdict(it.fields["data"]))
-            case "meta":
-                field, assigned = _fields(self._family)[_selector(it)], self._take(it)
+            case "meta" | "payload":
+                field, assigned = _field(it, self._family), self._take(it)
                 is_constant = isinstance(assigned, Constant)
                 return statements.Assign(field, replace(assigned, type=field.type) if is_constant else assigned)
             case "nat":

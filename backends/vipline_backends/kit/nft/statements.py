@@ -8,6 +8,7 @@ from vipline.addresses import Family, pack
 from vipline.kernel.nftables.expressions import (
     NFT_CMP_EQ,
     NFT_CMP_NEQ,
+    NFT_PAYLOAD_CSUM_INET,
     VERDICT_REGISTER,
     Expression,
     pack_value,
@@ -25,6 +26,7 @@ DYNSET_OPERATIONS: tuple[Literal["add"], Literal["update"], Literal["delete"]] =
 _NFT_NAT_DNAT = 1
 _NF_NAT_RANGE_PROTO_RANDOM_FULLY = 0x10
 _PORT_UNREACHABLE = {4: b"\3", 6: b"\4"}  # ICMP_PORT_UNREACH and ICMPV6_PORT_UNREACH
+_TCP_CHECKSUM_OFFSET = 16
 _FIRST = register(0)
 
 
@@ -99,13 +101,16 @@ class Verdict(Struct, frozen=True):
 
 
 class Assign(Struct, frozen=True):
-    """It sets a field of the packet's metadata."""
+    """Sets a field of the packet's metadata, or of its TCP header."""
 
     field: Field
     value: Value
 
     def expressions(self) -> list[Expression]:
-        return [*self.value.load(0), Expression.of("meta", sreg=_FIRST, **dict(self.field.selectors))]
+        fields = dict(self.field.selectors)
+        if self.field.expression == "payload":
+            fields |= {"csum_type": NFT_PAYLOAD_CSUM_INET, "csum_offset": _TCP_CHECKSUM_OFFSET}
+        return [*self.value.load(0), Expression.of(self.field.expression, sreg=_FIRST, **fields)]
 
     def __str__(self) -> str:
         return f"{self.field} set {self.value}"

@@ -15,7 +15,7 @@ from vipline.kernel.nftables.messages import NFT_FAMILIES
 from vipline_backends.kit.nft import datatypes
 from vipline_backends.kit.nft.datatypes import Datatype
 
-_IP_CT_DIR_ORIGINAL = b"\0"
+_CT_DIRECTIONS = {"original": b"\0", "reply": b"\1"}  # IP_CT_DIR_ORIGINAL, IP_CT_DIR_REPLY
 _NFT_FIB_RESULT_ADDRTYPE, _NFTA_FIB_F_SADDR, _NFTA_FIB_F_DADDR = 3, 1, 2
 NUMGEN_MODES: tuple[Literal["inc"], Literal["random"]] = "inc", "random"  # NFT_NG_INCREMENTAL, NFT_NG_RANDOM
 # nft gives each operand of a statement a 128-bit register.
@@ -165,8 +165,22 @@ def _meta(text: str, type: Datatype, key: int) -> Field:
 
 
 def _ct(text: str, type: Datatype, key: int) -> Field:
-    direction = (("direction", _IP_CT_DIR_ORIGINAL),) if text.startswith("original") else ()
-    return Field(f"ct {text}", type, "ct", (("key", key), *direction))
+    direction = _CT_DIRECTIONS.get(text.split()[0])
+    return Field(f"ct {text}", type, "ct", (("key", key), ("direction", direction)) if direction else (("key", key),))
+
+
+def _ct_source(direction: str) -> Mapping[Family, Field]:
+    return {
+        4: _ct(f"{direction} ip saddr", datatypes.ADDRESS[4], nf.NFT_CT_SRC_IP),
+        6: _ct(f"{direction} ip6 saddr", datatypes.ADDRESS[6], nf.NFT_CT_SRC_IP6),
+    }
+
+
+def _icmp(name: str, offset: int) -> Mapping[Family, Field]:
+    return {
+        4: _payload(f"icmp {name}", datatypes.BYTE, nf.NFT_PAYLOAD_TRANSPORT_HEADER, offset),
+        6: _payload(f"icmpv6 {name}", datatypes.BYTE, nf.NFT_PAYLOAD_TRANSPORT_HEADER, offset),
+    }
 
 
 def _fib(name: str, flags: int) -> Field:
@@ -179,6 +193,9 @@ DADDR: Mapping[Family, Field] = {4: _address(4, "daddr", 16), 6: _address(6, "da
 SPORT = _payload("th sport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 0)
 DPORT = _payload("th dport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 2)
 TCP_FLAGS = _payload("tcp flags", datatypes.TCP_FLAG, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 13)
+TCP_SEQUENCE = _payload("tcp sequence", datatypes.SEQUENCE_NUMBER, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 4)
+TCP_ACKSEQ = _payload("tcp ackseq", datatypes.SEQUENCE_NUMBER, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 8)
+ICMP_TYPE, ICMP_CODE = _icmp("type", 0), _icmp("code", 1)
 L4PROTO = _meta("meta l4proto", datatypes.PROTOCOL, nf.NFT_META_L4PROTO)
 PRIORITY = _meta("meta priority", datatypes.CLASSID, nf.NFT_META_PRIORITY)
 MARK = _meta("meta mark", datatypes.MARK, nf.NFT_META_MARK)
@@ -193,6 +210,11 @@ CT_ORIGINAL_DADDR: Mapping[Family, Field] = {
     4: _ct("original ip daddr", datatypes.ADDRESS[4], nf.NFT_CT_DST_IP),
     6: _ct("original ip6 daddr", datatypes.ADDRESS[6], nf.NFT_CT_DST_IP6),
 }
+CT_ORIGINAL_SADDR = _ct_source("original")
+CT_ORIGINAL_SPORT = _ct("original proto-src", datatypes.PORT, nf.NFT_CT_PROTO_SRC)
+# After DNAT, the source of the reply tuple is the endpoint.
+CT_REPLY_SADDR = _ct_source("reply")
+CT_REPLY_SPORT = _ct("reply proto-src", datatypes.PORT, nf.NFT_CT_PROTO_SRC)
 SADDR_TYPE, DADDR_TYPE = _fib("saddr", _NFTA_FIB_F_SADDR), _fib("daddr", _NFTA_FIB_F_DADDR)
 
 
@@ -200,5 +222,6 @@ def fields_of(family: Family) -> list[Field]:
     return [
         *(SADDR[family], DADDR[family], SPORT, DPORT, TCP_FLAGS, L4PROTO, PRIORITY, MARK, IIFNAME, OIFNAME),
         *(CT_STATE, CT_STATUS, CT_DIRECTION, CT_PROTOCOL, CT_ORIGINAL_DPORT, CT_ORIGINAL_DADDR[family]),
-        *(SADDR_TYPE, DADDR_TYPE),
+        *(CT_ORIGINAL_SADDR[family], CT_ORIGINAL_SPORT, CT_REPLY_SADDR[family], CT_REPLY_SPORT),
+        *(TCP_SEQUENCE, TCP_ACKSEQ, ICMP_TYPE[family], ICMP_CODE[family], SADDR_TYPE, DADDR_TYPE),
     ]

@@ -14,7 +14,8 @@ NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER = 1, 2
 NFT_META_PRIORITY, NFT_META_MARK, NFT_META_IIFNAME, NFT_META_OIFNAME = 2, 3, 6, 7
 NFT_META_NFPROTO, NFT_META_L4PROTO = 15, 16
 NFT_CT_STATE, NFT_CT_DIRECTION, NFT_CT_STATUS, NFT_CT_PROTOCOL, NFT_CT_PROTO_DST = 0, 1, 2, 10, 12
-NFT_CT_DST_IP, NFT_CT_DST_IP6 = 20, 22
+NFT_CT_PROTO_SRC, NFT_CT_SRC_IP, NFT_CT_DST_IP, NFT_CT_SRC_IP6, NFT_CT_DST_IP6 = 11, 19, 20, 21, 22
+NFT_PAYLOAD_CSUM_INET = 1
 _NFT_REG_VERDICT, _NFT_REG_1, _NFT_REG32_00 = 0, 1, 8
 
 # The names of each expression's attributes, from number 1 on, as in the kernel's nf_tables.h. So the
@@ -34,7 +35,7 @@ _ATTRIBUTES: Mapping[str, tuple[str, ...]] = {
     "meta": ("dreg", "key", "sreg"),
     "nat": ("type", "family", "reg_addr_min", "reg_addr_max", "reg_proto_min", "reg_proto_max", "flags"),
     "numgen": ("dreg", "modulus", "type", "offset"),
-    "payload": ("dreg", "base", "offset", "len"),
+    "payload": ("dreg", "base", "offset", "len", "sreg", "csum_type", "csum_offset", "csum_flags"),
     "range": ("sreg", "op", "from_data", "to_data"),
     "reject": ("type", "icmp_code"),
     "target": ("name", "rev", "info"),
