@@ -38,9 +38,9 @@ def test_one_line_names_a_service_that_loses_its_last_endpoint_or_gets_one_back(
 
 def test_a_port_range_is_logged_as_a_range(caplog):
     web, its_slice = serving("web", "10.96.0.1", [R], protocols=["UDP"])
-    _, sync = following(annotated(web, port_ranges="80-2000"), its_slice)
+    _, sync = following(annotated(web, port_range="udp=80-1000"), its_slice)
     sync(endpoint_slice("web", []))
-    assert caplog.messages == ["Service default/web has lost its last endpoint here, for port 80-2000/udp"]
+    assert caplog.messages == ["Service default/web has lost its last endpoint here, for port 80-1000/udp"]
 
 
 def test_a_service_that_flaps_floods_neither_the_log_nor_the_memory(caplog):
