@@ -1,5 +1,6 @@
 """Commands without flags ask the running proxy, and nobody without privilege can stand in for it or in its way."""
 
+import contextlib
 import json
 import socket
 import subprocess
@@ -89,7 +90,8 @@ def test_a_process_without_privilege_can_neither_pose_nor_listen_nor_block(lab, 
     assert "default/web" in proxy.ask("status").stdout
     assert "another vipline is running" in proxy.command("run").stderr
     squatter.kill()
-    eventually(lambda: instance.RUNNING.text in {it.name for it in instance.RUNNING.holders(lab.name())})
+    squatter.wait()
+    assert "another vipline is running" in proxy.command("run").stderr
     proxy.stop()
     proxy.start()
     assert lab.sh(f"{sys.executable} -", stdin=_EAVESDROPPER) == "0\n"
@@ -130,7 +132,10 @@ def test_net_admin_in_another_namespace_or_a_wrong_proof_gets_no_answer(lab, mod
             connection.settimeout(20)
             connection.connect(instance.CONTROL.text)
             send(connection)
-            return connection.recv(1)
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(b'{"type": "everything"}\n')
+                return connection.recv(1)
+            return b""
 
     proxy = lab.proxy(mode)
     proxy.program = [*_OWN_CONTAINER, *VIPLINE]

@@ -2,14 +2,17 @@
 
 import json
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from lab.network import V4, V6
-from lab.proxy import IPTABLES_LEGACY, NFTABLES, USERSPACE
+from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, NFTABLES, USERSPACE
 from support.commands import VIPLINE
 from support.manifests import endpoint, endpoint_slice, node, service, serving
 from support.waiting import eventually
+from vipline.kernel.instance import is_ready
 
 pytestmark = pytest.mark.modes(NFTABLES)
 EDGE = service(
@@ -81,6 +84,70 @@ def test_slow_and_junk_clients_block_nobody(proxy):
     assert idlers[-2].recv(12) == b"HTTP/1.1 400"
     for idler in idlers:
         idler.close()
+
+
+def health_without_an_api(proxy):
+    """The statuses of the very first reply of /healthz, and of /livez, from a proxy that cannot sync."""
+    proxy.launch(["--master=http://127.0.0.1:1"])
+    statuses = []
+    eventually(lambda: statuses.append(proxy.lab.status("127.0.0.1", 10256, "/healthz")) or bool(statuses[-1]))
+    livez = proxy.lab.status("127.0.0.1", 10256, "/livez")
+    proxy.stop()
+    return statuses[-1], livez
+
+
+@pytest.mark.modes(NFTABLES, IPTABLES_NFT, USERSPACE)
+def test_healthz_fails_until_the_node_has_rules_and_passes_over_a_restart(lab, mode):
+    proxy = lab.proxy(mode)
+    assert health_without_an_api(proxy) == (503, 200)
+    assert health_without_an_api(proxy) == (503, 200)
+    proxy.start().serve(*serving("web", "10.96.0.1", [V4.r]))
+    assert lab.status("127.0.0.1", 10256, "/healthz") == 200
+    proxy.stop()
+    assert health_without_an_api(proxy) == (200, 200)
+
+
+@pytest.mark.modes(USERSPACE)
+def test_the_rules_of_a_relay_that_was_killed_do_not_count_as_serving(proxy):
+    proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
+    proxy.kill()
+    assert health_without_an_api(proxy) == (503, 200)
+
+
+def test_healthz_passes_while_kube_proxys_rules_still_serve(lab, mode):
+    lab.sh("nft add table ip kube-proxy")
+    assert health_without_an_api(lab.proxy(mode)) == (200, 200)
+
+
+@pytest.mark.parametrize(
+    ("port", "path", "body", "flags"),
+    [
+        (10256, "/healthz", b'{"lastUpdated":"2026-01-01T00:00:00Z"}', []),
+        (10249, "/proxyMode", b"nftables", ["--healthz-port=11256", "--metrics-port=11249"]),
+    ],
+    ids=["same ports", "other ports"],
+)
+def test_beside_a_live_kube_proxy_it_is_unready_and_says_why(lab, mode, port, path, body, flags):
+    class KubeProxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == path else 404)
+            self.end_headers()
+            self.wfile.write(body if self.path == path else b"404 page not found")
+
+    with lab.inside():
+        server = lab.enter_context(HTTPServer(("0.0.0.0", port), KubeProxy))
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    lab.callback(server.shutdown)
+    lab.sh("nft add table ip kube-proxy")
+    proxy = lab.proxy(mode, *flags).launch()
+    proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
+    assert '"two-proxies"' in proxy.ask("doctor", "-o", "json").stdout
+    assert "two proxies run on this node" in proxy.log()
+    assert (is_ready(lab.name()), "kube-proxy" in lab.sh("nft list tables")) == (False, True)
+    server.shutdown()
+    server.server_close()
+    eventually(lambda: is_ready(lab.name()))
+    assert "kube-proxy" not in lab.sh("nft list tables")
 
 
 def test_a_node_that_is_being_removed_fails_healthz_but_not_livez(proxy):

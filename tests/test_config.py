@@ -167,7 +167,8 @@ def networks(text):
 )
 def test_node_port_keywords_mix_with_each_other_and_with_ranges(load, written, field, ipv4, ipv6, on_loopback):
     settings = load(f"nodePortAddresses: [{written}]", hostname_override="node-1").settings
-    assert settings.node_port_addresses == (field if field == "primary" else networks(field))
+    keyword = ("primary",) if "primary" in written else ()
+    assert settings.node_port_addresses == (field if field == "primary" else keyword + networks(field))
     capabilities = Capabilities(node_ports_default_to_primary=True, offers_loopback_node_ports=True)
     rules = tracked(node(addresses=["192.168.50.2"]), capabilities=capabilities, **vars(settings)).ruleset.families
     assert (rules[4].node_port_ranges, rules[6].node_port_ranges) == (networks(ipv4), networks(ipv6))

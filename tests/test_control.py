@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 from ipaddress import ip_network
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from support.manifests import annotated, service_cidr, serving
 from support.tracking import settings, tracked
 from vipline.control import admission, client
+from vipline.daemon import control_server
 from vipline.daemon.control_server import ControlServer
 from vipline.daemon.history import History
 from vipline.kernel import instance
@@ -29,7 +31,7 @@ def _own_name(monkeypatch):
     )
 
 
-def ask(tracker):
+def ask(tracker, command=lambda: client.ask("")):
     async def scenario():
         server = ControlServer(
             settings(), SimpleNamespace(status=SourceStatus("files", None, None)), tracker, History(tracker)
@@ -37,7 +39,7 @@ def ask(tracker):
         running = asyncio.create_task(server.run())
         await asyncio.sleep(0)
         try:
-            return await asyncio.to_thread(client.ask, "")
+            return await asyncio.to_thread(command)
         finally:
             running.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -69,3 +71,54 @@ def test_another_user_without_the_capability_gets_nothing(monkeypatch):
     monkeypatch.setattr(client, "send_proof", lambda connection, _: connection.send(b"\n"))
     with pytest.raises(client.CannotAsk):
         ask(tracked(*serving("web", "10.96.0.1", [R])))
+
+
+def connect(question):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(20)
+    connection.connect(instance.CONTROL.text)
+    connection.sendall(question)
+    return connection
+
+
+@pytest.mark.parametrize(
+    "question",
+    [b'{"type": "future"}', b"{", b"[]", b'{"type": "service", "pod": "\xff"}', b'{"x": ' + b"[" * 60_000],
+    ids=["unknown", "malformed", "no object", "not UTF-8", "deep"],
+)
+def test_a_bad_question_gets_no_answer_and_the_next_one_does(question, caplog):
+    def command():
+        with connect(question + b"\n") as connection:
+            assert connection.recv(1) == b""
+        return client.ask("")
+
+    assert ask(tracked(*serving("web", "10.96.0.1", [R])), command).state.service_count == 1
+    assert not caplog.records
+
+
+def test_a_bug_in_one_answer_does_not_end_the_proxy(monkeypatch, caplog):
+    def command():
+        with connect(b'{"type": "service"}\n') as connection:
+            assert connection.recv(1) == b""
+        return client.ask("")
+
+    monkeypatch.setattr(control_server, "inputs_for", None)
+    assert ask(tracked(), command).state.service_count == 0
+    assert "a bug in answering a command" in caplog.text
+
+
+def test_stalled_commands_are_dropped_oldest_first_and_hold_up_no_other(monkeypatch):
+    def is_closed(connection):
+        connection.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            return connection.recv(1) == b""
+        return False
+
+    def command():
+        with contextlib.ExitStack() as stack:
+            stalled = [stack.enter_context(connect(b"")) for _ in range(100)]
+            assert client.ask("")
+            return [number for number, connection in enumerate(stalled) if not is_closed(connection)]
+
+    monkeypatch.setattr(control_server, "_QUESTION_SECONDS", 60)
+    assert ask(tracked(), command) == list(range(85, 100))

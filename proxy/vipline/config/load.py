@@ -37,7 +37,7 @@ def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> L
     found["mode"] = mode
     found["node_name"] = found.get("node_name") or socket.gethostname().strip().lower()
     found["ipvs_scheduler"] = found.get("ipvs_scheduler") or Settings.ipvs_scheduler
-    settings = Settings(**found | _listening_addresses(found) | _node_port_fields(found.get("node_port_addresses", ())))
+    settings = Settings(**found | _listening_addresses(found))
     _check(settings)
     warnings += (
         f"feature gate {name} is unknown here, and has no effect"
@@ -60,13 +60,6 @@ def _listening_addresses(found: Mapping[str, Any]) -> dict[str, Any]:
         port = found.get(f"{server}_port", OPTIONS[f"{server}_port"].default)
         addresses[f"{server}_address"] = BindAddress(address.host, address.port or port) if address and port else None
     return addresses
-
-
-def _node_port_fields(given: tuple[Any, ...]) -> dict[str, Any]:
-    """Plug-ins rely on `node_port_addresses` being either ranges or "primary", so a mixture takes a second field."""
-    if given[:1] != ("primary",):
-        return {}
-    return {"node_port_addresses": given[1:] or "primary", "node_ports_also_on_primary": len(given) > 1}
 
 
 class _Given(NamedTuple):
@@ -147,10 +140,7 @@ def _read_fields(path: str, warnings: list[str]) -> Iterator[tuple[str, Any]]:
 def as_configuration(settings: Settings) -> dict[str, Any]:
     """A KubeProxyConfiguration that gives these settings again, as far as they have fields."""
     document: dict[str, Any] = dict(_HEADER)
-    current = {name: getattr(settings, name) for name in OPTIONS}
-    if settings.node_ports_also_on_primary:
-        current["node_port_addresses"] = ("primary", *settings.node_port_addresses)
-    pairs = [(option, current[name]) for name, option in OPTIONS.items()]
+    pairs = [(option, getattr(settings, name)) for name, option in OPTIONS.items()]
     for option, value in pairs + [(option, option.default) for option in INERT_OPTIONS]:
         for field in filter(None, (spelling.field for spelling in option.spellings)):
             *sections, name = field.split(".")

@@ -89,13 +89,11 @@ class Settings:
     pod_interface_name_prefix: str = setting(
         "", of.INTERFACE, "What the Pods' interfaces start with, for InterfaceNamePrefix.",
         "--pod-interface-name-prefix", "detectLocal.interfaceNamePrefix")
-    node_port_addresses: tuple[Network, ...] | Literal["primary"] = setting(
+    node_port_addresses: tuple[Network | Literal["primary"], ...] | Literal["primary"] = setting(
         (), of.NODE_PORT_ADDRESSES,
         "Where node ports answer: any of CIDRs, primary, localhost and all. By default primary with nftables, "
         "else all.",
         "--nodeport-addresses", "nodePortAddresses")
-    # Set where primary was given together with others. `node_port_addresses` then has their ranges.
-    node_ports_also_on_primary: bool = False
     masquerade_all: bool = setting(
         False, of.BOOLEAN, "Masquerade Pods' traffic to ClusterIPs too.",
         Spelling("--masquerade-all", "iptables.masqueradeAll", _IPTABLES + _IPVS),

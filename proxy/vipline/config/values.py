@@ -8,6 +8,8 @@ from vipline.addresses import Network, host_port, parse_address, parse_network
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = r"([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h)"
+# As in Go, whose durations are 64-bit numbers of nanoseconds.
+_MAX_DURATION_SECONDS = 2**63 / 1e9
 # What the keywords of `nodePortAddresses` stand for. The ranges of `primary` depend on the Node.
 _NODE_PORT_KEYWORDS = {"primary": (), "localhost": ("127.0.0.0/8", "::1/128"), "all": ("0.0.0.0/0", "::/0")}
 _BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
@@ -37,7 +39,10 @@ def parse_duration(value: str | int) -> float:
         return 0.0
     if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
         raise ValueError("must not be negative" if text.startswith("-") else "is not a duration like 30s or 1h30m")
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
+    if seconds > _MAX_DURATION_SECONDS:
+        raise ValueError("is too long a duration")
+    return seconds
 
 
 def format_duration(seconds: float) -> str:
@@ -114,8 +119,8 @@ def _cluster_cidrs(value: str) -> tuple[Network, ...]:
     return networks
 
 
-def _node_port_addresses(value: str | list[Any]) -> tuple[Network | str, ...]:
-    """The ranges, with "primary" ahead of them if it is among the keywords."""
+def _node_port_addresses(value: str | list[Any]) -> tuple[Network | str, ...] | str:
+    """Either "primary" alone, or the ranges, with "primary" ahead of them if it is among the keywords."""
     items = _items(value)
     for keyword in _NODE_PORT_KEYWORDS:
         if items.count(keyword) > 1:
@@ -124,7 +129,9 @@ def _node_port_addresses(value: str | list[Any]) -> tuple[Network | str, ...]:
         networks = _networks([text for item in items for text in _NODE_PORT_KEYWORDS.get(item, [item])])
     except ValueError as error:
         raise ValueError(f"{error}, and of the keywords {', '.join(_NODE_PORT_KEYWORDS)}") from None
-    return ("primary", *networks) if "primary" in items else networks
+    if "primary" not in items:
+        return networks
+    return ("primary", *networks) if networks else "primary"
 
 
 def _interface(text: str) -> str:

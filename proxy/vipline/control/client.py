@@ -11,7 +11,7 @@ import msgspec
 
 from vipline.backend import FlowGroup
 from vipline.control.admission import send_proof
-from vipline.control.state import Batch, NodesQuestion, ProxyState, Question
+from vipline.control.state import Batch, Everything, NodesQuestion, ProxyState, Question
 from vipline.errors import Unavailable, ViplineError
 from vipline.kernel import instance, netns
 from vipline.kernel.unix_sockets import is_peer_trusted
@@ -38,19 +38,15 @@ class Answer(NamedTuple):
 
 
 def ask(namespace: str, question: Question | None = None) -> Answer | None:
-    """Returns None if no proxy runs in the network namespace. Release 0.2.0 takes no question, and tells all."""
-    if question and instance.QUESTIONS.holders(namespace):
-        answer = _ask(instance.QUESTIONS, namespace, _receive, question)
-        return answer and answer._replace(question=question)
-    return _ask(instance.CONTROL, namespace, _receive)
+    """Without a question, it asks for everything. Returns None if no proxy runs in the network namespace."""
+    answer = _ask(instance.CONTROL, namespace, _receive, question or Everything())
+    return answer and answer._replace(question=question)
 
 
 def ask_nodes(namespace: str, names: list[str]) -> Mapping[str, Node | None]:
     """The proxy reads them from its API server. None says that there is no such Node."""
-    if not instance.QUESTIONS.holders(namespace):
-        return {}
     receive = partial(_receive_line, dict[str, Node | None])
-    return _ask(instance.QUESTIONS, namespace, receive, NodesQuestion(names)) or {}
+    return _ask(instance.CONTROL, namespace, receive, NodesQuestion(names)) or {}
 
 
 def ask_flows(namespace: str) -> Mapping[FlowGroup, int]:
@@ -95,7 +91,7 @@ def _receive_line(kind: type[_T], connection: socket.socket) -> _T:
     with connection.makefile("rb") as lines:
         try:
             return msgspec.json.decode(lines.readline(), type=kind)
-        except (ValueError, ConnectionResetError) as error:
+        except (msgspec.DecodeError, ConnectionResetError) as error:
             raise Unavailable(f"the running proxy's answer was cut short: {error}") from None
 
 
@@ -107,10 +103,9 @@ def _receive(connection: socket.socket) -> Answer:
                 batch = msgspec.json.decode(line, type=Batch)
                 if kind := _KINDS.get(batch.kind):
                     objects.append((kind, msgspec.json.decode(batch.objects, type=list[kind])))  # type: ignore[valid-type]
-        except (ValueError, ConnectionResetError) as error:
+        except (msgspec.DecodeError, ConnectionResetError) as error:
             raise Unavailable(f"the running proxy's answer was cut short, or is of another release: {error}") from None
     unhealthy: dict[str, dict[Endpoint, Verdict]] = {}
-    verdicts = state.verdicts or [(name, it, Verdict("silent", why)) for name, it, why in state.unhealthy]
-    for service, endpoint, verdict in verdicts:
+    for service, endpoint, verdict in state.verdicts:
         unhealthy.setdefault(service, {})[endpoint] = verdict
     return Answer(state, Inputs(objects, state.host.facts(), state.api_addresses, unhealthy, dict(state.refused)))

@@ -1,8 +1,6 @@
 """What goes over the channel: one line of JSON with a `ProxyState`, one for each `Batch`, and an empty line.
 
-On the socket for questions, the command first sends a line with a `Question` or a `NodesQuestion`.
-
-A command of one release may ask a proxy of another. So fields are only ever added, and have defaults.
+The command first sends a line with a `Question`, a `NodesQuestion` or `Everything`.
 """
 
 import dataclasses
@@ -25,6 +23,10 @@ class Question(Struct, frozen=True, tag="service"):
     destination: FrontendKey | None = None
     # A Pod to look for, as namespace/name.
     pod: str = ""
+
+
+class Everything(Struct, frozen=True, tag="everything"):
+    """It asks for all of the proxy's objects."""
 
 
 class NodesQuestion(Struct, tag="nodes"):
@@ -79,8 +81,6 @@ class ProxyState(Struct):
     sync: SyncState
     host: Host
     api_addresses: frozenset[str] = frozenset()
-    # Each is a Service, an endpoint and a reason. Release 0.2.0 sends and reads only these, and no `verdicts`.
-    unhealthy: list[tuple[str, Endpoint, str]] = []
     verdicts: list[tuple[str, Endpoint, Verdict]] = []
     refused: list[tuple[FrontendKey, str]] = []
     # The recent changes of each Service, with their times.

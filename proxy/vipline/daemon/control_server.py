@@ -17,7 +17,16 @@ from vipline import __version__
 from vipline.backend import AnyBackend
 from vipline.config.settings import Settings
 from vipline.control import admission
-from vipline.control.state import Host, NodesQuestion, ProxyState, Question, SourceState, SyncState, pack_settings
+from vipline.control.state import (
+    Everything,
+    Host,
+    NodesQuestion,
+    ProxyState,
+    Question,
+    SourceState,
+    SyncState,
+    pack_settings,
+)
 from vipline.daemon.history import History
 from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.kernel import instance
@@ -36,16 +45,20 @@ log = logging.getLogger(__name__)
 # Encoding this many takes about a millisecond, after which a sync can have its turn.
 _OBJECTS_PER_BATCH = 100
 _CLIENT_SECONDS = 120.0
+_QUESTION_SECONDS = 5.0
 # Anybody can connect, and each connection costs a file descriptor until it is refused.
 _MAX_UNPROVEN_CLIENTS = 32
+# Each answer holds a copy of the store's index. At the limit the oldest is dropped, so that a new command gets in.
+_MAX_ANSWERS = 16
 _REPAIRS_KEPT = 20
 _RETRY_SECONDS = 1.0
 _MAX_QUESTION = 1 << 16
-_QUESTIONS: msgspec.json.Decoder[Question | NodesQuestion] = msgspec.json.Decoder(Question | NodesQuestion)
+_AnyQuestion = Question | NodesQuestion | Everything
+_QUESTIONS: msgspec.json.Decoder[_AnyQuestion] = msgspec.json.Decoder(_AnyQuestion)
 
 
 class ControlServer(Observer):
-    """Whoever is admitted gets the whole state on one socket, and the part that it asks about on another."""
+    """It answers one question for each connection of an admitted command."""
 
     def __init__(self, settings: Settings, source: Source, tracker: Tracker, history: History) -> None:
         self._settings, self._source, self._tracker, self._history = settings, source, tracker, history
@@ -62,17 +75,15 @@ class ControlServer(Observer):
         self._sync = SyncState(self._sync.last_success, self._sync.failures + 1, str(error))
 
     async def run(self) -> None:
-        async with task_group() as tasks:
-            tasks.create_task(_serve(instance.QUESTIONS, self._settings.netns, self._answer_question))
-            await _serve(instance.CONTROL, self._settings.netns, self._answer)
+        await _serve(instance.CONTROL, self._settings.netns, self._answer)
 
     async def _answer(self, client: socket.socket) -> None:
-        inputs = all_inputs(self._tracker)
-        await _send(client, _lines(self._state(inputs), inputs.objects))
-
-    async def _answer_question(self, client: socket.socket) -> None:
-        question, tracker = await _receive_question(client), self._tracker
-        if isinstance(question, NodesQuestion):
+        question = await _receive_question(client)
+        tracker = self._tracker
+        if isinstance(question, Everything):
+            inputs = all_inputs(tracker)
+            await _send(client, _lines(self._state(inputs), inputs.objects))
+        elif isinstance(question, NodesQuestion):
             await _send(client, [_encoded(await self._nodes(question.names))])
         elif question:
             services = (
@@ -101,7 +112,6 @@ class ControlServer(Observer):
             sync=msgspec.structs.replace(self._sync, repairs=list(self._repairs)),
             host=Host.of(inputs.host),
             api_addresses=inputs.api_addresses,
-            unhealthy=[(service, endpoint, verdict.reason) for service, endpoint, verdict in verdicts],
             verdicts=verdicts,
             refused=list(inputs.refused.items()),
             history=self._history.events,
@@ -123,6 +133,8 @@ async def serve_flows(namespace: str, backend: AnyBackend) -> None:
 
 async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socket.socket], Awaitable[None]]) -> None:
     unproven = asyncio.Semaphore(_MAX_UNPROVEN_CLIENTS)
+    # Of the answers in progress, the oldest first.
+    deadlines: list[asyncio.Timeout] = []
 
     async def admits(client: socket.socket) -> bool:
         if admission.shares_our_files(client):
@@ -133,39 +145,55 @@ async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socke
             return await admission.proves_net_admin(client)
 
     async def answer_in_time(client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
-            client.setblocking(False)
-            async with asyncio.timeout(_CLIENT_SECONDS):
-                if await admits(client):
-                    await answer(client)
+        client.setblocking(False)
+        async with asyncio.timeout(_CLIENT_SECONDS) as deadline:
+            if not await admits(client):
+                return
+            if len(deadlines) >= _MAX_ANSWERS and not (oldest := deadlines.pop(0)).expired():
+                oldest.reschedule(0)
+            deadlines.append(deadline)
+            try:
+                await answer(client)
+            finally:
+                if deadline in deadlines:
+                    deadlines.remove(deadline)
+
+    async def handle(client: socket.socket) -> None:
+        try:
+            with client, contextlib.suppress(OSError):
+                await answer_in_time(client)
+        except Exception:  # Traffic does not depend on a command's answer.
+            log.exception("a bug in answering a command: please report it")
 
     loop = asyncio.get_running_loop()
     with instance.HeldName(channel, namespace) as name:
-        name.socket.listen(socket.SOMAXCONN)
-        name.socket.setblocking(False)
+        listener = name.socket
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
         async with task_group() as tasks:
             while True:
                 try:
-                    client, _ = await loop.sock_accept(name.socket)
+                    client, _ = await loop.sock_accept(listener)
                 except OSError as error:
                     log.debug("cannot accept a command's connection for now: %s", error.strerror)
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
-                tasks.create_task(answer_in_time(client))
+                tasks.create_task(handle(client))
                 await asyncio.sleep(0)  # Accepting never waits while there is a backlog.
 
 
-async def _receive_question(client: socket.socket) -> Question | NodesQuestion | None:
-    """The newline that came with the proof may still be there."""
+async def _receive_question(client: socket.socket) -> _AnyQuestion | None:
+    """None if it is malformed or unknown. The newline that came with the proof may precede it."""
     received = b""
-    while not received.endswith(b"\n"):
-        piece = await asyncio.get_running_loop().sock_recv(client, _MAX_QUESTION)
-        received = (received + piece).lstrip()
-        if not piece or len(received) > _MAX_QUESTION:
-            return None
+    async with asyncio.timeout(_QUESTION_SECONDS):
+        while not received.endswith(b"\n"):
+            chunk = await asyncio.get_running_loop().sock_recv(client, _MAX_QUESTION)
+            received = (received + chunk).lstrip()
+            if not chunk or len(received) > _MAX_QUESTION:
+                return None
     try:
         return _QUESTIONS.decode(received)
-    except ValueError:
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vipline.backend import AnyBackend, Removal, backend_names, bundled_backend_names, load_backend
 from vipline.config.settings import Settings
+from vipline.daemon.other_proxy import wait_until_only_proxy
 from vipline.daemon.sync.observer import Observer, SyncReport, notify
 from vipline.errors import ViplineError
 from vipline.kernel import instance, netns
@@ -149,11 +150,13 @@ class Takeover(Observer):
         # Stale rules can win over ours until they are gone, so the code that removes them is imported beforehand.
         async with Worker("import") as worker:
             await worker.call(_bundled_in_turn, self._settings)
+        # A kube-proxy that still runs would put its rules back, and they would go stale when it stops.
+        await wait_until_only_proxy(self._settings)
         await self._has_synced.wait()
         async with task_group() as tasks:
             first_attempt = tasks.create_task(self._remove_others())
             await asyncio.wait([first_attempt], timeout=_READY_SECONDS)
-            async with instance.announce_ready(self._settings.netns):
+            with instance.announce_ready(self._settings.netns):
                 to_retry = await first_attempt
                 while to_retry:
                     await asyncio.sleep(self._settings.sync_period)

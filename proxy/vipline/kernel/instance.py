@@ -35,7 +35,6 @@ class Name(NamedTuple):
 RUNNING = Name(b"\0vipline/running", socket.SOCK_DGRAM)
 READY = Name(b"\0vipline/ready", socket.SOCK_DGRAM)
 CONTROL = Name(b"\0vipline/control", socket.SOCK_STREAM)
-QUESTIONS = Name(b"\0vipline/questions", socket.SOCK_STREAM)
 FLOWS = Name(b"\0vipline/flows", socket.SOCK_STREAM)
 
 

@@ -104,7 +104,7 @@ def missing_node_warning(settings: Settings, capabilities: Capabilities, node: N
     if _node_port_ranges(settings, capabilities, None, 4) is None:
         consequence = "answer on every address"
     else:
-        consequence = "stay closed on its addresses" if settings.node_ports_also_on_primary else "stay closed"
+        consequence = "stay closed on its addresses" if _given_ranges(settings) else "stay closed"
     if node is not None:
         return f"Node {settings.node_name!r} has no InternalIP or ExternalIP yet, so node ports {consequence}"
     remedy = "check --hostname-override, or set --nodeport-addresses"
@@ -122,13 +122,14 @@ def localhost_warning(settings: Settings, capabilities: Capabilities) -> str | N
 
 
 def _given_ranges(settings: Settings) -> tuple[Network, ...]:
-    return () if settings.node_port_addresses == "primary" else settings.node_port_addresses
+    given = settings.node_port_addresses
+    return () if given == "primary" else tuple(network for network in given if network != "primary")
 
 
 def _uses_primary(settings: Settings, capabilities: Capabilities) -> bool:
     if not settings.node_port_addresses:
         return capabilities.node_ports_default_to_primary
-    return settings.node_port_addresses == "primary" or settings.node_ports_also_on_primary
+    return settings.node_port_addresses == "primary" or "primary" in settings.node_port_addresses
 
 
 def _is_in_any(address: str, networks: Iterable[Network]) -> bool:

@@ -23,7 +23,12 @@ def revision(tracker: Tracker, service: str) -> str:
     """A checksum of the Service and its slices. It is equal on nodes that have seen the same updates."""
     key = parse_key(service)
     slices = sorted(tracker.store.slices_of(key), key=lambda endpoint_slice: endpoint_slice.metadata.name)
-    return f"{crc32(msgspec.msgpack.encode([tracker.store.services[key], slices])):08x}"
+    objects = [tracker.store.services[key], slices]
+    try:
+        encoded = msgspec.msgpack.encode(objects)
+    except (OverflowError, UnicodeError):  # YAML can spell numbers and text that MessagePack cannot hold.
+        encoded = ascii(objects).encode()
+    return f"{crc32(encoded):08x}"
 
 
 def find_pod(tracker: Tracker, pod: str) -> dict[str, str | None]:

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import h11
 
 from vipline.config.values import BindAddress
+from vipline.daemon.other_proxy import SERVER_NAME
 from vipline.kernel import netns
 from vipline.runtime import descriptors
 
@@ -107,6 +108,7 @@ class _Exchange(asyncio.Protocol):
             "Content-Length": str(len(body)),
             "X-Content-Type-Options": "nosniff",
             "Connection": "close",
+            "Server": SERVER_NAME,
             **reply.headers,
         }
         head = h11.Response(

@@ -11,6 +11,7 @@ from prometheus_client import generate_latest
 from vipline.config.settings import Settings
 from vipline.config.values import BindAddress
 from vipline.daemon.monitoring.configz import configz
+from vipline.daemon.monitoring.earlier_rules import has_earlier_rules
 from vipline.daemon.monitoring.events import Events
 from vipline.daemon.monitoring.health import Health
 from vipline.daemon.monitoring.http import NOT_FOUND, Handler, Listeners, Reply
@@ -21,6 +22,7 @@ from vipline.daemon.monitoring.state_metrics import StateMetrics
 from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.errors import Unavailable
 from vipline.runtime.tasks import task_group
+from vipline.runtime.worker import Worker
 from vipline.sources import Source
 from vipline.sources.api import ApiSource
 from vipline.sources.api.events import Event
@@ -29,6 +31,7 @@ from vipline.tracker import Tracker
 log = logging.getLogger(__name__)
 
 _REBIND_SECONDS = 2.0
+_LOOKUP_SECONDS = 3.0
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -72,13 +75,19 @@ class Monitor(Observer):
         self._events.post(Event("Normal", "Starting", "StartKubeProxy", ""))
         with contextlib.closing(Listeners(settings.netns)) as listeners:
             async with task_group() as tasks:
-                for address, handler, reason in (
-                    (settings.healthz_address, self._answer_health, "FailedToStartProxierHealthcheck"),
-                    (settings.metrics_address, self._answer_metrics, "FailedToStartMetricServer"),
-                ):
-                    if address:
-                        tasks.create_task(self._listen(listeners, address, handler, reason))
+                if address := settings.metrics_address:
+                    reason = "FailedToStartMetricServer"
+                    tasks.create_task(self._listen(listeners, address, self._answer_metrics, reason))
+                if address := settings.healthz_address:
+                    # One early 503 could make a load balancer drop a node that is only restarting its proxy.
+                    await asyncio.wait([tasks.create_task(self._look_for_rules())], timeout=_LOOKUP_SECONDS)
+                    reason = "FailedToStartProxierHealthcheck"
+                    tasks.create_task(self._listen(listeners, address, self._answer_health, reason))
                 await asyncio.Future()
+
+    async def _look_for_rules(self) -> None:
+        async with Worker("earlier-rules") as worker:
+            self._health.has_earlier_rules = await worker.call(has_earlier_rules, self._settings)
 
     async def _listen(self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str) -> None:
         has_complained = False
@@ -100,9 +109,13 @@ class Monitor(Observer):
 
     def _answer_health(self, path: str) -> Reply:
         if path == "/healthz":
-            reply, counter = self._health.reply(self._tracker.node_eligible), self._metrics.healthz
+            # Until the Node has been listed, it is not known to be ineligible.
+            is_node_unknown = self._tracker.node is None and not self._health.has_synced
+            reply = self._health.healthz(is_node_unknown or self._tracker.node_eligible)
+            counter = self._metrics.healthz
         elif path == "/livez":
-            reply, counter = self._health.reply(None), self._metrics.livez
+            reply = self._health.livez()
+            counter = self._metrics.livez
         else:
             return NOT_FOUND
         counter.labels(str(reply.status)).inc()

@@ -1,9 +1,12 @@
 """The proxy itself: its source, its Node, its syncs, and what other proxies have left."""
 
+import asyncio
 import shlex
 from collections.abc import Sequence
 
+from vipline import __version__
 from vipline.backend import Line, backend_names, load_backend
+from vipline.daemon.other_proxy import find_other_proxy
 from vipline.daemon.takeover import find_leftovers, removals
 from vipline.diagnose.doctor.context import Context
 from vipline.kube.objects import Node
@@ -102,6 +105,19 @@ def check_lease(context: Context) -> Results:
             text = f"lease of {some(lapsed)} has lapsed, so a host port can take a Service's traffic"
             evidence = ["The proxy's log says why it cannot renew it."]
             yield Finding("lease", f"The {text}", evidence, RESTART) if context.state else Note("lease", f"the {text}")
+
+
+def check_other_proxy(context: Context) -> Results:
+    # Another release's HTTP replies may not be told from kube-proxy's.
+    if not context.state or context.state.version != __version__:
+        return
+    if address := asyncio.run(find_other_proxy(context.settings)):
+        evidence = [
+            f"Another Service proxy, probably kube-proxy, answers at {address}.",
+            "Its rules compete with vipline's, and vipline does not become ready until it has stopped.",
+        ]
+        fix = "kubectl -n kube-system get pods -o wide -l k8s-app=kube-proxy  # then keep one proxy off this node"
+        yield Finding("two-proxies", "Two proxies run on this node", evidence, fix)
 
 
 def check_leftovers(context: Context) -> Results:

@@ -104,6 +104,7 @@ class Doctor:
             path_drops = reverse_path.reverse_path_drops()
             conntrack_drops = capacity.conntrack_drops()
         self._check("source", partial(proxy.check_source, context))
+        self._check("two-proxies", partial(proxy.check_other_proxy, context))
         self._check("sync", partial(proxy.check_syncs, context))
         if not any(it.check in ("sync", "fight") for it in self._findings()):
             self._check("drift", partial(proxy.check_drift, lines))

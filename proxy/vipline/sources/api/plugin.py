@@ -49,7 +49,7 @@ async def run_plugin(plugin: Plugin, cluster: Cluster, authority: bytes) -> Issu
     except FileNotFoundError:
         hint = " ".join((plugin.install_hint or "").split())
         raise SourceError(f"the exec plugin {plugin.command} is not installed" + f": {hint}" * bool(hint)) from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise SourceError(f"the exec plugin {plugin.command} failed: {str(error) or 'no answer in time'}") from None
     return issued
 
