@@ -29,7 +29,7 @@ def rules_on(node):
 
 def owners():
     """For each node, the proxies that have rules there."""
-    signs = {"vipline": "(?i)vipline", "kube-proxy": "KUBE-SVC-|table ip kube-proxy"}
+    signs = {"vipline": "(?i)vipline", "kube-proxy": "KUBE-SVC-|chain service-"}
     return [{name for name, sign in signs.items() if re.search(sign, rules)} for rules in map(rules_on, NODES)]
 
 

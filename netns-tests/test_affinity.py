@@ -55,3 +55,14 @@ def test_affinity_expires(proxy):
     before = [proxy.lab.reached("10.96.0.1", origin=origin, times=1) for origin in origins]
     time.sleep(2.2)
     assert [proxy.lab.reached("10.96.0.1", origin=origin, times=1) for origin in origins] != before
+
+
+@pytest.mark.beyond(IPVS, "share affinity among a Service's ports")
+def test_the_ports_of_a_range_share_what_they_remember(proxy, at):
+    service, *slices = sticky(at, "ranged", remote(at, range(40, 70)))
+    service["metadata"]["annotations"] = {"vipline/port-range": "tcp=80-81"}
+    proxy.serve(service, *slices)
+    for origin in "client", "pod-a", "outside":
+        (first,) = proxy.lab.ask(at.cluster + "1", 81, origin=origin, times=1)
+        (second,) = proxy.lab.ask(at.cluster + "1", 80, origin=origin, times=3)
+        assert (first.who, first.port, second.port) == (second.who, 8081, 8080)

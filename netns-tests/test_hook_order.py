@@ -12,7 +12,6 @@ from lab.others import iptables, leave_kube_proxy_rules
 from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, IPVS, NFTABLES, USERSPACE
 from support.manifests import serving
 from support.waiting import eventually
-from vipline_backends.kit.nft import lease
 
 with_a_lease = pytest.mark.modes(NFTABLES, IPVS, USERSPACE)
 TABLES = {NFTABLES: "vipline", IPVS: "vipline-ipvs", USERSPACE: "vipline-userspace"}
@@ -109,7 +108,6 @@ def test_once_the_lease_has_lapsed_kube_proxy_wins_and_the_rest_is_served_as_bef
     closed = serving("closed", "10.96.0.3", [V4.r], ingress=["203.0.113.3"], loadBalancerSourceRanges=["10.0.0.0/8"])
     proxy.write(*front(V4), *serving("web", "10.96.0.2", [V4.r]), *closed, *serving("empty", "10.96.0.4", []))
     proxy.start().kill()
-    assert 0 < seconds_left(lab, TABLES[mode]) <= lease.SECONDS < 150
     leave_kube_proxy_rules(lab, "nft", {"10.96.0.1": [V4.s]})
     assert lab.reached("10.96.0.1", times=1) == {V4.r}
     set_lease(lab, TABLES[mode], 1)
@@ -124,8 +122,8 @@ def test_once_the_lease_has_lapsed_kube_proxy_wins_and_the_rest_is_served_as_bef
 def test_the_lease_is_renewed_without_a_sync_and_is_never_drift(lab, mode):
     proxy = lab.proxy(mode).start()
     proxy.serve(*front(V4))
-    set_lease(lab, TABLES[mode], 20)
-    eventually(lambda: seconds_left(lab, TABLES[mode]) > 100)
+    set_lease(lab, TABLES[mode], 340)  # Any less, and a crash now would not outlast the kubelet's back-off for long.
+    eventually(lambda: seconds_left(lab, TABLES[mode]) > 340)
     proxy.serve(*front(V6))
     assert lab.metric('kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}') == 1
     # In userspace mode, the table that serves during the restart is nftables mode's.
@@ -145,3 +143,51 @@ def test_rules_that_no_proxy_looks_after_have_no_lease_and_doctor_says_so(lab, m
     assert "lease of nftables table ip vipline" in proxy.ask("doctor").stdout
     proxy.start()
     assert "lease" not in proxy.ask("doctor").stdout
+
+
+@pytest.mark.modes(NFTABLES, USERSPACE)
+def test_the_lease_outlasts_the_kubelets_back_off_unless_the_stop_was_clean(lab, mode):
+    proxy = lab.proxy(mode)
+    proxy.write(*front(V4))
+    proxy.start().kill()
+    assert seconds_left(lab, TABLES[mode]) > 360
+    proxy.start().stop()
+    assert 100 < seconds_left(lab, "vipline") <= 130
+
+
+@pytest.mark.modes(NFTABLES, USERSPACE)
+@pytest.mark.parametrize(
+    "kube_proxy_starts",
+    ["delete table ip kube-proxy", "flush chain ip kube-proxy nat-prerouting; flush chain ip kube-proxy nat-output"],
+    ids=["iptables", "nftables"],
+)
+def test_leftover_rules_serve_external_frontends_only_until_kube_proxy_is_back(lab, mode, kube_proxy_starts):
+    def external():
+        targets = itertools.product([(V4.node, 30080), ("203.0.113.1", 80)], ("outside", "node"))
+        sockets = [lab.enter_context(traffic.dial(lab, origin, *target, "tcp")) for target, origin in targets]
+        return {answer.who for answer in traffic.exchange(sockets)}
+
+    proxy = lab.proxy(mode)
+    proxy.write(*front(V4))
+    proxy.start().stop()
+    lab.sh("nft flush set ip vipline lease")
+    assert external() == {V4.r}
+    lab.sh(f"nft '{kube_proxy_starts}'")
+    assert V4.r not in external()
+    assert lab.reached("10.96.0.1", times=1) == {V4.r}
+    proxy.start().stop()
+    lab.sh("nft flush set ip vipline lease")
+    assert external() == {V4.r}
+
+
+@pytest.mark.modes(NFTABLES, IPTABLES_NFT)
+def test_calico_finds_chains_in_kube_proxys_table_only_in_nftables_mode(lab, mode):
+    lab.sh("nft 'add table ip kube-proxy; add chain ip kube-proxy services'")
+    proxy = lab.proxy(mode)
+    for _ in range(2):
+        log = proxy.command("run", "--once").stderr
+        chains = lab.sh("nft list table ip kube-proxy || true")
+        assert ("chain " in chains, "services" in chains) == (mode == NFTABLES, False)
+    assert "removed" not in log
+    assert proxy.command("cleanup", "--keep-kube-proxy").returncode == 0
+    assert "kube-proxy" not in lab.sh("nft list tables")

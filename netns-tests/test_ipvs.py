@@ -10,7 +10,7 @@ import pytest
 from lab import traffic
 from lab.hammer import hammering
 from lab.network import V4, V6
-from lab.proxy import IPTABLES_NFT, IPVS, NFTABLES
+from lab.proxy import IPVS, NFTABLES
 from lab.traffic import REFUSED, SILENT
 from support.manifests import annotated, endpoint_slice, service, serving
 from support.waiting import SLOWDOWN, eventually
@@ -195,14 +195,6 @@ def test_our_routes_and_rules_are_told_from_other_programs(lab, table):
         routes.remove_steering(table)
         assert (routes.read_steering_by_mark(), routes.read_steering(routes.LOCAL_TABLE)) == (set(), {relay})
         assert routes.foreign_use(table) == "a route to 10.9.0.0/16"
-
-
-@pytest.mark.modes(NFTABLES, IPTABLES_NFT)
-def test_a_calico_that_uses_nftables_is_warned_of(lab, mode):
-    proxy = lab.proxy(mode)
-    assert "Calico" not in proxy.command("run", "--once").stderr
-    lab.sh("nft add table ip calico")
-    assert "set nftablesMode to Enabled" in proxy.command("run", "--once").stderr
 
 
 def test_an_unknown_scheduler_is_refused_by_name(lab, mode):

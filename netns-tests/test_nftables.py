@@ -106,11 +106,13 @@ def test_a_client_whose_endpoint_left_sticks_to_its_next_one(proxy, at):
     moved_to = proxy.lab.reached(at.cluster + "1", times=1)
     proxy.serve(*pool(range(40, 70)))
     assert proxy.lab.reached(at.cluster + "1") == moved_to != {f"{at.r[:-2]}40"}
+    assert "delete @affinity" not in proxy.lab.kernel_state()
+    assert "elements" not in proxy.lab.sh(f"nft list set {'ip' if at is V4 else 'ip6'} vipline affinity-full")
 
 
 def test_a_full_affinity_map_is_reported_and_is_never_listed(lab, mode):
     proxy = lab.proxy(mode).start()
-    proxy.serve(*sticky([V4.a, V4.r]))
+    proxy.serve(*sticky([V4.a, V4.b]))
     assert len(lab.reached("10.96.0.1")) == 1
     clients = (ip_address("100.64.0.0") + n for n in range(affinity.MAX_REMEMBERED_CLIENTS - 1))
     crowd = [elements.element(it.packed + bytes(4), elements.value(bytes(4))) for it in clients]
@@ -119,8 +121,12 @@ def test_a_full_affinity_map_is_reported_and_is_never_listed(lab, mode):
             nftables.commit(
                 requests.change_elements(Table(4, "vipline"), (), [{"affinity": crowd[start : start + 20_000]}])
             )
-    assert lab.reached("10.96.0.1", origin="pod-b") == {V4.a, V4.r}
-    eventually(lambda: lab.metric("vipline_affinity_overflows_total"), 24)
+    lab.reached("10.96.0.1", origin="node", times=1)  # The first overflow turns the hash on.
+    sources = [f"10.244.2.{n}" for n in range(100, 108)]
+    chosen = [lab.reached("10.96.0.1", origin="remote", source=source, times=8) for source in sources]
+    assert [len(endpoints) for endpoints in chosen] == [1] * 8
+    assert set().union(*chosen) == {V4.a, V4.b}
+    eventually(lambda: lab.metric("vipline_affinity_overflows_total"), 65)
     assert proxy.log().count("the room for session affinity is full") == 1
     proxy.serve(*sticky([V4.s]))
     assert lab.reached("10.96.0.1") == {V4.s}

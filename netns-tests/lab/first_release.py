@@ -6,7 +6,7 @@ import sys
 
 from support.commands import CHECKOUT
 
-COMMITS = {"0.1.0": "756bc56", "0.2.0": "9f35ec0"}
+COMMITS = {"0.1.0": "756bc56", "0.2.0": "9f35ec0", "0.3.0": "58183b9"}
 
 
 def install(version="0.1.0"):

@@ -56,6 +56,14 @@ class Sign(NamedTuple):
     is_datagram: bool = False
 
 
+class Reconnect(NamedTuple):
+    """A client has sent a new SYN on a conntrack entry that was already answered, and still leads to `endpoint`."""
+
+    # The client's address and port, before any masquerade.
+    client: Endpoint
+    endpoint: Endpoint
+
+
 class Observations(NamedTuple):
     """What packets have shown since the last call of `Backend.observe_traffic`. Later releases may add fields."""
 
@@ -65,6 +73,8 @@ class Observations(NamedTuple):
     unanswered: Collection[Endpoint] = ()
     # Probes confirm each, so there may be too many, and they may repeat those of the last call.
     signs: Collection[Sign] = ()
+    # The core deletes each such entry if its endpoint has left the Service. They may repeat those of the last call.
+    reconnects: Collection[Reconnect] = ()
 
 
 Action = Literal["forward", "reject", "drop"]
@@ -244,6 +254,9 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     outlives_process: ClassVar[bool] = True
     # For such a backend: the mode whose rules the core writes just before `stop`, to serve until the next start.
     hands_over_to: ClassVar[str | None] = None
+
+    # Set before `stop` if the process was asked to stop. Otherwise it has failed, and a restart is to be expected.
+    is_clean_stop: bool = False
 
     def check(self) -> None:
         """Raise `Unavailable` if this host cannot run the backend."""

@@ -58,6 +58,9 @@ class Affinity(Struct, frozen=True, gc=False):
 
     group: str
     seconds: int
+    # Set on each port of a port range. The ports' endpoints differ only in their port numbers, so a backend should
+    # remember just the endpoint's address, once for the whole range, under this name.
+    range_group: str = ""
 
 
 class Scheduler(StrEnum):

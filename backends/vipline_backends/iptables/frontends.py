@@ -171,7 +171,8 @@ class Translator:
         """The kernel keeps a list of clients for as long as any rule names it, so the names must never change."""
         if not pool.affinity:
             return ""
-        name = PREFIX + _digest(f"{pool.affinity.group} {endpoint}")
+        group, range_group = pool.affinity.group, pool.affinity.range_group
+        name = PREFIX + _digest(f"{range_group} {endpoint.address}" if range_group else f"{group} {endpoint}")
         return f"-m recent {verb} --name {name} --mask {self._whole_address} --rsource"
 
 

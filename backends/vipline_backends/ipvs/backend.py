@@ -51,7 +51,7 @@ _PROBE = Mark(4, 0x75000000)
 
 class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     limits = (
-        "session affinity is kept for each address of a Service, not shared among them",
+        "session affinity is kept for each address and port of a Service, not shared among them",
         "open connections end when their Service or its port is deleted",
         "passive health checks miss a withdrawn route",
     )
@@ -120,7 +120,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         self._tables.keep_lease()
 
     def stop(self) -> None:
-        self._tables.close()
+        self._tables.close(shorten_lease=self.is_clean_stop)
         if "_ipvs" in vars(self):
             self._ipvs.close()
             del self._ipvs

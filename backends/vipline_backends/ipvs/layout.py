@@ -45,6 +45,8 @@ def outside_pool_marks(table: HeldTable) -> Iterator[tuple[FrontendKey, int]]:
 
 class IpvsLayout(Layout):
     table_name = "vipline-ipvs"
+    # IPVS translates a packet whatever conntrack makes of it.
+    drops_invalid = False
 
     def __init__(self, settings: Settings, family: Family) -> None:
         super().__init__(settings, family)

@@ -3,13 +3,15 @@
 The map `affinity` remembers, for a client and a group, the hash of an endpoint. Another map leads from that hash
 to a slot, and holds only the present pool. So an entry whose endpoint has left leads nowhere, the client's next
 connection replaces it, and no change ever has to read or purge what is remembered.
+
+While the map is full, new clients are placed by a hash of their address, so they still stay with one endpoint.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from vipline.addresses import Family
+from vipline.addresses import Family, pack
 from vipline.model import PROTOCOL_NUMBERS, Endpoint
 from vipline_backends.kit.nft import datatypes, elements, matches, names
 from vipline_backends.kit.nft.datatypes import CLASSID, host_u32
@@ -22,6 +24,8 @@ from vipline_backends.kit.nft.values import DADDR, DPORT, PRIORITY, SADDR, Bitwi
 
 AFFINITY, REMEMBER, REMEMBER_ENDPOINT = "affinity", "remember", "remember-endpoint"
 MAX_REMEMBERED_CLIENTS = 262144
+# This set has its one element for so long after the last overflow. The time is Kubernetes' default for affinity.
+_FULL, _FULL_SECONDS = "affinity-full", 10800
 _HASHES, _SEED = 0xFFFFFFFF, 1
 # Layout 1 knew an IPv6 client by these bits, so its entries can be carried across only if we do too.
 _IPV6_CLIENT_BITS = bytes(4) + b"\xff" * 12
@@ -29,11 +33,23 @@ _IPV6_CLIENT_BITS = bytes(4) + b"\xff" * 12
 
 class Timeout(NamedTuple):
     seconds: int
+    # A port range remembers its endpoints by address alone, since each of its ports has other target ports.
+    is_for_range: bool = False
 
     @property
     def set_name(self) -> str:
         """The set of the groups that have this timeout."""
-        return f"affinity-for-{self.seconds}s"
+        return f"affinity-for-{self.seconds}s" + ("-range" if self.is_for_range else "")
+
+
+def was_full(family: Family) -> InSet:
+    """A test of whether the map has lately had no room for a client."""
+    return InSet(_full_key(family), _FULL)
+
+
+def _full_key(family: Family) -> Key:
+    """The same key for every packet."""
+    return matches.prefix_of(DADDR[family], 0)
 
 
 def recall_chain(traffic: str, is_node_port: bool) -> str:
@@ -66,6 +82,8 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
     key_type, (prepare, client) = matches.key_type(family), _client(family)
     client_type = (datatypes.ADDRESS[4], CLASSID) if family == 4 else (CLASSID,)
     yield Set(AFFINITY, client_type, (CLASSID,), MAX_REMEMBERED_CLIENTS)
+    yield Set(_FULL, (datatypes.ADDRESS[family],), size=16)
+    note_full = Dynset("update", _FULL, _full_key(family), timeout_seconds=_FULL_SECONDS)
     for traffic in INTERNAL, EXTERNAL:
         yield Set(f"{traffic}affinity-groups", key_type, (CLASSID,))
         yield Set(f"{traffic}affinity-slots", (*key_type, CLASSID), (CLASSID,))
@@ -75,20 +93,23 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
             find_endpoint = Assign(PRIORITY, Mapped(client, AFFINITY))
             find_slot = Assign(PRIORITY, Mapped(concatenate(key, PRIORITY), f"{traffic}affinity-slots"))
             recall = *find_client, find_endpoint, find_slot, goto(translate[is_node_port])
-            forget = *find_client, Dynset("delete", AFFINITY, client, PRIORITY)
-            yield Chain(recall_chain(traffic, is_node_port), (recall, forget))
+            # An update without a timeout makes the stale entry expire at once. A `delete` would leak its place in
+            # the map before Linux 6.5. If a race has left an entry that cannot expire, the hash places the client.
+            expire = *find_client, find_endpoint, *find_client, Dynset("update", AFFINITY, client, PRIORITY)
+            still_there = *find_client, find_endpoint, note_full
+            yield Chain(recall_chain(traffic, is_node_port), (recall, expire, still_there))
 
     is_outside = matches.bits_equal(PRIORITY, names.SLOT_TRAFFIC_MASK, SLOT_BASES[EXTERNAL])
     yield Chain(REMEMBER, ((is_outside, goto(EXTERNAL + REMEMBER)), *_group_lookup_rules(family, INTERNAL)))
     yield Chain(EXTERNAL + REMEMBER, tuple(_group_lookup_rules(family, EXTERNAL)))
-    endpoint = Jhash(concatenate(DADDR[family], DPORT), _HASHES, seed=_SEED)
-    updates: list[Rule] = [
-        (InSet(PRIORITY, it.set_name), *prepare, Dynset("update", AFFINITY, client, endpoint, it.seconds), RETURN)
-        for it in timeouts
-    ]
-    yield from (Set(it.set_name, (CLASSID,)) for it in timeouts)
+    updates: list[Rule] = []
+    for timeout in timeouts:
+        endpoint = DADDR[family] if timeout.is_for_range else concatenate(DADDR[family], DPORT)
+        update = Dynset("update", AFFINITY, client, Jhash(endpoint, _HASHES, seed=_SEED), timeout.seconds)
+        updates.append((InSet(PRIORITY, timeout.set_name), *prepare, update, RETURN))
+        yield Set(timeout.set_name, (CLASSID,))
     # An update fails only if the map is full, which the last rule counts.
-    yield Chain(REMEMBER_ENDPOINT, (*updates, (Counter(),)))
+    yield Chain(REMEMBER_ENDPOINT, (*updates, (Counter(), note_full)))
 
 
 def _group_lookup_rules(family: Family, traffic: str) -> Iterator[Rule]:
@@ -100,12 +121,15 @@ def _group_lookup_rules(family: Family, traffic: str) -> Iterator[Rule]:
 
 
 def add_entries(
-    entries: Entries, key: bytes, traffic: str, group: int, seconds: int, slots: Sequence[Endpoint]
+    entries: Entries, key: bytes, traffic: str, group: int, timeout: Timeout, slots: Sequence[Endpoint]
 ) -> None:
     entries.own[f"{traffic}affinity-groups"] = [elements.element(key, elements.value(host_u32(group)))]
-    entries.shared.append((Timeout(seconds).set_name, elements.element(host_u32(group))))
+    entries.shared.append((timeout.set_name, elements.element(host_u32(group))))
     places = {endpoint: place for place, endpoint in enumerate(slots)}
-    by_hash = {endpoint_hash(elements.pack_endpoint(endpoint)): place for endpoint, place in places.items()}
+    by_hash = {}
+    for endpoint, place in places.items():
+        packed = pack(endpoint.address) if timeout.is_for_range else elements.pack_endpoint(endpoint)
+        by_hash[endpoint_hash(packed)] = place
     entries.own[f"{traffic}affinity-slots"] = [
         elements.element(key + hashed, elements.value(host_u32(SLOT_BASES[traffic] + place)))
         for hashed, place in by_hash.items()

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from vipline.addresses import Family
 from vipline.backend import Backend, ConnectionCounters, Document, Footprint, Line, Observations, Removal
 from vipline.config.settings import Settings
+from vipline.kernel.host import read_families
 from vipline.kernel.nftables.expressions import Expression
-from vipline.kernel.nftables.messages import delete_tables, existing_tables
+from vipline.kernel.nftables.messages import Table, delete_tables
 from vipline.model import Change, Ruleset, Scheduler
+from vipline_backends.kit.nft import placeholder
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.nftables import affinity
-from vipline_backends.nftables.calico import warn_if_calico_may_switch
+from vipline_backends.nftables import affinity, reconnects
 from vipline_backends.nftables.layout import DnatLayout
 from vipline_backends.nftables.upgrade import AffinityUpgrade
-
-_KUBE_PROXY_TABLE = "kube-proxy"
 
 
 class NftablesBackend(Backend[HeldTables, TablesPlan]):
@@ -29,6 +28,7 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         super().__init__(settings)
         self._tables = Tables(lambda family: DnatLayout(settings, family), takes_lease=not settings.once)
         self._overflows: dict[Family, int] = {}
+        self._is_full_plan = False
 
     def check(self) -> None:
         self._tables.check("nat", "numgen", "hash", "counter")
@@ -37,12 +37,13 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         self._tables.keep_lease()
 
     def stop(self) -> None:
-        self._tables.close()
+        self._tables.close(shorten_lease=self.is_clean_stop)
 
     def read(self) -> HeldTables:
         return self._tables.read()
 
     def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
+        self._is_full_plan = True
         return self._tables.plan(desired, held)
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
@@ -50,12 +51,24 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
 
     def apply(self, plan: TablesPlan) -> None:
         self._tables.apply(plan, AffinityUpgrade(self._tables.sockets.nftables))
+        if self._is_full_plan or any(table.creates_table for table in plan.tables):
+            self._is_full_plan = False
+            for table in self._our_tables():
+                placeholder.enable(self._tables.sockets.nftables, table)
+
+    def _our_tables(self) -> list[Table]:
+        return [planner.layout.table for planner in self._tables.planners.values() if planner.structure.sets]
 
     def drifted(self) -> bool:
         return self._tables.drifted()
 
     def observe_traffic(self) -> Observations:
-        return Observations(sum(map(self._new_overflows, self._tables.planners)), signs=self._tables.signs())
+        nftables = self._tables.sockets.nftables
+        return Observations(
+            affinity_overflows=sum(map(self._new_overflows, self._tables.planners)),
+            signs=self._tables.signs(),
+            reconnects=[reconnect for table in self._our_tables() for reconnect in reconnects.read(nftables, table)],
+        )
 
     def _new_overflows(self, family: Family) -> int:
         """The counter starts again when its chain is rewritten. What it held before our start is not news."""
@@ -81,13 +94,16 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
 
     def cleanup(self) -> None:
         self._tables.cleanup()
+        if self.successor not in placeholder.MODES:
+            placeholder.remove()
 
     def remove_kube_proxy(self) -> None:
-        if self.successor:
-            warn_if_calico_may_switch()
-        delete_tables(_KUBE_PROXY_TABLE)
+        if self.successor in placeholder.MODES:
+            placeholder.replace_kube_proxy_tables(read_families())
+        else:
+            delete_tables(placeholder.TABLE_NAME)
 
     def removable(self, removal: Removal) -> Sequence[str]:
         if removal == "kube-proxy":
-            return [f"kube-proxy's nftables table {table}" for table in existing_tables(_KUBE_PROXY_TABLE)]
+            return [f"kube-proxy's nftables table {table}" for table in placeholder.kube_proxy_tables()]
         return self._tables.removable() if removal == "cleanup" else ()

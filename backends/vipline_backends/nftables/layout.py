@@ -13,14 +13,21 @@ from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, Scheduler
 from vipline_backends.kit.hashing import HASH_SEED
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import datatypes, elements, matches, names, signs
+from vipline_backends.kit.nft import datatypes, elements, matches, names, placeholder, signs
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, Surroundings, base_chain
+from vipline_backends.kit.nft.fixed import (
+    AFTER_DNAT_PRIORITY,
+    CLEAR_PRIORITY,
+    HookRules,
+    Surroundings,
+    base_chain,
+    note_used_endpoint,
+)
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, table_name
-from vipline_backends.kit.nft.statements import DROP, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
+from vipline_backends.kit.nft.statements import DROP, RETURN, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
 from vipline_backends.kit.nft.values import (
     CT_STATUS,
     DADDR,
@@ -36,7 +43,7 @@ from vipline_backends.kit.nft.values import (
     concatenate,
 )
 from vipline_backends.kit.slots import is_hashed, pool_slots, slot_count, table_of
-from vipline_backends.nftables import affinity
+from vipline_backends.nftables import affinity, reconnects
 
 _TRANSLATE = {False: "translate", True: "translate-node-port"}
 _METHODS: Mapping[Scheduler | None, str] = {
@@ -49,6 +56,7 @@ _METHODS: Mapping[Scheduler | None, str] = {
 
 class DnatLayout(Layout):
     table_name = names.DNAT_TABLE
+    hook_rules = HookRules(early=(placeholder.EARLY_RULE,), late=(placeholder.LATE_RULE,))
 
     def __init__(self, settings: Settings, family: Family) -> None:
         super().__init__(settings, family)
@@ -57,14 +65,15 @@ class DnatLayout(Layout):
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
         seconds = pool.affinity.seconds if pool.affinity else 0
+        is_sticky_range = bool(pool.affinity and pool.affinity.range_group)
         if (pool.scheduler is None and not pool.shares_table) or len(pool.endpoints) == 1:
-            return PoolShape(slot_count(pool), seconds, "pick", "", pool.is_monitored)
+            return PoolShape(slot_count(pool), seconds, "pick", "", pool.is_monitored, is_sticky_range=is_sticky_range)
         key = frontend.key
         takes_turns = pool.scheduler is Scheduler.ROUND_ROBIN
         owner = f"{key.address.replace(':', '_')}-{key.protocol}{key.port}" if takes_turns else ""
         # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
         method, table = _METHODS.get(pool.scheduler, "pick"), table_of(pool).tobytes() if _shares_table(pool) else b""
-        return PoolShape(slot_count(pool), seconds, method, owner, pool.is_monitored, table)
+        return PoolShape(slot_count(pool), seconds, method, owner, pool.is_monitored, table, is_sticky_range)
 
     def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
         for traffic, pool in (INTERNAL, shape.internal), (EXTERNAL, shape.outside):
@@ -77,13 +86,14 @@ class DnatLayout(Layout):
 
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         look_up = [Assign(PRIORITY, Mapped(PRIORITY, table_name(pool.table)))] if pool.table else []
-        choose: Rule = (
-            Assign(PRIORITY, self._slot(pool, SLOT_BASES[traffic])),
-            *look_up,
-            goto(_TRANSLATE[shape.is_node_port]),
-        )
+        translate: Rule = *look_up, goto(_TRANSLATE[shape.is_node_port])
+        choose: Rule = Assign(PRIORITY, self._slot(pool, SLOT_BASES[traffic])), *translate
+        if not pool.affinity_seconds:
+            return [choose]
         recall = jump(affinity.recall_chain(traffic, shape.is_node_port))
-        return [(recall,), choose] if pool.affinity_seconds else [choose]
+        hashed_slot = self._slot(pool._replace(method="srchash"), SLOT_BASES[traffic])
+        choose_by_hash: Rule = affinity.was_full(self.family), Assign(PRIORITY, hashed_slot), *translate
+        return [(recall,), choose_by_hash, choose]
 
     def _slot(self, pool: PoolShape, base: int) -> Value:
         """A hash leaves the destination out, so that every node and every address of a Service give the same."""
@@ -95,7 +105,11 @@ class DnatLayout(Layout):
         return Jhash(client if pool.method == "srchash" else concatenate(client, SPORT), pool.slots, base, HASH_SEED)
 
     def features(self, shape: Shape) -> Iterable[Hashable]:
-        timeouts = {affinity.Timeout(pool.affinity_seconds) for pool in shape.pools() if pool.affinity_seconds}
+        timeouts = {
+            affinity.Timeout(pool.affinity_seconds, pool.is_sticky_range)
+            for pool in shape.pools()
+            if pool.affinity_seconds
+        }
         return [*timeouts, *{signs.WAITING for pool in shape.pools() if pool.is_monitored}]
 
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
@@ -105,8 +119,11 @@ class DnatLayout(Layout):
         if timeouts := sorted(it for it in features if isinstance(it, affinity.Timeout)):
             yield from affinity.items(self.family, timeouts, _TRANSLATE)
             after_dnat.insert(0, (jump(affinity.REMEMBER),))
-        yield Chain("translated", tuple(after_dnat))
-        rules: list[Rule] = []
+        # A packet is still tagged if another program has translated it.
+        yield Chain("translated", ((*placeholder.REMOVE_TAG, RETURN), note_used_endpoint(self.family), *after_dnat))
+        yield from placeholder.items(self.family, surroundings.rules)
+        yield reconnects.declaration(self.family)
+        rules: list[Rule] = [reconnects.rule(self.family)]
         if signs.WAITING in features:
             yield from signs.items(self.family)
             rules += signs.noting_rules((matches.has_any_bit(CT_STATUS, datatypes.CT_STATUSES["dnat"]),))
@@ -131,7 +148,7 @@ class DnatLayout(Layout):
         yield Chain(_TRANSLATE[True], _with_fallbacks(dnat(names.NODE_PORT_ENDPOINTS, True)))
 
     def numbered_names(self, frontend: Frontend) -> Iterable[str]:
-        return [pool.affinity.group for _, pool in pools(frontend) if pool.affinity]
+        return [pool.affinity.range_group or pool.affinity.group for _, pool in pools(frontend) if pool.affinity]
 
     def acquire(self, name: str) -> None:
         self._groups.acquire(name)
@@ -143,8 +160,9 @@ class DnatLayout(Layout):
         endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
         self.add_slots(entries, frontend, key, traffic, endpoints)
         if pool.affinity:
-            group = self._groups.numbers[pool.affinity.group]
-            affinity.add_entries(entries, key, traffic, group, pool.affinity.seconds, endpoints)
+            group = self._groups.numbers[pool.affinity.range_group or pool.affinity.group]
+            timeout = affinity.Timeout(pool.affinity.seconds, bool(pool.affinity.range_group))
+            affinity.add_entries(entries, key, traffic, group, timeout, endpoints)
 
 
 def _shares_table(pool: Forward) -> bool:

@@ -20,6 +20,7 @@ from vipline.backend import (
 )
 from vipline.config.settings import Settings
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset, Scheduler
+from vipline_backends.kit.nft import placeholder
 from vipline_backends.kit.nft.names import DNAT_TABLE
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
 from vipline_backends.kit.routes import LOCAL_TABLE, Route, Steering, SteeringPlan, read_steering, remove_steering
@@ -95,7 +96,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
         if relay:
             relay.stop()
             self.cleanup()
-        self._tables.close()
+        self._tables.close(shorten_lease=self.is_clean_stop)
 
     def read(self) -> HeldSteering:
         return HeldSteering(self._tables.read(), read_steering(LOCAL_TABLE))
@@ -158,6 +159,8 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     def cleanup(self) -> None:
         self._tables.cleanup()
         remove_steering(LOCAL_TABLE)
+        if self.settings.cleanup_on_exit and self.is_clean_stop:
+            placeholder.remove()
 
     def removable(self, removal: Removal) -> Sequence[str]:
         return self._tables.removable() if removal == "cleanup" else ()

@@ -95,14 +95,21 @@ class Balancer:
         if not endpoints:
             return None
         # A client whose own endpoint fails gets a stand-in, always the same. It moves only if its own leaves the pool.
-        groups = (pool.affinity.group, f"{pool.affinity.group} stand-in") if pool.affinity else ()
-        recalled = (self._recall(group, request.client_address) for group in groups)
-        endpoint = next((it for it in recalled if it in endpoints), None) if groups else None
+        affinity = pool.affinity
+        group = (affinity.range_group or affinity.group) if affinity else ""
+        groups = (group, f"{group} stand-in") if affinity else ()
+        recalled = [known for name in groups if (known := self._recall(name, request.client_address))]
+        if affinity and affinity.range_group:
+            recalled = [other for known in recalled for other in endpoints if other.address == known.address]
+        endpoint = next((known for known in recalled if known in endpoints), None)
+        key = groups[1 if failed else 0] if groups else "", request.client_address
+        if affinity and not self._has_room_for(key):
+            return endpoint or schedule.pick_by_address(endpoints, request.client_address)
         if endpoint is None:
             client, load = (request.client_address, request.client_port), self._load[request.destination.protocol]
             endpoint = schedule.pick(endpoints, client, load, is_retry=bool(failed))
-        if pool.affinity:
-            self._remember((groups[1 if failed else 0], request.client_address), endpoint, pool.affinity.seconds)
+        if affinity:
+            self._remember(key, endpoint, affinity.seconds)
         return endpoint
 
     def _schedule_of(self, frontend: Frontend, traffic: str) -> Schedule | None:
@@ -132,5 +139,15 @@ class Balancer:
     def _remember(self, key: tuple[str, str], endpoint: Endpoint, seconds: int) -> None:
         self._remembered[key] = endpoint, time.monotonic() + seconds
         self._remembered.move_to_end(key)
-        if len(self._remembered) > MAX_REMEMBERED_CLIENTS:
-            self._remembered.popitem(last=False)
+
+    def _has_room_for(self, key: tuple[str, str]) -> bool:
+        """Only an expired entry makes room, or one Service's clients could end another Service's affinity."""
+        if len(self._remembered) < MAX_REMEMBERED_CLIENTS or key in self._remembered:
+            return True
+        # Timeouts differ, so any entry may be the expired one. Each call examines the next.
+        candidate, (_, expires_at) = next(iter(self._remembered.items()))
+        if expires_at > time.monotonic():
+            self._remembered.move_to_end(candidate)
+            return False
+        del self._remembered[candidate]
+        return True

@@ -11,7 +11,7 @@ from vipline.addresses import Family
 from vipline.model import Endpoint, Forward, Frontend
 from vipline_backends.kit.nft import matches
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings
+from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, HookRules, Surroundings
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.kit.nft.objects import Chain, Item
@@ -30,9 +30,7 @@ RELAY_PRIORITY = 0x76700000
 class RelayLayout(Layout):
     table_name = "vipline-userspace"
     masquerades = False
-
-    def output_rules(self) -> list[Rule]:
-        return [(Match(PRIORITY, host_u32(RELAY_PRIORITY)), ACCEPT)]
+    hook_rules = HookRules(output=((Match(PRIORITY, host_u32(RELAY_PRIORITY)), ACCEPT),))
 
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         return [(CLEAR_PRIORITY, goto(f"{traffic}relay"))]

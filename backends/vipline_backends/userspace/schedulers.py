@@ -39,6 +39,11 @@ class Schedule:
             slots = [it for it in slots if it in places] or sorted(places)
         return endpoints[self._pick(slots, client, load, is_retry)]
 
+    def pick_by_address(self, allowed: Sequence[Endpoint], client_address: str) -> Endpoint:
+        """For a sticky client that there is no room to remember."""
+        endpoint = self.pool.endpoints[self._slots[jhash(pack(client_address), len(self._slots), HASH_SEED)]]
+        return endpoint if endpoint in allowed else allowed[jhash(pack(client_address), len(allowed), HASH_SEED)]
+
     def _pick(self, slots: Sequence[int], client: tuple[str, int], load: Counter[Endpoint], is_retry: bool) -> int:
         scheduler = self.pool.scheduler
         if scheduler is Scheduler.RANDOM:

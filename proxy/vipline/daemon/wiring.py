@@ -122,6 +122,7 @@ async def _started(settings: Settings, backend: AnyBackend, handover: Handover) 
             try:
                 yield worker
             except asyncio.CancelledError:
+                backend.is_clean_stop = True
                 # Only when asked to stop: after an error, the rules in place are all that the node has.
                 if settings.cleanup_on_exit and not settings.dry_run:
                     worker.stop_timeout += _CLEANUP_SECONDS

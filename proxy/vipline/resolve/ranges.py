@@ -73,10 +73,27 @@ def expand(
         ):
             warnings.append(f"{span} is not served: from its target port, it would leave the range of ports")
         else:
-            frontends[it.key] = replace(it, port_range=span)
-            for shifted in _shifted(it, span):
+            frontends[it.key] = ranged = _with_range(it, span)
+            for shifted in _shifted(ranged, span):
                 frontends.setdefault(shifted.key, shifted)
     return frontends
+
+
+def _with_range(frontend: Frontend, span: PortRange) -> Frontend:
+    def share_affinity(outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Block) or outcome.affinity is None:
+            return outcome
+        if len({endpoint.address for endpoint in outcome.endpoints}) < len(outcome.endpoints):
+            return outcome  # An address alone cannot identify these endpoints.
+        return replace(outcome, affinity=replace(outcome.affinity, range_group=f"{outcome.affinity.group} range"))
+
+    return replace(
+        frontend,
+        pod=share_affinity(frontend.pod),
+        node=share_affinity(frontend.node),
+        outside=share_affinity(frontend.outside),
+        port_range=span,
+    )
 
 
 def _shifted(frontend: Frontend, span: PortRange) -> Iterator[Frontend]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from vipline.addresses import Family, pack, unpack
 from vipline.kernel.netlink import attribute, attributes, text_of
-from vipline.kernel.nftables.expressions import NFTA_DATA_VALUE, pack_verdict, unpack_value, unpack_verdict
+from vipline.kernel.nftables.expressions import NFTA_DATA_VALUE, pack_value, pack_verdict, unpack_value, unpack_verdict
 from vipline.kernel.nftables.messages import NFTA_LIST_ELEM
 from vipline.model import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Endpoint, FrontendKey
 from vipline_backends.kit.nft import datatypes
@@ -54,6 +54,11 @@ def element(key: bytes, rest: bytes = b"") -> bytes:
     size = len(key)
     whole = size + len(rest) + _KEY_OFFSET
     return _THREE_HEADERS(whole, NFTA_LIST_ELEM, size + 8, NFTA_SET_ELEM_KEY, size + 4, NFTA_DATA_VALUE) + key + rest
+
+
+def protocol_element(number: int, rest: bytes = b"") -> bytes:
+    """An element whose key is an IP protocol. Its one byte needs the padding that `element` leaves out."""
+    return attribute(NFTA_LIST_ELEM, attribute(NFTA_SET_ELEM_KEY, pack_value(bytes([number]))) + rest)
 
 
 def value(data: bytes) -> bytes:

@@ -13,6 +13,7 @@ from vipline_backends.kit.nft.statements import (
     DROP,
     RETURN,
     Assign,
+    Dynset,
     InSet,
     Masquerade,
     Match,
@@ -32,6 +33,9 @@ AFTER_DNAT_PRIORITY = -98
 CLEAR_PRIORITY = matches.set_number(PRIORITY, 0)
 _IS_BLOCKED = matches.bits_equal(PRIORITY, names.BLOCKED_MASK, names.BLOCKED_BASE)
 RETURN_IF_BLOCKED: Rule = _IS_BLOCKED, RETURN
+_MAX_USED_ENDPOINTS = 262144
+# The kernel's default for nf_conntrack_tcp_timeout_established.
+_USED_ENDPOINT_SECONDS = 5 * 24 * 3600
 
 
 class Surroundings(NamedTuple):
@@ -62,7 +66,17 @@ def _blocked_number(how: Block, is_node_port: bool) -> int:
     return names.BLOCKED_BASE + (2 if how is Block.REJECT else 0) + is_node_port
 
 
-def hook_items(family: Family, output_rules: list[Rule], *, counts: bool) -> Iterator[Item]:
+class HookRules(NamedTuple):
+    """A mode's additions to the nat base chains."""
+
+    # The node's own packets meet these before any other rule.
+    output: tuple[Rule, ...] = ()
+    # These end the early chains, and start the late ones.
+    early: tuple[Rule, ...] = ()
+    late: tuple[Rule, ...] = ()
+
+
+def hook_items(family: Family, extra: HookRules, *, counts: bool) -> Iterator[Item]:
     """The nat hooks lead to `services` twice: before other programs' chains while the lease lasts, and after them.
 
     The early chains only translate. What we would block may be another program's to serve: k3s relays through a host
@@ -70,12 +84,16 @@ def hook_items(family: Family, output_rules: list[Rule], *, counts: bool) -> Ite
     """
     yield lease.LEASE
     serve, let_pass, late_block = jump("services"), (_IS_BLOCKED, CLEAR_PRIORITY), (_IS_BLOCKED, goto("blocked"))
-    yield base_chain("early-prerouting", "nat", "prerouting", EARLY_PRIORITY, (lease.IS_HELD, serve), let_pass)
+    yield base_chain(
+        "early-prerouting", "nat", "prerouting", EARLY_PRIORITY, (lease.IS_HELD, serve), let_pass, *extra.early
+    )
     # Host ports are on local addresses. For any other, a mesh's redirect of the node's own connections must win.
     early_output = lease.IS_HELD, matches.IS_TO_HOST, serve
-    yield base_chain("early-output", "nat", "output", EARLY_PRIORITY, *output_rules, early_output, let_pass)
-    yield base_chain("nat-prerouting", "nat", "prerouting", LATE_PRIORITY, (serve,), late_block)
-    yield base_chain("nat-output", "nat", "output", LATE_PRIORITY, *output_rules, (serve,), late_block)
+    yield base_chain(
+        "early-output", "nat", "output", EARLY_PRIORITY, *extra.output, early_output, let_pass, *extra.early
+    )
+    yield base_chain("nat-prerouting", "nat", "prerouting", LATE_PRIORITY, *extra.late, (serve,), late_block)
+    yield base_chain("nat-output", "nat", "output", LATE_PRIORITY, *extra.output, *extra.late, (serve,), late_block)
     rules: list[Rule] = []
     for how, is_node_port in itertools.product(Block, (False, True)):
         is_this = Match(PRIORITY, datatypes.host_u32(_blocked_number(how, is_node_port)))
@@ -125,8 +143,8 @@ def masquerade_items(family: Family, mark: int) -> Iterator[Item]:
     )
 
 
-def filter_items(family: Family, surroundings: Surroundings) -> Iterator[Item]:
-    """These stop the new connections that nobody has translated."""
+def filter_items(family: Family, surroundings: Surroundings, *, drops_invalid: bool) -> Iterator[Item]:
+    """The filter chains, which stop the new connections that nobody has translated."""
     rules, destination = surroundings.rules, DADDR[family]
     yield Set(names.REJECTED, matches.key_type(family))
     yield Set(names.CLUSTER_IPS, (datatypes.ADDRESS[family],))
@@ -137,6 +155,9 @@ def filter_items(family: Family, surroundings: Surroundings) -> Iterator[Item]:
         (matches.has_any_bit(values.CT_STATUS, datatypes.CT_STATUSES["dnat"]), ACCEPT),
         (InSet(matches.frontend_key(family), names.REJECTED), goto("refuse")),
     )
+    if drops_invalid:
+        yield from _invalid_tcp_items(family, rules)
+        first = (matches.in_state("invalid"), matches.is_protocol("tcp"), jump("invalid-tcp")), *first
     is_rejected_port = InSet(matches.frontend_key(family, is_node_port=True), names.REJECTED)
     node_ports = ((*test, is_rejected_port, goto("refuse")) for test in matches.node_port_tests(family, rules))
     yield base_chain("filter-input", "filter", "input", 0, *first, *node_ports)
@@ -153,6 +174,29 @@ def filter_items(family: Family, surroundings: Surroundings) -> Iterator[Item]:
     yield base_chain("filter-output", "filter", "output", 0, *first, (matches.IS_TO_HOST, ACCEPT), *leaving)
     if rules.service_cidrs:
         yield from _unused_address_items(family, surroundings)
+
+
+def _invalid_tcp_items(family: Family, rules: FamilyRules) -> Iterator[Item]:
+    """Keep one TCP segment beyond the window from resetting its connection.
+
+    Conntrack finds such a segment invalid, so it is not translated, and its receiver answers with a reset that the
+    sender accepts. Other invalid packets pass, because another program's asymmetric traffic is invalid too.
+    """
+    is_reset = Match(Bitwise(values.TCP_FLAGS, "&", bytes([datatypes.TCP_FLAGS["rst"]])), b"\0", negated=True)
+    is_to_endpoint = InSet(concatenate(DADDR[family], values.DPORT), names.USED_ENDPOINTS)
+    is_to_frontend = Assign(PRIORITY, Mapped(matches.frontend_key(family), names.FRONTEND_SHAPES))
+    is_to_node_port = Assign(PRIORITY, Mapped(matches.frontend_key(family, is_node_port=True), names.NODE_PORT_SHAPES))
+    drops: list[Rule] = [(matches.is_protocol("tcp"), is_reset, is_to_endpoint, DROP), (is_to_frontend, DROP)]
+    drops += [(*test, is_to_node_port, DROP) for test in matches.node_port_tests(family, rules)]
+    yield Set(names.USED_ENDPOINTS, (datatypes.ADDRESS[family], datatypes.PORT), size=_MAX_USED_ENDPOINTS)
+    yield Chain("invalid-tcp", tuple(drops))
+
+
+def note_used_endpoint(family: Family) -> Rule:
+    """A rule for a connection's first packet, after DNAT."""
+    endpoint = concatenate(DADDR[family], values.DPORT)
+    note = Dynset("update", names.USED_ENDPOINTS, endpoint, timeout_seconds=_USED_ENDPOINT_SECONDS)
+    return matches.is_protocol("tcp"), note
 
 
 def _unused_address_items(family: Family, surroundings: Surroundings) -> Iterator[Item]:

@@ -49,6 +49,8 @@ class Layout(ABC):
 
     table_name: ClassVar[str]
     masquerades: ClassVar[bool] = True
+    drops_invalid: ClassVar[bool] = True
+    hook_rules: ClassVar[fixed.HookRules] = fixed.HookRules()
 
     def __init__(self, settings: Settings, family: Family) -> None:
         self.family = family
@@ -82,15 +84,11 @@ class Layout(ABC):
     def release(self, name: str) -> None:  # noqa: B027
         pass
 
-    def output_rules(self) -> list[Rule]:
-        """Rules that the node's own packets meet before any other."""
-        return []
-
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        yield from fixed.hook_items(self.family, self.output_rules(), counts=self._counts)
+        yield from fixed.hook_items(self.family, self.hook_rules, counts=self._counts)
         yield from fixed.dispatch_items(self.family, surroundings.rules)
         yield from fixed.masquerade_items(self.family, self.masquerade_mark)
-        yield from fixed.filter_items(self.family, surroundings)
+        yield from fixed.filter_items(self.family, surroundings, drops_invalid=self.drops_invalid)
         yield from counters.counter_sets(self.family) if self._counts else ()
 
     def shape(self, frontend: Frontend) -> Shape:

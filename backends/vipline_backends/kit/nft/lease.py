@@ -7,12 +7,11 @@ timeout has its elements, and only a running proxy renews those.
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from vipline.addresses import FAMILIES
 from vipline.kernel.netlink import attribute, string
 from vipline.kernel.nftables import messages
-from vipline.kernel.nftables.expressions import pack_value
 from vipline.kernel.nftables.messages import Nftables, Request, Table
 from vipline.model import PROTOCOL_NUMBERS
 from vipline_backends.kit.nft import datatypes, elements, requests, values
@@ -23,10 +22,13 @@ log = logging.getLogger(__name__)
 
 LEASE = Set("lease", (datatypes.PROTOCOL,), size=256)
 IS_HELD = InSet(values.L4PROTO, LEASE.name)
-# Long enough for a restart or an image pull, and short enough to bound a rollback that leaves our table behind.
-SECONDS = 130
-# Each renewal is a commit, which interrupts other programs' listings. Looking is free of that.
-_RENEWAL_SECONDS, _LOOK_SECONDS = 30, 1.0
+# The kubelet waits up to 300 s before it restarts a crashing container, and the lease must outlast that.
+SECONDS = 420
+# After a clean stop the lease need only cover a restart or an image pull. It also delays a rollback to kube-proxy.
+SECONDS_AFTER_STOP = 120
+# Each renewal is a commit, which interrupts other programs' listings. Reading the lease does not.
+_RENEWAL_SECONDS = 30
+_POLL_SECONDS = 1.0
 
 
 def seconds_left(nftables: Nftables, table: Table) -> float:
@@ -35,11 +37,10 @@ def seconds_left(nftables: Nftables, table: Table) -> float:
     return min(left) if len(left) == len(PROTOCOL_NUMBERS) else 0
 
 
-def renew(nftables: Nftables, table: Table) -> None:
+def renew(nftables: Nftables, table: Table, seconds: int = SECONDS) -> None:
     """Before Linux 6.12, adding an element again leaves its timeout as it is. So the set is flushed first."""
-    timeout = attribute(elements.NFTA_SET_ELEM_TIMEOUT, (1000 * SECONDS).to_bytes(8))
-    keys = (pack_value(bytes([number])) for number in PROTOCOL_NUMBERS.values())
-    added = [attribute(messages.NFTA_LIST_ELEM, attribute(elements.NFTA_SET_ELEM_KEY, key) + timeout) for key in keys]
+    timeout = attribute(elements.NFTA_SET_ELEM_TIMEOUT, (1000 * seconds).to_bytes(8))
+    added = [elements.protocol_element(number, timeout) for number in PROTOCOL_NUMBERS.values()]
     flush = Request(messages.NFT_MSG_DELSETELEM, 0, _header(table))
     nftables.commit([flush, *requests.change_elements(table, (), [{LEASE.name: added}])])
 
@@ -69,33 +70,45 @@ class Keeper:
         self._failing: set[Table] = set()
         # Whoever holds this keeps renewals out, for as long as one commit takes.
         self.pause = threading.Lock()
-        self._renew_due()
+        self._shorten = False
+        self._update_each(self._renew_if_due)
         self._thread = threading.Thread(target=self._run, name="lease", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
+    def close(self, *, shorten: bool = False) -> None:
+        self._shorten = shorten
         self._stopping.set()
-        self._thread.join(_LOOK_SECONDS)
+        self._thread.join(_POLL_SECONDS)
 
     def _run(self) -> None:
         with self._nftables:
-            while not self._stopping.wait(_LOOK_SECONDS):
-                self._renew_due()
+            while not self._stopping.wait(_POLL_SECONDS):
+                self._update_each(self._renew_if_due)
+            if self._shorten:
+                self._update_each(self._shorten_lease)
 
-    def _renew_due(self) -> None:
+    def _update_each(self, update: Callable[[Table], None]) -> None:
+        """No error may end the thread. Each is logged once, until that table's lease has been updated again."""
         for table in self._tables:
             try:
-                is_due = seconds_left(self._nftables, table) <= SECONDS - _RENEWAL_SECONDS
-                if is_due and self._has_lease_set(table):
-                    with self.pause:
-                        renew(self._nftables, table)
+                update(table)
                 self._failing.discard(table)
             except FileNotFoundError:
                 pass  # There is no table yet, or it is of an earlier layout.
-            except OSError as error:
+            except Exception as error:
                 if table not in self._failing:
-                    log.error("cannot renew the lease of table %s, so a host port may take Services: %s", table, error)
+                    message = "cannot update the lease of table %s, so a hostPort may take a Service's traffic: %s"
+                    log.error(message, table, error, exc_info=not isinstance(error, OSError))
                 self._failing.add(table)
+
+    def _renew_if_due(self, table: Table) -> None:
+        if seconds_left(self._nftables, table) <= SECONDS - _RENEWAL_SECONDS and self._has_lease_set(table):
+            with self.pause:
+                renew(self._nftables, table)
+
+    def _shorten_lease(self, table: Table) -> None:
+        if seconds_left(self._nftables, table) > SECONDS_AFTER_STOP:
+            renew(self._nftables, table, SECONDS_AFTER_STOP)
 
     def _has_lease_set(self, table: Table) -> bool:
         """Asked first, because the kernel makes a transaction that fails wait for an RCU grace period."""

@@ -10,6 +10,8 @@ DNAT_TABLE = "vipline"
 
 # These lead from a frontend to the number of its shape, and from there to the shape's chain.
 FRONTEND_SHAPES, NODE_PORT_SHAPES, SHAPES = "frontend-shapes", "node-port-shapes", "shapes"
+# The TCP endpoints that connections have been translated to. Packets fill this set.
+USED_ENDPOINTS = "used-endpoints"
 REJECTED, CLUSTER_IPS = "rejected", "cluster-ips"
 SAME_NIBBLE, ENDPOINT_PARTS, SPARED = "same-nibble", "endpoint-parts", "spared-"
 
@@ -27,6 +29,8 @@ SLOT_BASES = {INTERNAL: 0x76800000, EXTERNAL: 0x76900000}
 SLOT_TAG_MASK, SLOT_TRAFFIC_MASK = 0xFFE00000, 0xFFF00000
 # A shape's chain returns with one of four numbers from here on, to have a connection dropped or rejected.
 BLOCKED_BASE, BLOCKED_MASK = 0x769FFFF0, 0xFFFFFFFC
+# A connection that still has this number in the late nat chain is left to kube-proxy: see placeholder.py.
+KUBE_PROXY_TAG = 0x769FFFE0
 
 # Layout 1 led from a frontend straight to its chain, in these maps. Its others are not worth reading.
 LAYOUT_1_FRONTENDS = "frontends", "node-ports"

@@ -30,9 +30,12 @@ class PoolShape(NamedTuple):
     is_monitored: bool = False
     # Where frontends share a table, this is it: for each number that is picked, an endpoint's slot in 16 bits.
     table: bytes = b""
+    # The pool is one port of a sticky port range, whose ports share what they remember.
+    is_sticky_range: bool = False
 
     def __str__(self) -> str:
         sticky = f"sticky{self.affinity_seconds}" if self.affinity_seconds else ""
+        sticky += "-range" if self.is_sticky_range else ""
         method = f"{self.method}{self.slots}" if self.slots else "forward"
         table = table_name(self.table) if self.table else ""
         return "-".join(filter(None, (method, self.owner, table, sticky, "monitored" * self.is_monitored)))

@@ -111,10 +111,10 @@ class Tables(Generic[LayoutT]):
     def lapsed_leases(self) -> list[str]:
         return [f"nftables table {table}" for table in lease.lapsed(self._name)]
 
-    def close(self) -> None:
+    def close(self, *, shorten_lease: bool = False) -> None:
         if keeper := self._keeper:
             self._keeper = None
-            keeper.close()
+            keeper.close(shorten=shorten_lease)
         if "sockets" in vars(self):
             self.sockets.monitor.close()
             self.sockets.nftables.close()

@@ -9,10 +9,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from vipline.addresses import FAMILIES, Family, family_of
+from vipline.backend import Observations, Reconnect
 from vipline.config.settings import Settings
 from vipline.daemon.conntrack.staleness import HostAddresses, Suspects, may_strand_flows
 from vipline.daemon.conntrack.sweeper import MAX_FLOWS_HELD, Sweeper
@@ -78,6 +79,8 @@ class FlowCleaner(Observer):
         self._urgent = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._jobs: dict[Protocol, _Job] = {"udp": self._udp, "tcp": self._tcp, "sctp": self._sctp}
         self._dead_endpoints: set[Endpoint] = set()
+        self._reconnect_job = _Job(CpuBudget(share=0.02, burst=0.5, longest_wait=5))
+        self._reconnects: Collection[Reconnect] = ()
 
     def synced(self, report: SyncReport) -> None:
         before, self._sweeper.ruleset = self._sweeper.ruleset, report.ruleset
@@ -99,6 +102,11 @@ class FlowCleaner(Observer):
         if report.ruleset.families != before.families or report.ruleset.host != before.host:
             for job in self._jobs.values():
                 job.requested.set()
+
+    def observed(self, observations: Observations) -> None:
+        if observations.reconnects:
+            self._reconnects = observations.reconnects
+            self._reconnect_job.requested.set()
 
     def took_over(self) -> None:
         """Until now another proxy's stale rules may have been ahead of ours, and translated new flows."""
@@ -137,6 +145,7 @@ class FlowCleaner(Observer):
             tasks.create_task(self._udp.repeat(self._sweep_udp))
             tasks.create_task(self._tcp.repeat(self._sweep_tcp, _UNANSWERED_SECONDS))
             tasks.create_task(self._sctp.repeat(self._sweep_sctp))
+            tasks.create_task(self._reconnect_job.repeat(self._sweep_reconnects))
             tasks.create_task(self._urgent.repeat(self._sweep_dead_endpoints))
 
     async def finish(self) -> None:
@@ -200,6 +209,13 @@ class FlowCleaner(Observer):
                 sweep = self._sweeper.delete_stale_sctp
                 if suspects and (deleted := await self._call(self._sctp, sweep, family, suspects, host)):
                     log.info("deleted %d stale IPv%d SCTP association(s)", deleted, family)
+
+    async def _sweep_reconnects(self) -> None:
+        for family in FAMILIES:
+            reconnects = {reconnect for reconnect in self._reconnects if family_of(reconnect.client.address) == family}
+            sweep = self._sweeper.delete_reused_entries
+            if reconnects and (deleted := await self._call(self._reconnect_job, sweep, family, reconnects)):
+                log.info("deleted %d IPv%d TCP flow(s) that led a new SYN to a removed endpoint", deleted, family)
 
     async def _sweep_tcp(self) -> None:
         async with task_group() as tasks:

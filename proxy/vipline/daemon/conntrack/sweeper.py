@@ -1,5 +1,6 @@
 """Finding and deleting stale flows: the half of the cleaner that blocks. A *sweep* is one pass over the table."""
 
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import CancelledError
@@ -7,9 +8,10 @@ from functools import lru_cache
 from itertools import islice
 
 from vipline.addresses import Family, pack, unpack
+from vipline.backend import Reconnect
 from vipline.daemon.conntrack.markers import marked_frontend
 from vipline.daemon.conntrack.staleness import HostAddresses, Judge, ServingEndpoints, Suspects
-from vipline.kernel.conntrack.entries import Route, flow_of, route_of
+from vipline.kernel.conntrack.entries import Route, flow_of, protocol_of, route_of
 from vipline.kernel.conntrack.table import FlowTable
 from vipline.model import Endpoint, FrontendKey, Kind, Protocol, Ruleset, match_frontend
 
@@ -129,6 +131,26 @@ class Sweeper:
             return match_frontend(ruleset.frontends, key, has_node_ports=key.address in answering) is not None
 
         return self._delete_waiting(entry for entry in self._table.waiting(family) if is_wanted(route_of(entry)))
+
+    def delete_reused_entries(self, family: Family, reconnects: Set[Reconnect]) -> int:
+        """Delete the answered TCP entries that these clients sent a new SYN on, if the endpoint has left."""
+        ruleset = self.ruleset
+        node_port_addresses = ruleset.node_port_addresses(family)
+        stale = []
+        for entry in self._table.answered(family, {reconnect.endpoint.address for reconnect in reconnects}):
+            self._stop_if_interrupted()
+            if protocol_of(entry) != socket.IPPROTO_TCP:
+                continue
+            flow = flow_of(entry)
+            address, port, endpoint_address, endpoint_port = flow.route
+            endpoint = Endpoint(unpack(endpoint_address), endpoint_port)
+            if Reconnect(Endpoint(unpack(flow.client[0]), flow.client[1]), endpoint) not in reconnects:
+                continue
+            key = FrontendKey(unpack(address), "tcp", port)
+            frontend = match_frontend(ruleset.frontends, key, has_node_ports=key.address in node_port_addresses)
+            if frontend and endpoint not in frontend.serving:
+                stale.append(entry)
+        return sum(self._table.delete(batch) for batch in self._batches(stale))
 
     def _delete_waiting(self, entries: Iterable[bytes]) -> int:
         """Each is looked up just before it goes: deleting one whose handshake has completed would break it."""

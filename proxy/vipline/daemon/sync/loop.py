@@ -110,7 +110,7 @@ class SyncLoop:
             return
         if observations.affinity_overflows and self._clock.now() >= self._next_overflow_warning:
             self._next_overflow_warning = self._clock.now() + _WARNING_SECONDS
-            log.warning("the room for session affinity is full: new clients get none until others time out")
+            log.warning("the room for session affinity is full: new clients are placed by a hash of their address")
         notify(self._observers, lambda observer: observer.observed(observations))
 
     async def sync(self, look_for_drift: bool) -> None:
