@@ -6,7 +6,7 @@ from support.manifests import annotated, endpoint_slice, node, pod_endpoint, ser
 from support.tracking import brief, feed, frontend, tracked
 from vipline.addresses import parse_network
 from vipline.capabilities import Capabilities
-from vipline.daemon.monitoring.owners import Owners
+from vipline.daemon.monitoring.owners import ProblemReporter
 from vipline.model import Endpoint, Scheduler
 from vipline.sources.api.events import REPEAT_SECONDS
 from vipline_backends.kit.slots import pool_slots
@@ -159,6 +159,28 @@ def test_a_wrong_range_is_named_and_the_listed_port_stays(text, cause):
     assert (len(tracker.ruleset.frontends), cause in messages(tracker)[0]) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("text", "frontends"),
+    [
+        ("rtp=10000-10005,rtcp=10005-10009", 2),
+        ("rtcp=10005-10009,rtp=10000-10005", 2),
+        ("rtp=10000-10004,rtcp=10005-10009", 10),
+        ("rtcp=10005-10009,rtp=10000-10004", 10),
+    ],
+)
+def test_two_ranges_may_touch_but_not_share_an_edge_port(text, frontends):
+    tracker = tracked(*with_ports(web(port_range=text), [("rtp", 10000, 20000), ("rtcp", 10009, 30009)]))
+    assert len(tracker.ruleset.frontends) == frontends
+    assert ["overlaps" in message for message in messages(tracker)] == [True] * (frontends == 2)
+
+
+def test_a_ranges_drained_endpoints_are_shifted_like_the_others():
+    tracker = tracked(*media(drain="10.244.2.31"))
+    for key, frontend in tracker.ruleset.frontends.items():
+        assert [str(endpoint) for endpoint in frontend.pod.drained] == [f"10.244.2.31:{key.port + 10000}"]
+    assert len(tracker.ruleset.frontends) == 10
+
+
 def test_a_range_may_not_run_off_the_end_of_the_ports():
     tracker = tracked(*with_ports(web(port_range="rtp=10-20"), [("rtp", 10, 65530)]))
     assert (len(tracker.ruleset.frontends), len(messages(tracker))) == (1, 1)
@@ -189,7 +211,7 @@ def test_the_operator_confines_annotations(settings, is_obeyed):
 
 
 def events_of(tracker, name, times):
-    owners = Owners(tracker, name)
+    owners = ProblemReporter(tracker, name)
     return [(now, it.service, it.reason) for now in times for it in owners.due(now)]
 
 
@@ -208,7 +230,7 @@ def test_another_services_node_speaks_for_one_without_endpoints():
 
 def test_a_tenant_that_keeps_editing_causes_few_events():
     tracker = tracked(endpoint_slice("web", [R]))
-    owners, count = Owners(tracker, "node-2"), 0
+    owners, count = ProblemReporter(tracker, "node-2"), 0
     for now in range(0, 120, 3):
         feed(tracker, web(scheduler=f"wrong-{now // 6}"))
         tracker.collect()

@@ -9,7 +9,7 @@ from support.manifests import endpoint, endpoint_slice
 from support.tracking import slim
 from vipline.kube.objects import EndpointSlice
 from vipline.sources.api import wire
-from vipline.sources.api.failures import Malformed
+from vipline.sources.api.failures import MalformedResponse
 from vipline.sources.api.wire import EventSplitter, ObjectDecoder, PageReader, Unreadable
 
 METADATA = {"resourceVersion": "7", "continue": "next"}
@@ -55,16 +55,16 @@ def test_one_unreadable_item_does_not_hide_its_neighbours():
 def test_no_part_of_a_list_passes_for_the_whole():
     data = json.dumps({"metadata": METADATA, "items": PLAIN[:3]}).encode()
     for length in range(len(data)):
-        with pytest.raises(Malformed):
+        with pytest.raises(MalformedResponse):
             read_page(data[:length], 200)
 
 
 def test_an_endless_item_or_event_is_refused(monkeypatch):
     monkeypatch.setattr(wire, "MAX_UNDECODED_BYTES", 1000)
     monkeypatch.setattr(wire, "MAX_EVENT_BYTES", 1000)
-    with pytest.raises(Malformed, match="longer than"):
+    with pytest.raises(MalformedResponse, match="longer than"):
         read_page(b'{"items":[{"a":"' + b"a" * 2000, 100)
-    with pytest.raises(Malformed, match="longer than"):
+    with pytest.raises(MalformedResponse, match="longer than"):
         list(EventSplitter().feed(b"a" * 2000))
 
 

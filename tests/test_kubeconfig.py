@@ -30,8 +30,8 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def server_of(only_looks=True, **fields):
-    return find_access(settings(**fields), only_looks).cluster.server
+def server_of(read_only=True, **fields):
+    return find_access(settings(**fields), read_only).cluster.server
 
 
 def test_the_flag_then_the_variable_then_the_home_folder_then_the_pod(write, monkeypatch):
@@ -43,13 +43,13 @@ def test_the_flag_then_the_variable_then_the_home_folder_then_the_pod(write, mon
     monkeypatch.setenv("KUBECONFIG", write("variable", kubeconfig("variable")))
     assert server_of() == "variable"
     assert server_of(kubeconfig=write("flag", kubeconfig("flag"))) == "flag"
-    assert server_of(only_looks=False) == "https://[fd00::1]:443"
+    assert server_of(read_only=False) == "https://[fd00::1]:443"
 
 
 def test_master_takes_a_persons_credentials_only_to_look_and_only_over_tls(write):
     write(".kube/config", kubeconfig("home", {"token": "mine"}))
     cases = ("https://it", True), ("https://it", False), ("HTTP://it", True)
-    found = [find_access(settings(master=master), only_looks) for master, only_looks in cases]
+    found = [find_access(settings(master=master), read_only) for master, read_only in cases]
     assert [(it.cluster.server, it.user.token) for it in found] == [
         ("https://it", "mine"),
         ("https://it", None),
@@ -61,7 +61,7 @@ def test_several_files_are_merged_and_each_keeps_its_own_folder(write, monkeypat
     first = write("one/config", {"users": [{"name": "u", "user": {"tokenFile": "token"}}], "current-context": ""})
     second, third = write("two/config", kubeconfig("two", {"token": "two"})), write("three", kubeconfig("three"))
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(["", first, str(tmp_path / "absent"), second, third]))
-    cluster, user = find_access(settings(), only_looks=True)
+    cluster, user = find_access(settings(), read_only=True)
     assert (cluster.server, cluster.certificate_authority) == ("two", str(tmp_path / "two/ca.crt"))
     assert (user.token, user.token_file) == (None, str(tmp_path / "one/token"))
 

@@ -26,9 +26,9 @@ def test_a_bug_in_the_history_is_logged_once_and_the_others_still_hear(caplog):
     assert [it.levelname for it in caplog.records] == ["ERROR"]
 
 
-def test_a_bystanders_task_may_die(caplog):
+def test_a_non_critical_observers_task_may_die(caplog):
     broken = Broken()
-    broken.is_bystander = True
+    broken.is_critical = False
     asyncio.run(run_observer(broken))
     assert "a bug in Broken" in caplog.text
 

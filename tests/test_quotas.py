@@ -9,7 +9,7 @@ from support.manifests import annotated, endpoint_slice, service
 from support.tracking import feed, tracked
 from vipline.tracker.inputs import inputs_for, load_inputs
 
-# One Service may cost 100, a namespace 200 and the node 400.
+# One Service may cost 100, a namespace 200 and the node 300.
 LIMITS = {"max_annotated_size": 100}
 
 
@@ -47,9 +47,9 @@ def test_age_counts_before_the_name():
 
 def test_on_a_full_node_the_namespaces_that_ask_for_most_lose_first():
     tracker = tracked(*several("a", 2), *several("b", 2), *objects("c", 20), **LIMITS)
-    assert with_ranges(tracker) == ["a/s0", "a/s1", "b/s0", "c/s20"]
-    [problem] = tracker.problems()
-    assert "--max-node-annotated-size, which is 400" in problem.message
+    assert with_ranges(tracker) == ["a/s0", "b/s0", "c/s20"]
+    assert [it.service for it in tracker.problems()] == ["a/s1", "b/s1"]
+    assert "--max-node-annotated-size, which is 300" in tracker.problems()[0].message
 
 
 def test_the_operator_sets_each_limit():

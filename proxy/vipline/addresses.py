@@ -51,7 +51,8 @@ def parse_address(text: str) -> str | None:
 def parse_network(text: str) -> Network | None:
     """A CIDR with its padding and host bits removed, or None."""
     written, _, suffix = text.strip().partition("/")
-    address, digits = parse_address(written), _PREFIX_LENGTH.fullmatch(suffix)
+    address = parse_address(written)
+    digits = _PREFIX_LENGTH.fullmatch(suffix)
     if address is None or digits is None:
         return None
     length = int(digits[1])

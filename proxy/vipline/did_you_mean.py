@@ -15,8 +15,9 @@ def probably_meant(written: str, names: Collection[str]) -> str | None:
     """The name that `written` is, but for letter case, punctuation, a swap of letters or another small slip."""
     if len(written) > _MAX_NAME:
         return None
-    letters, by_letters = letters_of(written), {letters_of(name): name for name in sorted(names)}
-    swapped = [it for it in by_letters if sorted(it) == sorted(letters)]
+    letters = letters_of(written)
+    by_letters = {letters_of(name): name for name in sorted(names)}
+    swapped = [known for known in by_letters if sorted(known) == sorted(letters)]
     close = [letters] if letters in by_letters else swapped
     close = close or get_close_matches(letters, by_letters, 1, _MIN_SIMILARITY)
     return by_letters[close[0]] if close else None

@@ -91,7 +91,7 @@ def subject_of(answer: client.Answer, settings: Settings) -> Subject:
 def read_source(settings: Settings, sink: Sink) -> None:
     import asyncio
 
-    asyncio.run(open_source(settings, only_looks=True).load(sink))
+    asyncio.run(open_source(settings, read_only=True).load(sink))
 
 
 def load(subject: Subject, tracker: Tracker, *, on_host: bool) -> Delta:
@@ -130,7 +130,7 @@ def read_api(settings: Settings, read: Callable[["ApiSource"], Awaitable[_T]]) -
     from vipline.sources.api import ApiSource
 
     async def in_session() -> _T:
-        source = ApiSource(settings, only_looks=True)
+        source = ApiSource(settings, read_only=True)
         await source.client.credentials.current()
         async with source.client.session(lambda _: None):
             return await read(source)

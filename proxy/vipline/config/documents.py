@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vipline.config.stream import Bytes, Stream, display_name
+from vipline.config.stream import Bytes, InputStream, display_name
 from vipline.errors import SourceError
 
 
-class Document(NamedTuple):
+class ParsedDocument(NamedTuple):
     value: Any
     line: int
 
@@ -22,25 +22,27 @@ def _refuse(message: str) -> None:
 
 def read_documents(
     path: str, stop: threading.Event | None = None, on_duplicate: Callable[[str], None] = _refuse
-) -> Iterator[Document]:
+) -> Iterator[ParsedDocument]:
     """Yield the documents that are not empty. A key that comes twice is an error, unless `on_duplicate` is given."""
     try:
-        with contextlib.closing(Stream(path, stop)) as stream:
+        with contextlib.closing(InputStream(path, stop)) as stream:
             yield from parse_documents(stream, path.endswith(".json"), on_duplicate)
     except OSError as error:
         raise SourceError(f"{display_name(path)}: {error.strerror}") from None
 
 
-def parse_documents(stream: Bytes, is_json: bool, on_duplicate: Callable[[str], None] = _refuse) -> Iterator[Document]:
+def parse_documents(
+    stream: Bytes, is_json: bool, on_duplicate: Callable[[str], None] = _refuse
+) -> Iterator[ParsedDocument]:
     name = stream.name
     try:
         if is_json:
-            yield Document(_read_json(stream, on_duplicate), 1)
+            yield ParsedDocument(_read_json(stream, on_duplicate), 1)
         else:
             # PyYAML costs start time and memory, so it is imported only for a file that needs it.
             from vipline.config.yaml_documents import read_yaml
 
-            yield from map(Document._make, read_yaml(stream, on_duplicate))
+            yield from map(ParsedDocument._make, read_yaml(stream, on_duplicate))
     except UnicodeDecodeError as error:
         raise SourceError(f"{name}: {error.reason} at byte {error.start}: save it as UTF-8") from None
     except RecursionError:

@@ -54,7 +54,8 @@ def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> L
 
 def _listening_addresses(found: Mapping[str, Any]) -> dict[str, Any]:
     """The default addresses follow the family of the bind address, and a port of 0 turns a server off."""
-    on_ipv6, addresses = ":" in found.get("bind_address", ""), {}
+    on_ipv6 = ":" in found.get("bind_address", "")
+    addresses = {}
     for server, host in (("healthz", "::" if on_ipv6 else "0.0.0.0"), ("metrics", "::1" if on_ipv6 else "127.0.0.1")):
         address = found.get(f"{server}_address", BindAddress(host))
         port = found.get(f"{server}_port", OPTIONS[f"{server}_port"].default)
@@ -80,7 +81,8 @@ class _Given(NamedTuple):
         return chosen
 
     def _from_file(self, option: Option, spelling: Spelling) -> Any:
-        written, where = self.fields.get(spelling.field), f"{self.path}: {spelling.field}"
+        written = self.fields.get(spelling.field)
+        where = f"{self.path}: {spelling.field}"
         if written is None:
             return _UNSET
         types = option.type.file_types
@@ -118,7 +120,7 @@ def _read_fields(path: str, warnings: list[str]) -> Iterator[tuple[str, Any]]:
         documents = [document.value for document in read_documents(path, on_duplicate=warnings.append)]
     except SourceError as error:
         raise ConfigError(str(error)) from None
-    ours = [it for it in documents if isinstance(it, dict) and _HEADER.items() <= it.items()]
+    ours = [document for document in documents if isinstance(document, dict) and _HEADER.items() <= document.items()]
     if len(ours) != 1:
         raise ConfigError(f"{path}: expected one {_HEADER['kind']} with apiVersion {_HEADER['apiVersion']}")
 

@@ -22,7 +22,7 @@ class Option(NamedTuple):
     default: Any
     help: str
     spellings: tuple[Spelling, ...]
-    # Elsewhere in a file, zero means the default.
+    # Without this, a zero in a configuration file means the default.
     zero_is_kept: bool = False
 
 

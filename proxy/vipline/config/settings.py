@@ -8,7 +8,9 @@ from vipline.config import values as of
 from vipline.config.option import Option, Spelling, setting
 from vipline.config.values import BindAddress
 
-_IPTABLES, _IPVS, _NFTABLES = ("iptables",), ("ipvs",), ("nftables",)
+_IPTABLES = ("iptables",)
+_IPVS = ("ipvs",)
+_NFTABLES = ("nftables",)
 _DETECTORS = of.choice("ClusterCIDR", "NodeCIDR", "BridgeInterface", "InterfaceNamePrefix")
 
 
@@ -31,10 +33,10 @@ class Settings:
         "--config")
 
     files: tuple[str, ...] = setting(
-        (), of.PATHS, "Read manifests from this file, folder or -, instead of the API. Repeatable.",
+        (), of.PATHS, "Read manifests from this file, directory or -, instead of the API. Repeatable.",
         "--filename")
     recursive: bool = setting(
-        False, of.BOOLEAN, "Read the subfolders of folders too, except hidden ones and links.",
+        False, of.BOOLEAN, "Read subdirectories too, except hidden ones and links.",
         "--recursive")
     kubeconfig: str = setting(
         "", of.PATH, "Where the API server is, and how to log in. The default is the Pod's service account.",
@@ -81,7 +83,7 @@ class Settings:
         "--cluster-cidr", "clusterCIDR")
     detect_local_mode: str = setting(
         "ClusterCIDR", _DETECTORS,
-        "How Pods' traffic is told: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix.",
+        "How traffic from Pods is recognized: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix.",
         "--detect-local-mode", "detectLocalMode")
     pod_bridge_interface: str = setting(
         "", of.INTERFACE, "The Pods' bridge, for BridgeInterface.",
@@ -119,7 +121,7 @@ class Settings:
         0, of.integer(), "The same limit for all Services of a namespace together. 0 means 2 times that of one.",
         "--max-namespace-annotated-size")
     max_node_annotated_size: int = setting(
-        0, of.integer(), "The same limit for all Services together. 0 means 4 times that of one.",
+        0, of.integer(), "The same limit for all Services together. 0 means 3 times that of one.",
         "--max-node-annotated-size")
     max_range_ports: int = setting(
         2048, of.integer(0, 65535), "The most ports in all the port ranges of one Service.", "--max-range-ports")

@@ -49,10 +49,11 @@ class Content(io.BytesIO):
 
     def __init__(self, name: str, data: bytes, lines_before: int = 0) -> None:
         super().__init__(data)
-        self.name, self.lines_before = name, lines_before
+        self.name = name
+        self.lines_before = lines_before
 
     def raise_if_stopped(self) -> None:
-        """Whoever reads whole files is stopped by KeyboardInterrupt."""
+        """Only commands read whole files, and KeyboardInterrupt stops those."""
 
     def paste_hint(self) -> str:
         return _paste_hint(self.getvalue())
@@ -60,19 +61,20 @@ class Content(io.BytesIO):
 
 def read_whole(path: str) -> bytes:
     try:
-        with contextlib.closing(Stream(path, None)) as stream:
+        with contextlib.closing(InputStream(path, None)) as stream:
             return b"".join(iter(stream.read, b""))
     except OSError as error:
         raise SourceError(f"{display_name(path)}: {error.strerror}") from None
 
 
-class Stream:
+class InputStream:
     """Once `stop` is set, it raises `CancelledError`."""
 
     lines_before = 0
 
     def __init__(self, path: str, stop: threading.Event | None) -> None:
-        self.name, self._stop = display_name(path), stop or threading.Event()
+        self.name = display_name(path)
+        self._stop = stop or threading.Event()
         # Without O_NONBLOCK, opening a named pipe would wait for its writer, out of the reach of `stop`.
         self._descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._readable = select.poll()
@@ -98,7 +100,8 @@ class Stream:
         self._total += len(data)
         if not self._total and stat.S_ISFIFO(status.st_mode):
             raise SourceError(f"{self.name}: nothing came through the pipe (did the command before it fail?)")
-        self._first_read, self._last_read = self._first_read or data, data or self._last_read
+        self._first_read = self._first_read or data
+        self._last_read = data or self._last_read
         return data
 
     def paste_hint(self) -> str:

@@ -15,12 +15,15 @@ from vipline.config.stream import Bytes
 from vipline.errors import SourceError
 
 MAX_NESTING = 100
-# Aliases may add this many values, and a hundred more for each that is written out, up to the most.
-FREE_ALIASED_VALUES, ALIASED_PER_WRITTEN_VALUE, MAX_ALIASED_VALUES = 1_000_000, 100, 50_000_000
+# Aliases may add this many values, and a hundred more for each that is written out, up to the maximum.
+FREE_ALIASED_VALUES = 1_000_000
+ALIASED_PER_WRITTEN_VALUE = 100
+MAX_ALIASED_VALUES = 50_000_000
 # A long text counts as one more value for each of this many characters.
 _CHARACTERS_PER_VALUE = 32
 
-_MERGE_KEY, _NO_KEY = "<<", object()
+_MERGE_KEY = "<<"
+_NO_KEY = object()
 _SCALARS = yaml.SafeLoader("")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
 _MAX_TYPED_SCALAR = 64
@@ -65,7 +68,9 @@ class _Anchored(NamedTuple):
 
 class _Assembler:
     def __init__(self, name: str, first_line: int, on_duplicate: Callable[[str], None]) -> None:
-        self._name, self._first_line, self._on_duplicate = name, first_line, on_duplicate
+        self._name = name
+        self._first_line = first_line
+        self._on_duplicate = on_duplicate
         self._open: list[_Open] = []
         self._anchors: dict[str, _Anchored] = {}
         self._keys: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Who may ask: a process with CAP_NET_ADMIN in the proxy's network namespace, or one that shares the proxy's files.
+"""Who may use the control socket: a process with CAP_NET_ADMIN in the network namespace, or in the same container.
 
 Being root proves nothing, since any Pod on the host's network can be. And a proxy in a Pod cannot see the host's
 processes in /proc. So a command hands over a socket in TCP_REPAIR mode, which the kernel grants for that capability
@@ -29,7 +29,7 @@ def send_proof(connection: socket.socket, namespace: str) -> None:
         socket.send_fds(connection, [b"\n"], [proof.fileno()])
 
 
-def shares_our_files(client: socket.socket) -> bool:
+def is_in_our_container(client: socket.socket) -> bool:
     peer = peer_of(client)
     try:
         return peer.uid in (0, os.geteuid()) and os.path.samefile(f"/proc/{peer.pid}/ns/mnt", "/proc/self/ns/mnt")
@@ -41,7 +41,8 @@ async def proves_net_admin(client: socket.socket) -> bool:
     """Raises OSError if the client sends nothing in time, or something that is no socket."""
     import asyncio  # A command, which imports this module too, would take a tenth longer.
 
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
     loop.add_reader(client.fileno(), readable.set)
     try:
         async with asyncio.timeout(_PROOF_SECONDS):
@@ -58,7 +59,7 @@ async def proves_net_admin(client: socket.socket) -> bool:
 
 def _is_proof(descriptor: int, client: socket.socket) -> bool:
     with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as proof:
-        kind = [proof.getsockopt(socket.SOL_SOCKET, it) for it in (socket.SO_DOMAIN, socket.SO_PROTOCOL)]
+        kind = [proof.getsockopt(socket.SOL_SOCKET, option) for option in (socket.SO_DOMAIN, socket.SO_PROTOCOL)]
         return (
             kind == [socket.AF_INET, socket.IPPROTO_TCP]
             and proof.getsockopt(socket.IPPROTO_TCP, _TCP_REPAIR) == 1

@@ -1,4 +1,4 @@
-"""A command's end of the channel."""
+"""The client of the control socket, with which a command asks the running proxy."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from vipline.model import Endpoint
 from vipline.resolve.health import Verdict
 from vipline.tracker import Inputs
 
-# A proxy that is loading a large cluster can take a few seconds to get round to us.
+# A proxy that is loading a large cluster can take a few seconds to answer.
 _SILENCE_SECONDS = 20.0
 _KINDS: Mapping[str, type[Object]] = {kind.kind: kind for kind in get_args(Object)}
 _T = TypeVar("_T")
@@ -44,7 +44,7 @@ def ask(namespace: str, question: Question | None = None) -> Answer | None:
 
 
 def ask_nodes(namespace: str, names: list[str]) -> Mapping[str, Node | None]:
-    """The proxy reads them from its API server. None says that there is no such Node."""
+    """The proxy reads them from its API server. None means that there is no such Node."""
     receive = partial(_receive_line, dict[str, Node | None])
     return _ask(instance.CONTROL, namespace, receive, NodesQuestion(names)) or {}
 
@@ -98,7 +98,8 @@ def _receive_line(kind: type[_T], connection: socket.socket) -> _T:
 def _receive(connection: socket.socket) -> Answer:
     with connection.makefile("rb") as lines:
         try:
-            state, objects = msgspec.json.decode(lines.readline(), type=ProxyState), []
+            state = msgspec.json.decode(lines.readline(), type=ProxyState)
+            objects = []
             while (line := lines.readline()) != b"\n":
                 batch = msgspec.json.decode(line, type=Batch)
                 if kind := _KINDS.get(batch.kind):

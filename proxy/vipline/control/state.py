@@ -1,4 +1,4 @@
-"""What goes over the channel: one line of JSON with a `ProxyState`, one for each `Batch`, and an empty line.
+"""The messages of the control socket. An answer is a JSON line of `ProxyState`, one per `Batch`, and an empty line.
 
 The command first sends a line with a `Question`, a `NodesQuestion` or `Everything`.
 """

@@ -1,4 +1,4 @@
-"""The proxy's end of the channel."""
+"""The server of the control socket, over which commands ask the running proxy."""
 
 import asyncio
 import collections
@@ -61,7 +61,10 @@ class ControlServer(Observer):
     """It answers one question for each connection of an admitted command."""
 
     def __init__(self, settings: Settings, source: Source, tracker: Tracker, history: History) -> None:
-        self._settings, self._source, self._tracker, self._history = settings, source, tracker, history
+        self._settings = settings
+        self._source = source
+        self._tracker = tracker
+        self._history = history
         self._started = time.time()
         self._sync = SyncState()
         self._repairs: collections.deque[float] = collections.deque(maxlen=_REPAIRS_KEPT)
@@ -91,7 +94,7 @@ class ControlServer(Observer):
             )
             inputs = inputs_for(tracker, services)
             state = self._state(inputs)
-            state.history = {it: state.history[it] for it in services if it in state.history}
+            state.history = {service: state.history[service] for service in services if service in state.history}
             state.pod_addresses = queries.find_pod(tracker, question.pod) if question.pod else {}
             await _send(client, _lines(state, inputs.objects))
 
@@ -102,7 +105,7 @@ class ControlServer(Observer):
 
     def _state(self, inputs: Inputs) -> ProxyState:
         source = self._source.status
-        verdicts = [(service, *it) for service, unhealthy in inputs.unhealthy.items() for it in unhealthy.items()]
+        verdicts = [(service, *entry) for service, unhealthy in inputs.unhealthy.items() for entry in unhealthy.items()]
         return ProxyState(
             version=__version__,
             started=self._started,
@@ -120,7 +123,7 @@ class ControlServer(Observer):
 
 
 async def serve_flows(namespace: str, backend: AnyBackend) -> None:
-    """For a backend that carries the traffic itself. Counting has a cost, so it has a socket of its own."""
+    """Serve the flow counts of a backend that relays traffic. Counting is costly, so only this socket does it."""
 
     async def answer(client: socket.socket) -> None:
         async with Worker("flows") as worker:
@@ -137,7 +140,7 @@ async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socke
     deadlines: list[asyncio.Timeout] = []
 
     async def admits(client: socket.socket) -> bool:
-        if admission.shares_our_files(client):
+        if admission.is_in_our_container(client):
             return True
         if unproven.locked():
             return False

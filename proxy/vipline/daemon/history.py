@@ -1,4 +1,4 @@
-"""What has happened to each Service lately: in the log if it is grave, and for `vipline status SERVICE` in any case."""
+"""The recent changes of each Service, for `vipline status SERVICE`. The loss of its last endpoint is also logged."""
 
 import asyncio
 import collections
@@ -16,14 +16,16 @@ from vipline.tracker import Tracker, queries
 
 log = logging.getLogger(__name__)
 
-EVENTS_PER_SERVICE, MAX_SERVICES = 10, 1000
+EVENTS_PER_SERVICE = 10
+MAX_SERVICES = 1000
 # A sync of more frontends, such as after a long outage, is noted without its details.
 _MAX_DESCRIBED_CHANGES = 500
-_LINES_PER_PERIOD, _PERIOD_SECONDS = 30, 30.0
+_LINES_PER_PERIOD = 30
+_PERIOD_SECONDS = 30.0
 
 
 class History(Observer):
-    is_bystander = True
+    is_critical = False
 
     def __init__(self, tracker: Tracker, clock: Clock | None = None) -> None:
         self._tracker = tracker
@@ -44,8 +46,10 @@ class History(Observer):
             if self._lines <= _LINES_PER_PERIOD:
                 log.log(level, "Service %s %s", service, message)
         if len(report.changes) <= _MAX_DESCRIBED_CHANGES:
-            named = _Named(self._tracker, report.changes)
-            events = [(it.service, str(it)) for it in consequences(report.changes, named, named)]
+            named = _PodNames(self._tracker, report.changes)
+            events = [
+                (consequence.service, str(consequence)) for consequence in consequences(report.changes, named, named)
+            ]
         else:
             services = dict.fromkeys(frontend.service for change in report.changes for frontend in change if frontend)
             events = [(service, f"{service} changed, with many others") for service in list(services)[-MAX_SERVICES:]]
@@ -66,11 +70,12 @@ class History(Observer):
             self._period_has_begun.clear()
 
 
-class _Named(Facts):
-    """The changed slices name nearly every address that comes or goes, so few changes decode any other."""
+class _PodNames(Facts):
+    """Names addresses by Pod. The changed slices usually have the name, so other slices are rarely decoded."""
 
     def __init__(self, tracker: Tracker, changes: Sequence[Change]) -> None:
-        self._tracker, self._changes = tracker, changes
+        self._tracker = tracker
+        self._changes = changes
 
     def name(self, address: str) -> str:
         known = self._in_changed_slices if address in self._in_changed_slices else self._in_services
@@ -78,20 +83,24 @@ class _Named(Facts):
 
     @cached_property
     def _in_changed_slices(self) -> dict[str, Names]:
-        return {address: it for piece in self._tracker.collected_slices for address, it, _ in named_addresses(piece)}
+        return {
+            address: names
+            for endpoint_slice in self._tracker.collected_slices
+            for address, names, _ in named_addresses(endpoint_slice)
+        }
 
     @cached_property
     def _in_services(self) -> dict[str, Names]:
         services = {new.service for _, new in self._changes if new}
         return {
-            it.address: names
+            endpoint.address: names
             for service in services
-            for it, names in queries.endpoint_names(self._tracker, service).items()
+            for endpoint, names in queries.endpoint_names(self._tracker, service).items()
         }
 
 
 def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, str]]:
-    """There is one for each Service and kind of event, however many ports and addresses it has."""
+    """A log level, Service and message for each Service that lost its last endpoint or got one back."""
     ports: dict[tuple[str, bool], set[str]] = collections.defaultdict(set)
     for_outside: dict[tuple[str, bool], None] = {}
     for old, new in changes:
@@ -105,6 +114,6 @@ def _availability_events(changes: Sequence[Change]) -> Iterator[tuple[int, str, 
     for (service, serves), listed in ports.items():
         message = "has an endpoint here again" if serves else "has lost its last endpoint here"
         yield logging.INFO if serves else logging.WARNING, service, f"{message}, for port {', '.join(sorted(listed))}"
-    for service, serves in (it for it in for_outside if it not in ports):
+    for service, serves in (event for event in for_outside if event not in ports):
         message = "has an endpoint on this node again" if serves else "has lost its last endpoint on this node"
         yield logging.INFO, service, f"{message}, for outside clients"

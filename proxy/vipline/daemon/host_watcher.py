@@ -16,9 +16,14 @@ from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-_RTNLGRP_LINK, _RTNLGRP_IPV4_IFADDR, _RTNLGRP_IPV4_ROUTE, _RTNLGRP_IPV6_IFADDR, _RTNLGRP_IPV6_ROUTE = 1, 5, 7, 9, 11
-# Pods come and go in bursts, and each brings an interface. Reading is held to a tenth of the time.
-_MIN_PAUSE_SECONDS, _PAUSE_PER_SECOND_READ = 0.05, 9
+_RTNLGRP_LINK = 1
+_RTNLGRP_IPV4_IFADDR = 5
+_RTNLGRP_IPV4_ROUTE = 7
+_RTNLGRP_IPV6_IFADDR = 9
+_RTNLGRP_IPV6_ROUTE = 11
+# Pods come and go in bursts, and each brings an interface. Rereading takes at most a tenth of the time.
+_MIN_PAUSE_SECONDS = 0.05
+_PAUSE_PER_SECOND_READ = 9
 _RETRY_SECONDS = 1.0
 
 
@@ -37,7 +42,9 @@ async def watching_host(namespace: str, tracker: Tracker) -> AsyncIterator["Host
 
 class HostWatcher:
     def __init__(self, tracker: Tracker, worker: Worker, notifications: Netlink) -> None:
-        self._tracker, self._worker, self._notifications = tracker, worker, notifications
+        self._tracker = tracker
+        self._worker = worker
+        self._notifications = notifications
         self._ranges: tuple[Network, ...] = ()
         self._routes: frozenset[Network] = frozenset()
         self._routes_are_stale = False
@@ -62,7 +69,8 @@ class HostWatcher:
             self._tracker.set_host(msgspec.structs.replace(facts, routes=self._routes))
 
     async def run(self) -> None:
-        loop, descriptor = asyncio.get_running_loop(), self._notifications.socket.fileno()
+        loop = asyncio.get_running_loop()
+        descriptor = self._notifications.socket.fileno()
         loop.add_reader(descriptor, self._receive)
         try:
             while True:

@@ -1,1 +1,1 @@
-"""What the core and the backends need from Linux itself."""
+"""The Linux interfaces that the core and the backends share: netlink, namespaces, routes and sysctls."""

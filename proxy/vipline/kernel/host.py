@@ -18,9 +18,14 @@ from vipline.kernel.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, NLM_F_DUMP,
 from vipline.kernel.routing import read_routes
 from vipline.model import HostFacts
 
-_RTM_GETLINK, _RTM_GETADDR = 18, 22
-_IFLA_MASTER, _IFLA_LINKINFO, _IFLA_INFO_KIND, _IFLA_INFO_SLAVE_KIND = 10, 18, 1, 4
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_RTM_GETLINK = 18
+_RTM_GETADDR = 22
+_IFLA_MASTER = 10
+_IFLA_LINKINFO = 18
+_IFLA_INFO_KIND = 1
+_IFLA_INFO_SLAVE_KIND = 4
+_IFA_ADDRESS = 1
+_IFA_LOCAL = 2
 _IFADDRMSG = struct.Struct("=BBBBI")  # family, prefix length, flags, scope, interface index
 _IFINFOMSG = struct.Struct("=4xI8x")  # interface index
 _EMPTY_NETFILTER_REQUEST = 0xFF
@@ -38,7 +43,9 @@ class InterfaceAddress(NamedTuple):
 def read_host(route_ranges: Collection[Network] = ()) -> HostFacts:
     """Of the routes, only those inside `route_ranges` are kept: a host may hold the whole Internet's."""
     found = _host_addresses()
-    return HostFacts(read_families(), frozenset(it.address for it in found), read_routes(route_ranges), _vrfs(found))
+    return HostFacts(
+        read_families(), frozenset(entry.address for entry in found), read_routes(route_ranges), _vrfs(found)
+    )
 
 
 def interface_addresses() -> Iterator[InterfaceAddress]:
@@ -58,25 +65,29 @@ def interface_index(name: str) -> int | None:
 
 
 def read_addresses() -> frozenset[str]:
-    return frozenset(it.address for it in _host_addresses())
+    return frozenset(entry.address for entry in _host_addresses())
 
 
 def _host_addresses() -> list[InterfaceAddress]:
     """IPv6 link-local addresses are left out: every Pod's interface has one, and nothing is served on them."""
     dummy = interface_index(KUBE_IPVS_DEVICE)
-    return [it for it in interface_addresses() if it.interface_index != dummy and not it.address.startswith("fe80:")]
+    return [
+        entry
+        for entry in interface_addresses()
+        if entry.interface_index != dummy and not entry.address.startswith("fe80:")
+    ]
 
 
 def _vrfs(addresses: Collection[InterfaceAddress]) -> dict[str, str]:
     with Netlink(NETLINK_ROUTE) as netlink:
-        by_index = {index: _vrf_of(netlink, index) for index in {it.interface_index for it in addresses}}
+        by_index = {index: _vrf_of(netlink, index) for index in {entry.interface_index for entry in addresses}}
     # Each VRF may have a 127.0.0.1 of its own, and any other address may be both inside one and outside.
     outside = {address for address, index in addresses if not by_index[index]}
     return {address: by_index[index] for address, index in addresses if address not in outside}
 
 
 def _vrf_of(netlink: Netlink, index: int) -> str:
-    """The name of the VRF that the interface is, or is in. It is empty if there is none."""
+    """The name of the interface's VRF, or its own if it is a VRF device. Empty if there is none."""
     with contextlib.suppress(OSError):  # The interface has just gone.
         (reply,) = netlink.request(_RTM_GETLINK, 0, _IFINFOMSG.pack(index))
         fields = attributes(reply, _IFINFOMSG.size)

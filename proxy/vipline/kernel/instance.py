@@ -42,7 +42,8 @@ class HeldName:
     """The lock is held until it is closed. In an `async with`, it also takes the usual name as soon as that is free."""
 
     def __init__(self, name: Name, namespace: str) -> None:
-        self._name, self._namespace = name, namespace
+        self._name = name
+        self._namespace = namespace
         self._sockets: list[socket.socket] = []
         self._has_usual_name = self._bind(name.text)
         while not self._sockets:
@@ -94,7 +95,7 @@ def lock(namespace: str) -> HeldName:
     """It looks again after binding, since two that start at once can get different names."""
     if not is_running(namespace):
         held = HeldName(RUNNING, namespace)
-        if {it.inode for it in RUNNING.holders(namespace)} <= {os.fstat(held.socket.fileno()).st_ino}:
+        if {other.inode for other in RUNNING.holders(namespace)} <= {os.fstat(held.socket.fileno()).st_ino}:
             return held
         held.close()
     raise Unavailable("another vipline is running in this network namespace: stop it first")

@@ -14,18 +14,29 @@ from typing import Self
 
 from vipline.errors import Unavailable
 
-NETLINK_ROUTE, NETLINK_NETFILTER, NETLINK_GENERIC = 0, 12, 16
-NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP = 0x1, 0x4, 0x300
-NLM_F_REPLACE, NLM_F_EXCL, NLM_F_CREATE = 0x100, 0x200, 0x400
+NETLINK_ROUTE = 0
+NETLINK_NETFILTER = 12
+NETLINK_GENERIC = 16
+NLM_F_REQUEST = 0x1
+NLM_F_ACK = 0x4
+NLM_F_DUMP = 0x300
+NLM_F_REPLACE = 0x100
+NLM_F_EXCL = 0x200
+NLM_F_CREATE = 0x400
 NLMSGHDR = struct.Struct("=IHHII")  # length, type, flags, sequence number, port id
 
 _NLATTR = struct.Struct("=HH")
-_NLA_F_NESTED, _NLA_TYPE_MASK = 0x8000, 0x3FFF
-_NLMSG_ERROR, _NLMSG_DONE = 2, 3
+_NLA_F_NESTED = 0x8000
+_NLA_TYPE_MASK = 0x3FFF
+_NLMSG_ERROR = 2
+_NLMSG_DONE = 3
 _NLM_F_DUMP_INTR = 0x10
-_SOL_NETLINK, _NETLINK_ADD_MEMBERSHIP, _NETLINK_CAP_ACK = 270, 1, 10
+_SOL_NETLINK = 270
+_NETLINK_ADD_MEMBERSHIP = 1
+_NETLINK_CAP_ACK = 10
 _NETLINK_DROP_MEMBERSHIP = 2
-_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
+_SO_SNDBUFFORCE = 32
+_SO_RCVBUFFORCE = 33
 _BUFFER_BYTES = 8 << 20
 _READ_BYTES = 1 << 16
 
@@ -90,7 +101,7 @@ class Netlink:
     """A socket in the network namespace of the thread that opens it, subscribed to `groups`."""
 
     def __init__(self, protocol: int, groups: Sequence[int] = ()) -> None:
-        # Set when the kernel marks a dump as interrupted by a change. Whoever cares clears it.
+        # Set when the kernel marks a dump as interrupted by a change. The caller clears it.
         self.was_interrupted = False
         if sys.platform != "linux":
             raise Unavailable("reading the kernel needs Linux")
@@ -129,7 +140,7 @@ class Netlink:
         return self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) - 32
 
     def request(self, kind: int, flags: int, payload: bytes) -> Iterator[bytes]:
-        """Yield the payload of each reply, or raise OSError. It must be read to its end."""
+        """Yield the payload of each reply, or raise OSError. The caller must exhaust the iterator."""
         self.socket.send(message(kind, flags if flags & NLM_F_DUMP == NLM_F_DUMP else flags | NLM_F_ACK, payload))
         while True:
             for reply_kind, reply_flags, _, reply in _each_message(self.socket.recv(_READ_BYTES)):

@@ -33,7 +33,7 @@ def enter(name: str) -> None:
 
 @contextlib.contextmanager
 def inside(name: str) -> Iterator[None]:
-    """For opening sockets there. Do not await inside it: the whole thread has moved."""
+    """For opening sockets in the namespace. Do not await inside it: the whole thread has moved."""
     if not name:
         yield
         return

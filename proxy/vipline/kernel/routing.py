@@ -15,15 +15,33 @@ from typing import NamedTuple
 from vipline.addresses import FAMILIES, Family, Network, pack, unpack
 from vipline.kernel.netlink import NETLINK_ROUTE, NLM_F_DUMP, Netlink, attribute, attributes
 
-RTM_NEWROUTE, RTM_DELROUTE, _RTM_GETROUTE, _RTM_GETRULE = 24, 25, 26, 34
-_RTN_UNICAST, RTN_LOCAL = 1, 2
-RT_TABLE_UNSPEC, RT_TABLE_LOCAL = 0, 255
+RTM_NEWROUTE = 24
+RTM_DELROUTE = 25
+_RTM_GETROUTE = 26
+_RTM_GETRULE = 34
+_RTN_UNICAST = 1
+RTN_LOCAL = 2
+RT_TABLE_UNSPEC = 0
+RT_TABLE_LOCAL = 255
 DOMAINS: Mapping[Family, int] = {4: socket.AF_INET, 6: socket.AF_INET6}
-_RTA_DST, _RTA_SRC, _RTA_IIF, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE, _RTA_VIA = 1, 2, 3, 4, 5, 7, 15, 18
-_FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK, _FRA_PROTOCOL = 6, 10, 15, 16, 21
+_RTA_DST = 1
+_RTA_SRC = 2
+_RTA_IIF = 3
+_RTA_OIF = 4
+_RTA_GATEWAY = 5
+_RTA_PREFSRC = 7
+_RTA_TABLE = 15
+_RTA_VIA = 18
+_FRA_PRIORITY = 6
+_FRA_FWMARK = 10
+_FRA_TABLE = 15
+_FRA_FWMASK = 16
+_FRA_PROTOCOL = 21
 _RTM_F_CLONED = 0x200
-_SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
-_RTMSG, _U32 = struct.Struct("=BBBxxBxBI"), struct.Struct("=I")
+_SOL_NETLINK = 270
+_NETLINK_GET_STRICT_CHK = 12
+_RTMSG = struct.Struct("=BBBxxBxBI")
+_U32 = struct.Struct("=I")
 
 
 class _Header(NamedTuple):
@@ -44,7 +62,7 @@ class _Header(NamedTuple):
         return _RTMSG.pack(*self)
 
 
-class HeldRoute(NamedTuple):
+class RouteEntry(NamedTuple):
     family: Family
     table: int
     address: str
@@ -53,7 +71,7 @@ class HeldRoute(NamedTuple):
     protocol: int
 
 
-class HeldRule(NamedTuple):
+class RoutingRule(NamedTuple):
     family: Family
     table: int
     mark: int
@@ -66,32 +84,34 @@ def _number(fields: Mapping[int, bytes], kind: int) -> int:
     return int(_U32.unpack(fields.get(kind, bytes(4)))[0])
 
 
-def list_routes(table: int = RT_TABLE_UNSPEC, protocol: int = 0) -> Iterator[HeldRoute]:
-    """The kernel filters them by `table` and `protocol`, where those are not 0."""
+def list_routes(table: int = RT_TABLE_UNSPEC, protocol: int = 0) -> Iterator[RouteEntry]:
+    """The kernel filters the routes by `table` and `protocol`, where those are not 0."""
     with Netlink(NETLINK_ROUTE) as netlink:
         netlink.socket.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
         for family in FAMILIES:
             request = _Header(DOMAINS[family], protocol=protocol).packed() + attribute(_RTA_TABLE, _U32.pack(table))
             with contextlib.suppress(FileNotFoundError):  # The table has never had a route.
                 for reply in netlink.request(_RTM_GETROUTE, NLM_F_DUMP, request):
-                    head, fields = _Header.of(reply), attributes(reply, _RTMSG.size)
+                    head = _Header.of(reply)
+                    fields = attributes(reply, _RTMSG.size)
                     if head.domain == DOMAINS[family] and protocol in (0, head.protocol):
                         address = unpack(fields.get(_RTA_DST, bytes(4 if family == 4 else 16)))
-                        yield HeldRoute(
+                        yield RouteEntry(
                             family, _number(fields, _RTA_TABLE), address, head.dst_len, head.type, head.protocol
                         )
 
 
-def list_rules() -> Iterator[HeldRule]:
+def list_rules() -> Iterator[RoutingRule]:
     with Netlink(NETLINK_ROUTE) as netlink:
         for reply in netlink.request(_RTM_GETRULE, NLM_F_DUMP, _Header().packed()):
-            domain, fields = reply[0], attributes(reply, _RTMSG.size)
+            domain = reply[0]
+            fields = attributes(reply, _RTMSG.size)
             if domain in DOMAINS.values():
                 table, mark, mask, priority = (
-                    _number(fields, it) for it in (_FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK, _FRA_PRIORITY)
+                    _number(fields, kind) for kind in (_FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK, _FRA_PRIORITY)
                 )
                 protocol = fields.get(_FRA_PROTOCOL, b"\0")[0]
-                yield HeldRule(4 if domain == socket.AF_INET else 6, table, mark, mask, priority, protocol)
+                yield RoutingRule(4 if domain == socket.AF_INET else 6, table, mark, mask, priority, protocol)
 
 
 def read_routes(ranges: Collection[Network]) -> frozenset[Network]:
@@ -117,7 +137,7 @@ def route_inside(ranges: Collection[Network], route_message: bytes) -> Network |
 
 
 def interface_towards(address: str) -> str | None:
-    """The interface that packets to `address` leave by, and so the one that its own should arrive on."""
+    """The outgoing interface for `address`, on which packets from it should also arrive."""
     with Netlink(NETLINK_ROUTE) as netlink:
         route = Router(netlink).towards(address)
     return route.interface if route else None
@@ -145,14 +165,14 @@ class Router:
         return reply
 
     def _towards(self, address: str) -> Route | None:
-        """None says that there is no route, or one of type blackhole, unreachable or prohibit."""
+        """None means that there is no route, or one of type blackhole, unreachable or prohibit."""
         try:
             reply = self._ask(address)
             fields = attributes(reply, _RTMSG.size)
             interface = self._interface_name(_U32.unpack(fields[_RTA_OIF])[0])
         except (OSError, KeyError):
             return None
-        source, gateway = (unpack(fields[it]) if it in fields else None for it in (_RTA_PREFSRC, _RTA_GATEWAY))
+        source, gateway = (unpack(fields[kind]) if kind in fields else None for kind in (_RTA_PREFSRC, _RTA_GATEWAY))
         is_on_link = _Header.of(reply).type == _RTN_UNICAST and not gateway and _RTA_VIA not in fields
         return Route(interface, source, gateway, is_on_link)
 
@@ -162,5 +182,5 @@ class Router:
         try:
             self._ask(destination, pack(source), arrival)
         except OSError as error:
-            return error.errno in (errno.EXDEV, errno.EINVAL)  # Which it is depends on the kernel's release.
+            return error.errno in (errno.EXDEV, errno.EINVAL)  # The errno depends on the kernel's release.
         return False

@@ -33,7 +33,7 @@ def is_sysctl_writable(name: str) -> bool:
 
 
 def set_sysctl(name: str, value: int, *, is_final: bool = False) -> bool:
-    """Write it if it differs. A refusal is a warning: a sidecar's /proc/sys is often read-only.
+    """Write the sysctl if it differs. A refusal is a warning: a sidecar's /proc/sys is often read-only.
 
     With `is_final`, `restore_sysctls` will leave it as it is now.
     """
@@ -54,7 +54,7 @@ def set_sysctl(name: str, value: int, *, is_final: bool = False) -> bool:
 
 
 def restore_sysctls() -> None:
-    """Put back what the calling thread has set."""
+    """Restore the sysctls that the calling thread has changed."""
     while vars(_changed):
         name, before = vars(_changed).popitem()
         with contextlib.suppress(OSError):

@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 from vipline.kernel.netlink import NLM_F_DUMP, Netlink, attributes
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
-_UDIAG_SHOW_NAME, _UDIAG_SHOW_UID = 0x1, 0x40
-_UNIX_DIAG_NAME, _UNIX_DIAG_UID = 0, 7
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_UDIAG_SHOW_NAME = 0x1
+_UDIAG_SHOW_UID = 0x40
+_UNIX_DIAG_NAME = 0
+_UNIX_DIAG_UID = 7
 _UNIX_DIAG_REQ = struct.Struct("=B3xIII8x")  # family, states, inode, what to show
 _UNIX_DIAG_MSG = struct.Struct("=xB2xI8x")  # type, inode
 _EVERY_STATE = 0xFFFFFFFF
@@ -37,11 +40,11 @@ class Peer(NamedTuple):
 
 def trusted_holders(name: bytes, kind: socket.SocketKind) -> list[Holder]:
     """The sockets of root, of our own user or of a privileged process that hold the name, or a name below it."""
-    holders = [it for it in _holders(kind) if it.name == name or it.name.startswith(name + b"/")]
-    trusted = [it for it in holders if it.uid in (None, 0, os.geteuid())]
+    holders = [holder for holder in _holders(kind) if holder.name == name or holder.name.startswith(name + b"/")]
+    trusted = [holder for holder in holders if holder.uid in (None, 0, os.geteuid())]
     if len(trusted) < len(holders):
         privileged = {inode for pid in _pids() if _has_ambient_net_admin(pid) for inode in _socket_inodes(pid)}
-        trusted += (it for it in holders if it.inode in privileged and it not in trusted)
+        trusted += (holder for holder in holders if holder.inode in privileged and holder not in trusted)
     return trusted
 
 
@@ -74,7 +77,8 @@ def _holders(kind: socket.SocketKind) -> Iterator[Holder]:
             yield Holder(b"\0" + found[2], int(found[1]), None)
         return
     for reply in replies:
-        (found_kind, inode), fields = _UNIX_DIAG_MSG.unpack_from(reply), attributes(reply, _UNIX_DIAG_MSG.size)
+        (found_kind, inode) = _UNIX_DIAG_MSG.unpack_from(reply)
+        fields = attributes(reply, _UNIX_DIAG_MSG.size)
         if found_kind == kind and _UNIX_DIAG_NAME in fields:
             uid = struct.unpack("=I", fields[_UNIX_DIAG_UID])[0] if _UNIX_DIAG_UID in fields else None
             yield Holder(fields[_UNIX_DIAG_NAME], inode, uid)

@@ -41,7 +41,7 @@ Annotations = dict[Any, Any]
 def drop_foreign(annotations: Annotations | None) -> None:
     """Others' annotations can be large. Keys that may be ours, misspelt, stay for `vipline.resolve` to report."""
     if annotations and (len(annotations) > 1 or TRIGGER_TIME not in annotations):
-        for key in [it for it in annotations if it != TRIGGER_TIME and not _LIKE_OURS.search(str(it))]:
+        for key in [name for name in annotations if name != TRIGGER_TIME and not _LIKE_OURS.search(str(name))]:
             del annotations[key]
 
 

@@ -1,4 +1,4 @@
-"""Reading the `vipline/` annotations. One that makes no sense is named and ignored: it never takes a Service down."""
+"""Reading the `vipline/` annotations. An invalid one is reported and ignored: it never takes a Service down."""
 
 import re
 from collections import defaultdict
@@ -17,17 +17,23 @@ from vipline.kube.objects import TRIGGER_TIME, Annotations
 from vipline.model import Scheduler
 from vipline.resolve.node import NodeView
 
-DEFAULT_WEIGHT, MAX_ANNOTATION_WEIGHT = 100, 10_000
-_MIN_SECONDS, _MAX_SECONDS = 0.5, 3600
-_MAX_SPLITS, _MAX_PATH, _MAX_QUOTE = 16, 1024, 80
-_MAX_DRAINED, _MAX_MISTAKES = 1000, 5
-_PREFIX, _WEIGHT = "vipline/", "weight"
-_CHECK_OPTIONS = tuple(f"health-check-{it}" for it in ("path", "port", "interval", "timeout"))
-_OF_A_SERVICE = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
+DEFAULT_WEIGHT = 100
+MAX_ANNOTATION_WEIGHT = 10_000
+_MIN_SECONDS = 0.5
+_MAX_SECONDS = 3600
+_MAX_SPLITS = 16
+_MAX_PATH = 1024
+_MAX_QUOTE = 80
+_MAX_DRAINED = 1000
+_MAX_MISTAKES = 5
+_PREFIX = "vipline/"
+_WEIGHT = "weight"
+_CHECK_OPTIONS = tuple(f"health-check-{option}" for option in ("path", "port", "interval", "timeout"))
+_SERVICE_ANNOTATIONS = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
 _SEPARATOR = re.compile(r"[,;\n]")
 _SPLIT = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,3}(?:\.[0-9]{1,3})?)\s*%?")
 # What a mode that lacks a scheduler uses instead, the nearest first.
-_NEAREST: Mapping[Scheduler, tuple[Scheduler, ...]] = {
+_FALLBACK_SCHEDULERS: Mapping[Scheduler, tuple[Scheduler, ...]] = {
     Scheduler.RANDOM: (Scheduler.ROUND_ROBIN,),
     Scheduler.ROUND_ROBIN: (Scheduler.RANDOM,),
     Scheduler.SOURCE_HASH: (Scheduler.RANDOM, Scheduler.ROUND_ROBIN),
@@ -66,7 +72,8 @@ class Balancing(Struct, frozen=True, gc=False):
         return self.scheduler in (Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH)
 
 
-PLAIN, _PASSIVE = Balancing(), Check("passive")
+PLAIN = Balancing()
+_PASSIVE = Check("passive")
 
 
 def _text(value: object) -> str:
@@ -75,7 +82,7 @@ def _text(value: object) -> str:
 
 
 def items_of(text: str) -> list[str]:
-    return [it.strip() for it in _SEPARATOR.split(text) if it.strip()]
+    return [item.strip() for item in _SEPARATOR.split(text) if item.strip()]
 
 
 def quoted(text: str) -> str:
@@ -86,9 +93,12 @@ def _ignored(name: str, text: str, expected: str) -> str:
     return f"the annotation vipline/{name} is ignored: {quoted(text)} is not {expected}"
 
 
-def _ours(annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, warnings: list[str]) -> dict[str, str]:
+def _read_known(
+    annotations: Annotations, known: tuple[str, ...], is_obeyed: bool, warnings: list[str]
+) -> dict[str, str]:
     """The text of each of the `known` annotations. Any other that looks like one of ours is noted."""
-    found, mistakes = {}, list[str]()
+    found = {}
+    mistakes: list[str] = []
     for key, value in annotations.items():
         prefix, _, name = str(key).rpartition("/")
         if f"{prefix}/" == _PREFIX and name in known:
@@ -108,18 +118,19 @@ def _mistake(key: str, known: tuple[str, ...]) -> str | None:
     prefix, _, name = key.rpartition("/") if "/" in key else (key[:7], "", key[8:])
     if not any(probably_meant(part, ["vipline"]) for part in prefix.split(".")[:4]):
         return None
-    meant = probably_meant(name, (_WEIGHT, *_OF_A_SERVICE))
+    meant = probably_meant(name, (_WEIGHT, *_SERVICE_ANNOTATIONS))
     if meant in known:
         return f"the annotation {quoted(key)} is ignored: did you mean {_PREFIX}{meant}?"
     if meant:
         place = "an EndpointSlice, Endpoints or Pod" if meant == _WEIGHT else "the Service"
         return f"the annotation {_PREFIX}{meant} is ignored: it belongs on {place}"
-    return f"the annotation {quoted(key)} is ignored: it is not one of {', '.join(_PREFIX + it for it in known[:5])}"
+    examples = ", ".join(_PREFIX + annotation for annotation in known[:5])
+    return f"the annotation {quoted(key)} is ignored: it is not one of {examples}"
 
 
 def read_weight(annotations: Annotations, is_obeyed: bool, warnings: list[str]) -> int | None:
-    """Of a slice or a Pod."""
-    text = _ours(annotations, (_WEIGHT,), is_obeyed, warnings).get(_WEIGHT, "")
+    """The `vipline/weight` of a slice or a Pod."""
+    text = _read_known(annotations, (_WEIGHT,), is_obeyed, warnings).get(_WEIGHT, "")
     if text and re.fullmatch("[0-9]{1,5}", text) and int(text) <= MAX_ANNOTATION_WEIGHT:
         return int(text)
     if text:
@@ -131,7 +142,7 @@ def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeV
     default_check = _PASSIVE if node.checks_passively and node.capabilities.notices_unanswered else None
     if not annotations:
         return Balancing(check=default_check) if default_check else PLAIN
-    texts = defaultdict(str, _ours(annotations, _OF_A_SERVICE, is_obeyed, warnings))
+    texts = defaultdict(str, _read_known(annotations, _SERVICE_ANNOTATIONS, is_obeyed, warnings))
     return Balancing(
         _scheduler(texts["scheduler"], node, warnings),
         _split(texts["split"], warnings),
@@ -146,11 +157,14 @@ def _drain(text: str, warnings: list[str]) -> frozenset[str]:
     if len(names) > _MAX_DRAINED:
         warnings.append(_ignored("drain", text, f"a list of up to {_MAX_DRAINED} Pod names or addresses"))
         return frozenset()
-    return frozenset(parse_address(it) or it for it in names)
+    return frozenset(parse_address(name) or name for name in names)
 
 
 def nearest_scheduler(desired: Scheduler, capabilities: Capabilities) -> Scheduler | None:
-    return next((it for it in (desired, *_NEAREST[desired]) if it in capabilities.schedulers), None)
+    return next(
+        (scheduler for scheduler in (desired, *_FALLBACK_SCHEDULERS[desired]) if scheduler in capabilities.schedulers),
+        None,
+    )
 
 
 def _scheduler(text: str, node: NodeView, warnings: list[str]) -> Scheduler | None:
@@ -192,10 +206,11 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
         case _:
             warnings.append(_ignored("health-check", kind, "one of passive, tcp, http, none"))
     if check is None:
-        if not kind and (unused := [it for it in _CHECK_OPTIONS if texts[it]]):
+        if not kind and (unused := [option for option in _CHECK_OPTIONS if texts[option]]):
             warnings.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
         return None
-    path, port = texts["health-check-path"] or check.path, texts["health-check-port"] or "0"
+    path = texts["health-check-path"] or check.path
+    port = texts["health-check-port"] or "0"
     if not re.fullmatch(f"/[!-~]{{0,{_MAX_PATH}}}", path):
         warnings.append(_ignored("health-check-path", path, "a path like /healthz, without spaces"))
         path = check.path

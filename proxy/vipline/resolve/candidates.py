@@ -20,8 +20,9 @@ _NO_CONDITIONS = Conditions()
 # A quick test that lets nearly every address pass without being parsed a second time.
 _SUSPECT_PREFIXES = ("0.", "127.", "169.254.", "::", "fe")
 
-# Of a Service with more than a few slices, this many are kept ready between changes.
-FEW_SLICES, MAX_KEPT_SLICES = 4, 128
+# The slices of a Service that has more than FEW_SLICES are cached between changes.
+FEW_SLICES = 4
+MAX_CACHED_SLICES = 128
 WeightIn = Callable[[Annotations], int | None]
 
 
@@ -44,7 +45,7 @@ class Candidate(Struct, frozen=True, gc=False):
         return self.serving and self.terminating
 
 
-_Offers = dict[PortKey, dict[tuple[str, int], Candidate]]
+_CandidatesByPort = dict[PortKey, dict[tuple[str, int], Candidate]]
 
 
 def is_terminal(pod: Pod) -> bool:
@@ -65,7 +66,7 @@ def referenced_pod(reference: TargetRef | None, namespace: str) -> Key | None:
 
 
 def is_unroutable(address: str) -> bool:
-    """The API refuses these for endpoints, so they can only come from a file."""
+    """The API refuses such endpoint addresses, so they can only come from a file."""
     if not address.startswith(_SUSPECT_PREFIXES):
         return False
     parsed = ip_address(address)
@@ -76,96 +77,103 @@ def gather(
     slices: Sequence[EndpointSlice],
     node_name: str,
     pods: Mapping[Key, Pod],
-    complaints: list[str],
+    errors: list[str],
     weight_in: WeightIn,
 ) -> dict[PortKey, list[Candidate]]:
     """Each list is sorted, with one candidate for an address and port."""
-    found: _Offers = {}
-    for piece in slices:
-        annotations = piece.metadata.annotations
+    found: _CandidatesByPort = {}
+    for endpoint_slice in slices:
+        annotations = endpoint_slice.metadata.annotations
         weight = weight_in(annotations) if annotations else None
         weight = DEFAULT_WEIGHT if weight is None else weight
         if pods or len(slices) <= FEW_SLICES:
-            _add_slice(found, piece, weight, node_name, complaints, pods, weight_in)
+            _add_slice(found, endpoint_slice, weight, node_name, errors, pods, weight_in)
             continue
-        offers, its_complaints = _kept_offers(_Same(piece), weight, node_name)
-        complaints += its_complaints
+        offers, slice_errors = _cached_candidates(_ByIdentity(endpoint_slice), weight, node_name)
+        errors += slice_errors
         for port, offered in offers.items():
             known = found.setdefault(port, {})
             better = {
-                it: known[it] for it in offered.keys() & known.keys() if _liveness(known[it]) > _liveness(offered[it])
+                key: known[key]
+                for key in offered.keys() & known.keys()
+                if _precedence(known[key]) > _precedence(offered[key])
             }
             known |= offered
             known |= better
     return {port: [candidates[key] for key in sorted(candidates)] for port, candidates in found.items()}
 
 
-class _Same:
+class _ByIdentity:
     """A slice as a key of a cache, which is equal only for the very same object."""
 
-    def __init__(self, piece: EndpointSlice) -> None:
-        self.piece = piece
+    def __init__(self, endpoint_slice: EndpointSlice) -> None:
+        self.endpoint_slice = endpoint_slice
 
     def __hash__(self) -> int:
-        return id(self.piece)
+        return id(self.endpoint_slice)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.piece is self.piece
+        return isinstance(other, _ByIdentity) and other.endpoint_slice is self.endpoint_slice
 
 
-@lru_cache(MAX_KEPT_SLICES)
-def _kept_offers(same: _Same, weight: int, node_name: str) -> tuple[_Offers, list[str]]:
+@lru_cache(MAX_CACHED_SLICES)
+def _cached_candidates(same: _ByIdentity, weight: int, node_name: str) -> tuple[_CandidatesByPort, list[str]]:
     """Of a large Service, only the slice that has changed is read again. Sorted runs are quick to merge."""
-    offers: _Offers = {}
-    _add_slice(offers, same.piece, weight, node_name, complaints := list[str](), {}, lambda _: None)
-    return {port: dict(sorted(offered.items())) for port, offered in offers.items()}, complaints
+    offers: _CandidatesByPort = {}
+    _add_slice(offers, same.endpoint_slice, weight, node_name, errors := list[str](), {}, lambda _: None)
+    return {port: dict(sorted(offered.items())) for port, offered in offers.items()}, errors
 
 
 def _add_slice(
-    found: _Offers,
-    piece: EndpointSlice,
+    found: _CandidatesByPort,
+    endpoint_slice: EndpointSlice,
     slice_weight: int,
     node_name: str,
-    complaints: list[str],
+    errors: list[str],
     pods: Mapping[Key, Pod],
     weight_in: WeightIn,
 ) -> None:
-    family = ADDRESS_TYPES.get(piece.address_type)
+    family = ADDRESS_TYPES.get(endpoint_slice.address_type)
     if family is None:
-        if piece.address_type != "FQDN":
-            complaints.append(f"EndpointSlice {piece.metadata.name}: addressType is not IPv4 or IPv6")
+        if endpoint_slice.address_type != "FQDN":
+            errors.append(f"EndpointSlice {endpoint_slice.metadata.name}: addressType is not IPv4 or IPv6")
         return
     ports = [
         (port.port, found.setdefault((family, port.name or "", port.protocol or "TCP"), {}))
-        for port in piece.ports or ()
+        for port in endpoint_slice.ports or ()
         if port.port and 0 < port.port < 65536
     ]
-    for listed in piece.endpoints or ():
+    for listed in endpoint_slice.endpoints or ():
         if not listed.addresses:
             continue
         address = parse_address(listed.addresses[0])
         if address is None or (":" in address) != (family == 6) or is_unroutable(address):
-            complaints.append(f"endpoint {listed.addresses[0]!r} is not a usable IPv{family} address")
+            errors.append(f"endpoint {listed.addresses[0]!r} is not a usable IPv{family} address")
             continue
-        reference, weight, terminal = listed.target_ref, slice_weight, False
-        if pods and (pod := _named_pod(reference, piece, address, pods)):
+        reference = listed.target_ref
+        weight = slice_weight
+        terminal = False
+        if pods and (pod := _named_pod(reference, endpoint_slice, address, pods)):
             own_weight = weight_in(pod.metadata.annotations) if pod.metadata.annotations else None
-            weight, terminal = weight if own_weight is None else own_weight, is_terminal(pod)
-        name, node = (reference and reference.name) or "", sys.intern(listed.node_name or "")
+            weight = weight if own_weight is None else own_weight
+            terminal = is_terminal(pod)
+        name = (reference and reference.name) or ""
+        node = sys.intern(listed.node_name or "")
         conditions = listed.conditions or _NO_CONDITIONS
         ready = conditions.ready is not False and not terminal
         serving = conditions.serving is not False and not terminal
-        terminating, local = bool(conditions.terminating), listed.node_name == node_name
+        terminating = bool(conditions.terminating)
+        local = listed.node_name == node_name
         for number, candidates in ports:
             endpoint = Endpoint(address, number)
             new = Candidate(endpoint, ready, serving, terminating, local, listed.hints, terminal, weight, name, node)
             old = candidates.setdefault((address, number), new)
-            if old is not new and _liveness(new) > _liveness(old):
+            if old is not new and _precedence(new) > _precedence(old):
                 candidates[address, number] = new
 
 
-def _liveness(candidate: Candidate) -> tuple[int | str, ...]:
-    """Every field counts in the end, so that the order of two copies never does."""
+def _precedence(candidate: Candidate) -> tuple[int | str, ...]:
+    """Of two copies of an endpoint, the greater wins. Every field counts, so that their order does not."""
     return (
         candidate.ready,
         candidate.is_draining,
@@ -180,8 +188,10 @@ def _liveness(candidate: Candidate) -> tuple[int | str, ...]:
     )
 
 
-def _named_pod(reference: TargetRef | None, piece: EndpointSlice, address: str, pods: Mapping[Key, Pod]) -> Pod | None:
-    key = referenced_pod(reference, piece.metadata.namespace or "default")
+def _named_pod(
+    reference: TargetRef | None, endpoint_slice: EndpointSlice, address: str, pods: Mapping[Key, Pod]
+) -> Pod | None:
+    key = referenced_pod(reference, endpoint_slice.metadata.namespace or "default")
     pod = pods.get(key) if key else None
     if reference is None or pod is None:
         return None

@@ -20,22 +20,22 @@ class Exposure(Struct, frozen=True, gc=False):
     load_balancer_sources: tuple[Network, ...] | None
 
 
-def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: list[str]) -> list[Exposure]:
+def exposures(service: Service, spec: ServiceSpec, node: NodeView, errors: list[str]) -> list[Exposure]:
     cluster_texts = spec.cluster_ips or ((spec.cluster_ip,) if spec.cluster_ip else ())
     if service.metadata.is_hidden or spec.type == "ExternalName" or "None" in (spec.cluster_ip, *cluster_texts):
         return []
     if not cluster_texts:
-        complaints.append("it has no clusterIP yet")
-    external = _addresses("externalIP", spec.external_ips, complaints) if spec.external_ips else []
+        errors.append("it has no clusterIP yet")
+    external = _addresses("externalIP", spec.external_ips, errors) if spec.external_ips else []
     if external and not node.serves_external_ips:
-        complaints.append("its externalIPs are not served: the feature gate AllowServiceExternalIPs is off")
+        errors.append("its externalIPs are not served: the feature gate AllowServiceExternalIPs is off")
         external = []
-    balanced = _addresses("load-balancer IP", _ingress_texts(service), complaints) if service.status else []
+    balanced = _addresses("load-balancer IP", _ingress_texts(service), errors) if service.status else []
     found: dict[Family, Exposure] = {}
-    for cluster_ip in _addresses("clusterIP", cluster_texts, complaints):
+    for cluster_ip in _addresses("clusterIP", cluster_texts, errors):
         family = family_of(cluster_ip)
         if family not in node.families:
-            complaints.append(f"clusterIP {cluster_ip} is not served: this host has no IPv{family}")
+            errors.append(f"clusterIP {cluster_ip} is not served: this host has no IPv{family}")
         elif family not in found:
             ours = [address for address in balanced if family_of(address) == family]
             found[family] = Exposure(
@@ -43,7 +43,7 @@ def exposures(service: Service, spec: ServiceSpec, node: NodeView, complaints: l
                 cluster_ip,
                 [address for address in external if family_of(address) == family],
                 ours,
-                _allowed_sources(spec, family, ours, node, complaints) if ours else None,
+                _allowed_sources(spec, family, ours, node, errors) if ours else None,
             )
     return list(found.values())
 
@@ -60,24 +60,24 @@ def proxied_addresses(service: Service) -> list[str]:
     return [address for text in texts if (address := parse_address(text))]
 
 
-def _addresses(what: str, texts: Iterable[str], complaints: list[str]) -> list[str]:
+def _addresses(what: str, texts: Iterable[str], errors: list[str]) -> list[str]:
     addresses = []
     for text in texts:
         address = parse_address(text)
         # The unspecified address stands for node ports, and no packet to a loopback one can leave the host.
         if address is None or address in ("0.0.0.0", "::", "::1") or address.startswith("127."):
-            complaints.append(f"{what} {text!r} is not a usable address")
+            errors.append(f"{what} {text!r} is not a usable address")
         else:
             addresses.append(address)
     return addresses
 
 
 def _allowed_sources(
-    spec: ServiceSpec, family: Family, addresses: list[str], node: NodeView, complaints: list[str]
+    spec: ServiceSpec, family: Family, addresses: list[str], node: NodeView, errors: list[str]
 ) -> tuple[Network, ...] | None:
     parsed = {text: parse_network(text) for text in spec.load_balancer_source_ranges or ()}
     broken = [text for text, network in parsed.items() if network is None]
-    complaints += (f"source range {text!r} is not a CIDR, and lets nobody in" for text in broken)
+    errors += (f"source range {text!r} is not a CIDR, and lets nobody in" for text in broken)
     ranges = merge_networks(filter(None, parsed.values()), family)
     if not ranges:
         # A broken range may have been meant for this family, so its frontends must not fall open.

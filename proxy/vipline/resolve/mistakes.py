@@ -8,23 +8,24 @@ from vipline.resolve.candidates import Candidate
 from vipline.resolve.shares import has_prefix
 
 # Comparing names is slow, and these bound it for a Service of any size.
-_MAX_NAMED, _MAX_COMPARED = 5, 200
+_MAX_NAMED = 5
+_MAX_COMPARED = 200
 
 
 def unmatched_names(balancing: Balancing, candidates: Collection[Candidate]) -> Iterator[str]:
     if not candidates:
         return
-    pods = {it.pod_name for it in candidates} - {""}
+    pods = {candidate.pod_name for candidate in candidates} - {""}
     for prefix, _ in balancing.split:
         if not pods:
             yield "the annotation vipline/split does nothing: the endpoints name no Pods"
-        elif not any(has_prefix(it, prefix) for it in pods):
-            starts = {start for it in pods for start in _starts(it, prefix.count("-") + 1)}
+        elif not any(has_prefix(pod, prefix) for pod in pods):
+            starts = {start for pod in pods for start in _starts(pod, prefix.count("-") + 1)}
             yield (
                 f"no Pod matches {quoted(prefix)} in vipline/split, so its share goes to the others. "
                 f"That is as it should be if it is scaled to zero{_nearest(prefix, starts)}"
             )
-    known = pods | {it.endpoint.address for it in candidates} if balancing.drain else pods
+    known = pods | {candidate.endpoint.address for candidate in candidates} if balancing.drain else pods
     for name in sorted(balancing.drain - known)[:_MAX_NAMED]:
         yield (
             f"no endpoint has the name or address {quoted(name)} in vipline/drain. "

@@ -26,8 +26,8 @@ class Names(Struct, frozen=True, gc=False):
         return f"{subject} ({self})" if self else str(subject)
 
 
-def named_addresses(piece: EndpointSlice) -> Iterator[tuple[str, Names, SliceEndpoint]]:
-    for listed in piece.endpoints or ():
+def named_addresses(endpoint_slice: EndpointSlice) -> Iterator[tuple[str, Names, SliceEndpoint]]:
+    for listed in endpoint_slice.endpoints or ():
         if listed.addresses and (address := parse_address(listed.addresses[0])):
             pod = referenced_pod(listed.target_ref, "")
             yield address, Names(pod[1] if pod else None, listed.node_name or None), listed
@@ -36,10 +36,12 @@ def named_addresses(piece: EndpointSlice) -> Iterator[tuple[str, Names, SliceEnd
 def endpoint_names(slices: Iterable[EndpointSlice]) -> dict[Endpoint, Names]:
     """Where a new Pod has taken the address of one that is still listed, the one that is ready has the name."""
     found: dict[Endpoint, Names] = {}
-    for piece in slices:
-        for address, names, listed in named_addresses(piece):
+    for endpoint_slice in slices:
+        for address, names, listed in named_addresses(endpoint_slice):
             is_ready = not listed.conditions or listed.conditions.ready is not False
-            for endpoint in (Endpoint(address, it.port) for it in piece.ports or () if it.port and names):
+            for endpoint in (
+                Endpoint(address, port.port) for port in endpoint_slice.ports or () if port.port and names
+            ):
                 if is_ready or endpoint not in found:
                     found[endpoint] = names
     return found

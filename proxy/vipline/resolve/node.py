@@ -92,13 +92,15 @@ def family_rules(
             loopback_node_ports=loopback and (ranges is None or any(map(_covers_loopback, ranges))),
             service_cidrs=merge_networks(service_cidrs, family) if capabilities.drops_unused_service_addresses else (),
             # A VRF is there to keep a network apart, so its addresses get node ports only if a range names them.
-            vrf_node_port_addresses=tuple(sorted(it for it in host.vrfs if _is_in_any(it, ranges or ()))),
+            vrf_node_port_addresses=tuple(
+                sorted(address for address in host.vrfs if _is_in_any(address, ranges or ()))
+            ),
         )
     return rules
 
 
 def missing_node_warning(settings: Settings, capabilities: Capabilities, node: Node | None) -> str | None:
-    """It says what becomes of `primary` node ports while there is no address to open them on."""
+    """The warning for `primary` node ports while the Node has no address to open them on."""
     if not _uses_primary(settings, capabilities) or _node_addresses(settings, node):
         return None
     if _node_port_ranges(settings, capabilities, None, 4) is None:
@@ -112,7 +114,7 @@ def missing_node_warning(settings: Settings, capabilities: Capabilities, node: N
 
 
 def localhost_warning(settings: Settings, capabilities: Capabilities) -> str | None:
-    """It says so if node ports were asked for on a loopback address, and will not answer there."""
+    """The warning for node ports that were asked for on a loopback address, and will not answer there."""
     families = {network.version for network in _given_ranges(settings) if network.network_address.is_loopback}
     if families and not capabilities.offers_loopback_node_ports:
         return f"{settings.mode} mode cannot serve node ports on localhost: iptables mode can, on 127.0.0.1"

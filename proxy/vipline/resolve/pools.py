@@ -41,7 +41,7 @@ class Pool(Struct, frozen=True, gc=False):
 
 
 def cluster_pool(candidates: Sequence[Candidate], node: NodeView, unhealthy: Container[Endpoint] = ()) -> Pool:
-    """Health comes before hints: those that lead only to unhealthy or drained endpoints are passed over."""
+    """Health comes before hints: hints that lead only to unhealthy or drained endpoints are ignored."""
     ready = [candidate for candidate in candidates if candidate.ready]
     if not ready:
         return _draining("Cluster", candidates)
@@ -60,11 +60,11 @@ def local_pool(candidates: Sequence[Candidate]) -> Pool:
 
 
 def _draining(scope: Scope, candidates: Sequence[Candidate]) -> Pool:
-    return Pool(scope, tuple(c.endpoint for c in candidates if c.is_draining), "terminating")
+    return Pool(scope, tuple(candidate.endpoint for candidate in candidates if candidate.is_draining), "terminating")
 
 
 def _hinted(ready: Sequence[Candidate], field: str, name: str, unhealthy: Container[Endpoint]) -> tuple[Endpoint, ...]:
-    """Those meant for `name`. One endpoint without this kind of hint voids them all."""
+    """The endpoints whose hint names this node or zone. If any endpoint lacks such a hint, all are ignored."""
     chosen = []
     for candidate in ready:
         targets = getattr(candidate.hints, field, None)
@@ -72,5 +72,5 @@ def _hinted(ready: Sequence[Candidate], field: str, name: str, unhealthy: Contai
             return ()
         if any(target.name == name for target in targets):
             chosen.append(candidate)
-    is_usable = any(it.weight and it.endpoint not in unhealthy for it in chosen)
-    return tuple([it.endpoint for it in chosen]) if is_usable else ()
+    is_usable = any(candidate.weight and candidate.endpoint not in unhealthy for candidate in chosen)
+    return tuple([candidate.endpoint for candidate in chosen]) if is_usable else ()

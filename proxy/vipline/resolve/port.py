@@ -29,12 +29,13 @@ from vipline.resolve.pools import Pool, Scope, cluster_pool, local_pool
 from vipline.resolve.shares import balance
 
 PROTOCOLS: Mapping[str, Protocol] = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}
-_DEFAULT_AFFINITY_SECONDS, _MAX_AFFINITY_SECONDS = 10800, 86400
+_DEFAULT_AFFINITY_SECONDS = 10800
+_MAX_AFFINITY_SECONDS = 86400
 _NO_VERDICTS: Unhealthy = {}
 
 
 class Reasons(NamedTuple):
-    """What the outcomes of one frontend rest on."""
+    """Why a frontend has its outcomes, for `explain`."""
 
     policy: str
     pools: Mapping[Origin, Pool]
@@ -42,7 +43,7 @@ class Reasons(NamedTuple):
 
 
 class PortPolicy:
-    """Readiness, `Local` policies and hints choose the pools. `heed` and `balance` then apply health and weights."""
+    """Readiness, `Local` policies and hints choose the pools. `apply_health` and `balance` then narrow them."""
 
     def __init__(
         self,
@@ -54,8 +55,13 @@ class PortPolicy:
         node: NodeView,
         balancing: Balancing,
     ) -> None:
-        self._service, self._spec, self._port, self._exposure = service, spec, port, exposure
-        self._candidates, self._node, self._balancing = candidates, node, balancing
+        self._service = service
+        self._spec = spec
+        self._port = port
+        self._exposure = exposure
+        self._candidates = candidates
+        self._node = node
+        self._balancing = balancing
         self._protocol = PROTOCOLS[port.protocol or "TCP"]
         is_external = bool(port.node_port or exposure.load_balancer_ips or exposure.external_ips)
         self._internal: Scope = "Local" if spec.internal_traffic_policy == "Local" else "Cluster"
@@ -70,15 +76,17 @@ class PortPolicy:
         self.verdicts: Unhealthy = _NO_VERDICTS
 
     def endpoints(self) -> PortEndpoints:
-        return PortEndpoints(self._protocol, tuple({it for pool in self._pools.values() for it in pool.endpoints}))
+        return PortEndpoints(
+            self._protocol, tuple({endpoint for pool in self._pools.values() for endpoint in pool.endpoints})
+        )
 
     def named(self, endpoint: Endpoint) -> str:
         found = self._candidates[bisect_left(self._candidates, endpoint, key=lambda it: it.endpoint)]
         return Names(found.pod_name or None, found.node or None).after(endpoint)
 
-    def heed(self, probes: Probes, unhealthy: Unhealthy) -> None:
-        """It may widen the pool, and so call for more probes."""
-        offered = PortEndpoints(self._protocol, tuple(it.endpoint for it in self._candidates))
+    def apply_health(self, probes: Probes, unhealthy: Unhealthy) -> None:
+        """Unhealthy endpoints can void the hints, which widens the pool and so adds probe targets."""
+        offered = PortEndpoints(self._protocol, tuple(candidate.endpoint for candidate in self._candidates))
         self.verdicts = verdicts_on(offered, probes, unhealthy)
         if "Cluster" in self._pools:
             self._pools["Cluster"] = cluster_pool(self._candidates, self._node, self.verdicts)
@@ -90,11 +98,13 @@ class PortPolicy:
                 warnings.append(
                     "this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none"
                 )
-        self.ejected = {it for pool in self._pools.values() for it in pool.ejected}
+        self.ejected = {endpoint for pool in self._pools.values() for endpoint in pool.ejected}
 
     def frontends(self, unhealthy: Unhealthy) -> Iterator[Frontend]:
-        exposure, protocol = self._exposure, self._protocol
-        number, name = self._port.port or 0, self._port.name or ""
+        exposure = self._exposure
+        protocol = self._protocol
+        number = self._port.port or 0
+        name = self._port.name or ""
         lingering = self._lingering() if protocol == "sctp" else ()
         dead = self._dead_addresses(unhealthy) if unhealthy and protocol == "tcp" else ()
         for_flows = self._serving(), lingering, dead
@@ -114,27 +124,31 @@ class PortPolicy:
                 yield Frontend(key, kind, self._service, name, *outcomes, sources, *for_flows)
 
     def _serving(self) -> tuple[Endpoint, ...]:
-        """Those in a pool are among them. Usually they are all, and then one tuple does for both."""
-        serving = [c.endpoint for c in self._candidates if c.serving or c.ready]
+        """The endpoints that open flows may stay with. If they equal the pool, its tuple is reused to save memory."""
+        serving = [candidate.endpoint for candidate in self._candidates if candidate.serving or candidate.ready]
         if self.ejected:
             gone = self.ejected - set(self.endpoints().endpoints)
             if self._protocol != "tcp":  # For TCP only handshakes are at stake, and those lose nothing by moving.
-                gone = {it for it in gone if not self.verdicts[it].spares_flows}
+                gone = {endpoint for endpoint in gone if not self.verdicts[endpoint].spares_flows}
             serving = [endpoint for endpoint in serving if endpoint not in gone]
         pool = self._pools[self._internal].endpoints
         return pool if len(serving) == len(pool) else tuple(serving)
 
     def _dead_addresses(self, unhealthy: Unhealthy) -> tuple[str, ...]:
-        """A client is better off waiting for a dead endpoint while no other could serve it."""
+        """The addresses whose connections are to be reset. There are none while no healthy endpoint could take over."""
         in_use = self.endpoints().endpoints
-        if all(it in self.verdicts for it in in_use):
+        if all(endpoint in self.verdicts for endpoint in in_use):
             return ()
-        dead = {it.address for it, verdict in unhealthy.items() if verdict.ends_connections}
-        dead -= {it.address for it in in_use}
-        return tuple(sorted(it for it in dead if family_of(it) == self._exposure.family))
+        dead = {endpoint.address for endpoint, verdict in unhealthy.items() if verdict.ends_connections}
+        dead -= {endpoint.address for endpoint in in_use}
+        return tuple(sorted(address for address in dead if family_of(address) == self._exposure.family))
 
     def _lingering(self) -> tuple[Endpoint, ...]:
-        return tuple(c.endpoint for c in self._candidates if not (c.serving or c.ready or c.terminal))
+        return tuple(
+            candidate.endpoint
+            for candidate in self._candidates
+            if not (candidate.serving or candidate.ready or candidate.terminal)
+        )
 
     def reasons(self, kind: Kind) -> Reasons:
         if kind is Kind.CLUSTER_IP:
@@ -156,7 +170,9 @@ class PortPolicy:
         return self._outcome("Cluster", False), masqueraded, self._outcome("Local", False)
 
     def _outcome(self, scope: Scope, masquerade: bool) -> Outcome:
-        pool, balancing, capabilities = self._pools[scope], self._balancing, self._node.capabilities
+        pool = self._pools[scope]
+        balancing = self._balancing
+        capabilities = self._node.capabilities
         if not pool.endpoints:
             return Block.DROP if self._has_endpoints else Block.REJECT
         return Forward(

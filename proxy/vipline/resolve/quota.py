@@ -11,12 +11,12 @@ from typing import NamedTuple
 from vipline.config.settings import Settings
 from vipline.kube.objects import Key
 
-# The default limits, as multiples of one Service's. The node's is what takes about a second to write at once.
+# The default limits, as multiples of one Service's. The node's takes the slowest mode about 2 s to write at once.
 _NAMESPACE_FACTOR = 2
-_NODE_FACTOR = 4
+_NODE_FACTOR = 3
 
 
-class Request(NamedTuple):
+class QuotaRequest(NamedTuple):
     created: str
     cost: int
 
@@ -32,7 +32,7 @@ class Quota(NamedTuple):
 NO_QUOTA = Quota()
 
 
-def allot(requests: Mapping[Key, Request], settings: Settings) -> dict[Key, Quota]:
+def allot(requests: Mapping[Key, QuotaRequest], settings: Settings) -> dict[Key, Quota]:
     """Within a namespace, older Services come first. On the node, the namespaces that ask for most lose first."""
     namespace_limit = settings.max_namespace_annotated_size or _NAMESPACE_FACTOR * settings.max_annotated_size
     node_limit = settings.max_node_annotated_size or _NODE_FACTOR * settings.max_annotated_size

@@ -42,24 +42,29 @@ def resolve(
     reasons: dict[FrontendKey, Reasons] | None = None,
 ) -> Resolution:
     """`reasons`, if given, is filled with the reasons behind each frontend."""
-    spec, name = service.spec or ServiceSpec(), "/".join(key_of(service))
-    # Complaints are about what is not served at all, and warnings about what is served otherwise than was asked.
-    complaints, warnings, problems = list[str](), list[str](), list[Problem]()
-    exposed = exposures(service, spec, node, complaints)
+    spec = service.spec or ServiceSpec()
+    name = "/".join(key_of(service))
+    # Errors are about what is not served at all, and warnings about what is not served as it was asked for.
+    errors: list[str] = []
+    warnings: list[str] = []
+    problems: list[Problem] = []
+    exposed = exposures(service, spec, node, errors)
     if not exposed:
-        return Resolution(problems=tuple(Problem(name, "skipped", it) for it in sorted(set(complaints))))
+        return Resolution(problems=tuple(Problem(name, "skipped", message) for message in sorted(set(errors))))
     is_obeyed = node.obeys_annotations_in(service.metadata.namespace or "default")
-    candidates = gather(slices, node.name, pods, complaints, lambda it: read_weight(it, is_obeyed, warnings))
+    candidates = gather(
+        slices, node.name, pods, errors, lambda annotations: read_weight(annotations, is_obeyed, warnings)
+    )
     balancing = read_balancing(service.metadata.annotations, is_obeyed, node, warnings)
     if balancing.split or balancing.drain or balancing.scheduler:
-        unmatched = unmatched_names(balancing, [it for offered in candidates.values() for it in offered])
-        problems += (Problem(name, "degraded", it, may_be_meant=True) for it in unmatched)
+        unmatched = unmatched_names(balancing, [candidate for offered in candidates.values() for candidate in offered])
+        problems += (Problem(name, "degraded", message, may_be_meant=True) for message in unmatched)
         candidates = _as_annotated(candidates, spec, balancing, node, warnings)
     policies = []
     for exposure in exposed:
         for index, port in enumerate(spec.ports or ()):
             if problem := _port_problem(port, index):
-                complaints.append(problem)
+                errors.append(problem)
                 continue
             offered = candidates.get((exposure.family, port.name or "", port.protocol or "TCP"), [])
             policies.append(PortPolicy(name, spec, port, exposure, offered, node, balancing))
@@ -69,7 +74,7 @@ def resolve(
         restricted = restricted_addresses(balancing.check, slices, node, warnings)
         probes = _apply_check(balancing.check, restricted, candidates, policies, unhealthy)
     unhealthy = unhealthy if probes else {}
-    is_weighted = any([it.weight != DEFAULT_WEIGHT for offered in candidates.values() for it in offered])  # noqa: C419
+    is_weighted = any([candidate.weight != DEFAULT_WEIGHT for offered in candidates.values() for candidate in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
         for policy in policies:
             policy.balance(warnings)
@@ -86,9 +91,9 @@ def resolve(
         frontends, cost = within_size(frontends, spans, node, quota, warnings)
     if probes and probes.check.kind != "passive" and not probes.targets and not restricted and any(candidates.values()):
         warnings.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
-    if complaints or warnings:
-        problems += [Problem(name, "skipped", it) for it in complaints] + [
-            Problem(name, "degraded", it) for it in warnings
+    if errors or warnings:
+        problems += [Problem(name, "skipped", message) for message in errors] + [
+            Problem(name, "degraded", message) for message in warnings
         ]
     health_check = _health_check(name, spec, exposed, candidates)
     reserved = tuple(
@@ -109,10 +114,12 @@ def _as_annotated(
 ) -> dict[PortKey, list[Candidate]]:
     found = {key: with_drains(offered, balancing) for key, offered in candidates.items()}
     if balancing.is_hashed:
-        keys = [(family, it.name or "", it.protocol or "TCP") for it in spec.ports or () for family in FAMILIES]
+        keys = [(family, port.name or "", port.protocol or "TCP") for port in spec.ports or () for family in FAMILIES]
         ports = [found[key] for key in keys if key in found]
         name_for_hashes(ports)
-        has_other_ports = balancing.port_ranges or any(it.hashed_as != it.endpoint for port in ports for it in port)
+        has_other_ports = balancing.port_ranges or any(
+            candidate.hashed_as != candidate.endpoint for port in ports for candidate in port
+        )
         if (
             has_other_ports
             and balancing.scheduler is Scheduler.SOURCE_HASH
@@ -131,13 +138,13 @@ def _apply_check(
 ) -> Probes:
     # TCP ports come first, since an address is probed at the first port that it has.
     by_port = sorted(candidates.items(), key=lambda item: (item[0][2] != "TCP", item[0]))
-    offered = [it for _, listed in by_port for it in listed]
-    probes = probes_for(check, offered, (it.endpoints() for it in policies), restricted)
+    offered = [candidate for _, listed in by_port for candidate in listed]
+    probes = probes_for(check, offered, (policy.endpoints() for policy in policies), restricted)
     # A pool may widen from a node's endpoints to its zone's, and from there to all. Each step brings new targets.
     for _ in range(3 if unhealthy else 0):
         for policy in policies:
-            policy.heed(probes, unhealthy)
-        probes = probes_for(check, offered, (it.endpoints() for it in policies), restricted)
+            policy.apply_health(probes, unhealthy)
+        probes = probes_for(check, offered, (policy.endpoints() for policy in policies), restricted)
     return probes
 
 
@@ -170,6 +177,8 @@ def _health_check(
     for (family, _, _), offered in candidates.items():
         if family in local:
             # Drained endpoints turn the load balancer away, as long as it has somewhere else to go.
-            ready = [c for c in offered if c.ready and c.weight] or [c for c in offered if c.ready]
-            local[family].update(c.endpoint.address for c in ready if c.local)
+            ready = [candidate for candidate in offered if candidate.ready and candidate.weight] or [
+                candidate for candidate in offered if candidate.ready
+            ]
+            local[family].update(candidate.endpoint.address for candidate in ready if candidate.local)
     return HealthCheck(port, name, {family: len(addresses) for family, addresses in local.items()})

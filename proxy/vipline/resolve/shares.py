@@ -1,4 +1,4 @@
-"""Within a pool that has been chosen: who is drained, who is ejected, and what share each of the rest gets."""
+"""Within a chosen pool: which endpoints are drained or ejected, and the weights of the rest."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,15 +26,21 @@ def _group_of(member: Candidate, split: _Split) -> str | None:
 
 
 def with_drains(candidates: list[Candidate], balancing: Balancing) -> list[Candidate]:
-    """Those that the Service's annotations leave no share get weight 0, if any ready endpoint keeps one."""
+    """Give weight 0 to the endpoints that `vipline/drain` names, or that `vipline/split` leaves no share."""
     drain = balancing.drain
     if drain:
         candidates = [
-            replace(it, weight=0) if it.pod_name in drain or it.endpoint.address in drain else it for it in candidates
+            replace(candidate, weight=0)
+            if candidate.pod_name in drain or candidate.endpoint.address in drain
+            else candidate
+            for candidate in candidates
         ]
     if balancing.split:
-        shares = _shares([it for it in candidates if it.ready], balancing.split)
-        candidates = [replace(it, weight=0) if it.ready and it.endpoint not in shares else it for it in candidates]
+        shares = _shares([candidate for candidate in candidates if candidate.ready], balancing.split)
+        candidates = [
+            replace(candidate, weight=0) if candidate.ready and candidate.endpoint not in shares else candidate
+            for candidate in candidates
+        ]
     return candidates
 
 
@@ -45,14 +51,14 @@ def balance(
     members = [candidate for candidate in candidates if candidate.endpoint in chosen]
     if members and not any(member.weight for member in members):
         # A node whose own Pods are drained serves what still arrives. That is no mistake.
-        if not any(it.ready and it.weight for it in candidates):
+        if not any(candidate.ready and candidate.weight for candidate in candidates):
             warnings.append("every endpoint of a pool is drained or has weight 0, so all of them serve")
         members = [replace(member, weight=1) for member in members]
     shares = _shares(members, balancing.split)
     drained = tuple(endpoint for endpoint in pool.endpoints if endpoint not in shares)
-    members = [it for it in members if it.endpoint in shares]
+    members = [member for member in members if member.endpoint in shares]
     if ejected := to_eject(list(shares), verdicts) if verdicts else ():
-        members = [it for it in members if it.endpoint not in ejected]
+        members = [member for member in members if member.endpoint not in ejected]
         shares = _shares(members, balancing.split)
     endpoints = tuple(sorted(shares)) if drained or ejected else pool.endpoints
     weights = _weights(endpoints, shares)
@@ -61,13 +67,13 @@ def balance(
 
 
 def _hashing(members: Sequence[Candidate], weights: tuple[int, ...], split: _Split) -> Hashing:
-    names = tuple([it.hashed_as or it.endpoint for it in members])
+    names = tuple([member.hashed_as or member.endpoint for member in members])
     places = {prefix: place for place, (prefix, _) in enumerate(split)}
-    groups = tuple([places.get(_group_of(it, split) or "", len(split)) for it in members]) if split else ()
+    groups = tuple([places.get(_group_of(member, split) or "", len(split)) for member in members]) if split else ()
     # A group of 0% is in a pool only where nobody else is, and then the split does not count.
     if not split or any(place < len(split) and not split[place][1] for place in set(groups)):
         return Hashing(names, weights)
-    own = tuple([it.weight for it in members])
+    own = tuple([member.weight for member in members])
     return Hashing(names, own if len(set(own)) > 1 else (), tuple(float(percent) for _, percent in split), groups)
 
 
@@ -76,10 +82,12 @@ def name_for_hashes(ports: Sequence[list[Candidate]]) -> None:
     names: dict[tuple[str, int], Endpoint] = {}
     for candidates in ports:
         seen: Counter[str] = Counter()
-        for place, it in enumerate(candidates):
-            address = it.endpoint.address
+        for place, candidate in enumerate(candidates):
+            address = candidate.endpoint.address
             seen[address] += 1
-            candidates[place] = replace(it, hashed_as=names.setdefault((address, seen[address]), it.endpoint))
+            candidates[place] = replace(
+                candidate, hashed_as=names.setdefault((address, seen[address]), candidate.endpoint)
+            )
 
 
 def _shares(members: Sequence[Candidate], split: _Split) -> Mapping[Endpoint, Fraction | int]:
@@ -101,11 +109,13 @@ def _shares(members: Sequence[Candidate], split: _Split) -> Mapping[Endpoint, Fr
 
 
 def _weights(endpoints: Sequence[Endpoint], shares: Mapping[Endpoint, Fraction | int]) -> tuple[int, ...]:
-    """The smallest whole numbers in these proportions, or the nearest that a backend can hold. Equal ones are none."""
+    """The smallest whole weights in these proportions, or the nearest that fit a backend. Empty if all are equal."""
     distinct = set(shares.values())
     if len(distinct) < 2:
         return ()
-    unit = Fraction(math.gcd(*(it.numerator for it in distinct)), math.lcm(*(it.denominator for it in distinct)))
+    unit = Fraction(
+        math.gcd(*(share.numerator for share in distinct)), math.lcm(*(share.denominator for share in distinct))
+    )
     unit = max(unit, Fraction(max(distinct)) / MOST_WEIGHT)
     whole = {share: max(1, round(share / unit)) for share in distinct}
     return tuple(whole[shares[endpoint]] for endpoint in endpoints)

@@ -19,27 +19,28 @@ class Refusal(NamedTuple):
     reason: str
 
 
-def within_limits(
+def without_unsupported(
     resolution: Resolution, unsupported: Unsupported, refusals: Mapping[FrontendKey, Refusal]
 ) -> Resolution:
     """An unsupported frontend rejects its clients. A refused one is left out for as long as it does not change."""
-    frontends, complaints = [], []
+    frontends = []
+    errors = []
     for frontend in resolution.frontends:
         if reason := unsupported(frontend):
-            complaints.append(f"{frontend.label} is rejected: {reason}")
+            errors.append(f"{frontend.label} is rejected: {reason}")
             frontend = _rejecting(frontend)
         if (refusal := refusals.get(frontend.key)) and refusal.frontend == frontend:
-            complaints.append(f"{frontend.label} is left out: {refusal.reason}")
+            errors.append(f"{frontend.label} is left out: {refusal.reason}")
         else:
             frontends.append(frontend)
-    if not complaints:
+    if not errors:
         return resolution
-    problems = (Problem(resolution.frontends[0].service, "skipped", message) for message in dict.fromkeys(complaints))
+    problems = (Problem(resolution.frontends[0].service, "skipped", message) for message in dict.fromkeys(errors))
     return replace(resolution, frontends=tuple(frontends), problems=(*resolution.problems, *problems))
 
 
 def for_another_backend(ruleset: Ruleset, capabilities: Capabilities, unsupported: Unsupported) -> Ruleset:
-    """The same frontends on the same addresses, with no more than that backend declares."""
+    """The same frontends on the same addresses, without the features that the other backend lacks."""
 
     def limited(outcome: Outcome) -> Outcome:
         if not isinstance(outcome, Forward):
@@ -52,8 +53,10 @@ def for_another_backend(ruleset: Ruleset, capabilities: Capabilities, unsupporte
         )
 
     frontends = {}
-    for key, it in ruleset.frontends.items():
-        frontend = replace(it, pod=limited(it.pod), node=limited(it.node), outside=limited(it.outside))
+    for key, original in ruleset.frontends.items():
+        frontend = replace(
+            original, pod=limited(original.pod), node=limited(original.node), outside=limited(original.outside)
+        )
         frontends[key] = _rejecting(frontend) if unsupported(frontend) else frontend
     families = {
         family: replace(

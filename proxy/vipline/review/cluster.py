@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from vipline.kube.objects import Key, Object, Pod, key_of
 from vipline.review.workloads import Deployment, Manifest, Workload
+from vipline.tracker.labels import LabelIndex
 
 T = TypeVar("T")
 Labels = Mapping[str, str | None]
@@ -61,18 +62,17 @@ def matches(selector: Labels | None, labels: Labels | None) -> bool:
 
 
 class PodsByLabel:
-    """Finding the Pods of each of thousands of selectors, without reading every Pod for each."""
+    """Finding the Pods of each of thousands of selectors, without reading every Pod for each. They come sorted."""
 
     def __init__(self, pods: Mapping[Key, Pod]) -> None:
-        self._index: dict[tuple[str, str, str | None], list[Pod]] = defaultdict(list)
-        for (namespace, _), pod in sorted(pods.items()):
-            for name, value in (pod.metadata.labels or {}).items():
-                self._index[namespace, name, value].append(pod)
+        self._pods = dict(pods)
+        self._index = LabelIndex()
+        for key, pod in pods.items():
+            self._index.add(key, pod.metadata.labels)
 
     def having(self, namespace: str, labels: Labels | None) -> Iterator[list[Pod]]:
         """For each of the labels, the Pods that have it."""
-        return (self._index.get((namespace, *label), []) for label in (labels or {}).items())
+        return (self.select(namespace, {name: value}) for name, value in (labels or {}).items())
 
     def select(self, namespace: str, selector: Labels | None) -> list[Pod]:
-        fewest: list[Pod] = min(self.having(namespace, selector), key=len, default=[])
-        return [pod for pod in fewest if matches(selector, pod.metadata.labels)]
+        return [self._pods[key] for key in sorted(self._index.select(namespace, selector))]

@@ -1,4 +1,4 @@
-"""A limit on the processor time that repeated background work may take."""
+"""A limit on the CPU time that repeated background work may take."""
 
 import contextlib
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 class CpuBudget:
-    """A token bucket of processor seconds. It holds `burst` of them, and refills at `share` of a core.
+    """A token bucket of CPU seconds. It holds `burst` of them, and refills at `share` of a core.
 
     Work that has begun always finishes, so the bucket can go into debt. `longest_wait` limits that debt.
     """
@@ -14,7 +14,10 @@ class CpuBudget:
     def __init__(
         self, share: float, burst: float, longest_wait: float, now: Callable[[], float] = time.monotonic
     ) -> None:
-        self._share, self._burst, self._longest_wait, self._now = share, burst, longest_wait, now
+        self._share = share
+        self._burst = burst
+        self._longest_wait = longest_wait
+        self._now = now
         self._empty_at = -float("inf")
 
     def seconds_to_wait(self) -> float:

@@ -3,7 +3,8 @@
 import resource
 
 # A quarter of the limit, within these bounds, is reserved for our own work and for the clients of our HTTP servers.
-_MIN_RESERVED, _MAX_RESERVED = 80, 512
+_MIN_RESERVED = 80
+_MAX_RESERVED = 512
 # Netlink, the API, files and child processes need about this many.
 _FOR_OWN_WORK = 48
 _MAX_HTTP_CLIENTS = 128
@@ -18,7 +19,7 @@ def raise_limit() -> None:
 
 
 def limit() -> int:
-    """Read anew each time, since `prlimit` can change it."""
+    """The limit is read on each call, since `prlimit` can change it."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 

@@ -1,4 +1,4 @@
-"""Asking the C library to hold less memory. Only glibc has these calls, and another needs neither."""
+"""Asking the C library to hold less memory. Only glibc has these calls, and only glibc needs them."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,6 @@ def use_one_arena() -> None:
 
 
 def trim() -> None:
-    """Give the kernel back what a start has freed."""
+    """Return freed heap memory to the kernel."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

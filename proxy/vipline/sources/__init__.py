@@ -25,9 +25,9 @@ class Sink(Protocol):
 
 
 class SourceStatus(NamedTuple):
-    # It names the API server, or the paths of the manifests.
+    # The API server, or the paths of the manifests.
     description: str
-    # The Unix time of the API server's last word, not counting errors. Files have none.
+    # The Unix time of the API server's last response, not counting errors. Files have none.
     last_contact: float | None
     # One line about the newest failure that still lasts.
     failure: str | None
@@ -47,16 +47,16 @@ class Source(Protocol):
     async def follow(self, sink: Sink, on_complete: Callable[[], None]) -> None:
         """Deliver every object, call `on_complete`, then deliver changes until cancelled.
 
-        It rides out whatever can pass. It raises `SourceError` only for what an operator has to mend.
+        Transient failures are retried. `SourceError` is raised only for what an operator has to fix.
         """
 
 
-def open_source(settings: Settings, only_looks: bool = False) -> Source:
-    """`only_looks` is for a command that changes nothing."""
+def open_source(settings: Settings, read_only: bool = False) -> Source:
+    """`read_only` is for a command that changes nothing."""
     if settings.files:
         from vipline.sources.files import FileSource
 
         return FileSource(settings.files, settings.recursive)
     from vipline.sources.api import ApiSource
 
-    return ApiSource(settings, only_looks)
+    return ApiSource(settings, read_only)

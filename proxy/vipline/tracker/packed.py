@@ -1,4 +1,4 @@
-"""Objects kept as MessagePack, which takes a quarter of the room. They are read only when their Service changes."""
+"""Objects kept as MessagePack, which takes a quarter of the memory. They are read only when their Service changes."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from vipline.kube.objects import Key
-from vipline.resolve.candidates import MAX_KEPT_SLICES
+from vipline.resolve.candidates import MAX_CACHED_SLICES
 
 T = TypeVar("T")
 _ENCODER = msgspec.msgpack.Encoder()
@@ -15,8 +15,9 @@ _ENCODER = msgspec.msgpack.Encoder()
 
 class Packed(MutableMapping[Key, T]):
     def __init__(self, kind: type[T]) -> None:
-        self._kind, self._decode = kind, msgspec.msgpack.Decoder(kind).decode
-        self._decode_and_keep: Callable[[bytes], T] = lru_cache(MAX_KEPT_SLICES)(self._decode)
+        self._kind = kind
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._decode_cached: Callable[[bytes], T] = lru_cache(MAX_CACHED_SLICES)(self._decode)
         self._content: dict[Key, bytes | T] = {}
 
     def __setitem__(self, key: Key, obj: T) -> None:
@@ -29,10 +30,10 @@ class Packed(MutableMapping[Key, T]):
         found = self._content[key]
         return self._decode(found) if isinstance(found, bytes) else found
 
-    def kept(self, key: Key) -> T:
-        """The very object of an earlier call, if that was recent. What is worked out from it can then be kept too."""
+    def cached(self, key: Key) -> T:
+        """Like indexing, but a recent call's object is reused, so that results can be cached by its identity."""
         found = self._content[key]
-        return self._decode_and_keep(found) if isinstance(found, bytes) else found
+        return self._decode_cached(found) if isinstance(found, bytes) else found
 
     def get(self, key: Key, default: None = None) -> T | None:  # type: ignore[override]
         found = self._content.get(key)
@@ -51,12 +52,16 @@ class Packed(MutableMapping[Key, T]):
         return len(self._content)
 
     def keys_mentioning(self, text: str) -> Iterator[Key]:
-        """It decodes nothing, and so is quick."""
+        """The keys of the objects that may contain `text`. Nothing is decoded, so this is quick."""
         packed = text.encode(errors="replace")
-        return (key for key, it in self._content.items() if not isinstance(it, bytes) or packed in it)
+        return (
+            key
+            for key, packed_object in self._content.items()
+            if not isinstance(packed_object, bytes) or packed in packed_object
+        )
 
     def copy(self) -> "Packed[T]":
-        """It decodes nothing, and so is quick."""
+        """Nothing is decoded, so this is quick."""
         copy = Packed(self._kind)
         copy._content = self._content.copy()
         return copy

@@ -2,17 +2,17 @@
 
 from vipline.config.settings import Settings
 from vipline.kube.objects import Key
-from vipline.resolve.quota import Quota, Request, allot
+from vipline.resolve.quota import Quota, QuotaRequest, allot
 
 
 class Quotas:
     def __init__(self, settings: Settings) -> None:
         self.allotted: dict[Key, Quota] = {}
         self._settings = settings
-        self._requests: dict[Key, Request] = {}
+        self._requests: dict[Key, QuotaRequest] = {}
         self._changed: set[Key] = set()
 
-    def request(self, key: Key, request: Request | None) -> None:
+    def request(self, key: Key, request: QuotaRequest | None) -> None:
         if request != self._requests.pop(key, None):
             self._changed.add(key)
         if request:

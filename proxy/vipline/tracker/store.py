@@ -19,10 +19,15 @@ from vipline.tracker.pods import PodJoin
 _MAX_WRITTEN_SLICES = 32
 
 
-def owner_of(key: Key, piece: EndpointSlice | None) -> Key | None:
+def owner_of(key: Key, endpoint_slice: EndpointSlice | None) -> Key | None:
     """The Service that the label names, whether or not it exists."""
-    if piece and piece.metadata.labels and piece.metadata.labels.service_name and not piece.metadata.is_headless:
-        return key[0], sys.intern(piece.metadata.labels.service_name)
+    if (
+        endpoint_slice
+        and endpoint_slice.metadata.labels
+        and endpoint_slice.metadata.labels.service_name
+        and not endpoint_slice.metadata.is_headless
+    ):
+        return key[0], sys.intern(endpoint_slice.metadata.labels.service_name)
     return None
 
 
@@ -99,7 +104,7 @@ class Store:
     def join(self, key: Key, service: Service | None) -> Sequence[EndpointSlice]:
         """A Service's slices, or failing that its Endpoints, or failing that its Pods."""
         names = self.slices_by_owner[key] if service else ()
-        slices = list(map(self.slices.kept if len(names) > FEW_SLICES else self.slices.__getitem__, names))
+        slices = list(map(self.slices.cached if len(names) > FEW_SLICES else self.slices.__getitem__, names))
         takes_pods = not slices and key not in self.endpoints
         if service and not slices and not takes_pods:
             slices = list(slices_of_endpoints(self.endpoints[key]))
@@ -108,7 +113,11 @@ class Store:
 
         spec = service.spec if service and service.spec and takes_pods else ServiceSpec()
         selected = self._pod_join.select(key, spec.selector)
-        named = (referenced_pod(listed.target_ref, key[0]) for piece in slices for listed in piece.endpoints or ())
+        named = (
+            referenced_pod(listed.target_ref, key[0])
+            for endpoint_slice in slices
+            for listed in endpoint_slice.endpoints or ()
+        )
         self._pod_join.refer(key, filter(None, named))
         (self._zone_users.add if spec.traffic_distribution else self._zone_users.discard)(key)
         return list(slices_of_pods(service, selected, self._zones)) if service and selected else slices

@@ -16,14 +16,14 @@ from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts,
 from vipline.resolve import claims, unowned
 from vipline.resolve.health import Probes, Unhealthy
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
-from vipline.resolve.quota import NO_QUOTA, Request
+from vipline.resolve.quota import NO_QUOTA, QuotaRequest
 from vipline.resolve.service import Resolution, resolve
-from vipline.resolve.support import Refusal, Unsupported, within_limits
+from vipline.resolve.support import Refusal, Unsupported, without_unsupported
 from vipline.tracker.claims import ServiceClaims, Settled
 from vipline.tracker.quotas import Quotas
 from vipline.tracker.store import Store
 
-_NOTHING = Resolution()
+_EMPTY = Resolution()
 _MAX_TRIGGER_TIMES = 10_000
 
 
@@ -49,7 +49,9 @@ class Tracker:
         self.pending_counts: Counter[str] = Counter()
         # Some of the slices that the last `collect` took in, before and after their change.
         self.collected_slices: Sequence[EndpointSlice] = ()
-        self._settings, self._capabilities, self._unsupported = settings, capabilities, unsupported
+        self._settings = settings
+        self._capabilities = capabilities
+        self._unsupported = unsupported
         self.store = Store(settings.node_name)
         self._resolutions: dict[Key, Resolution] = {}
         self._claims = ServiceClaims(self._rank)
@@ -58,8 +60,8 @@ class Tracker:
         self._new_problems: list[Problem] = []
         self._trigger_times: list[tuple[Family, str]] = []
         self._changed_probes: dict[str, Probes | None] = {}
-        self._other_proxys: dict[Key, tuple[str, ...]] = {}
-        self._spared: frozenset[str] | None = None  # None until `collect` has worked them out again.
+        self._other_proxy_ips: dict[Key, tuple[str, ...]] = {}
+        self._spared: frozenset[str] | None = None  # None until `collect` has recomputed them.
         self.view = view_node(settings, capabilities, HostFacts(), None)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._claims.frontends.winners)
@@ -113,8 +115,9 @@ class Tracker:
             self.on_change()
 
     def _update_node(self) -> None:
-        host, ranges = self.store.host or HostFacts(), service_ranges(self.store.service_cidrs.values())
-        # The host's facts should hold the routes inside these ranges.
+        host = self.store.host or HostFacts()
+        ranges = service_ranges(self.store.service_cidrs.values())
+        # The host watcher reads the routes inside these ranges.
         self.route_ranges: tuple[Network, ...] = ranges
         self._spared = None
         self._families = MappingProxyType(family_rules(self._settings, self._capabilities, host, self.node, ranges))
@@ -132,15 +135,15 @@ class Tracker:
                 self.store.dirty.add(parse_key(frontend.service))
 
     def retry_refused(self) -> None:
-        self.store.dirty.update(parse_key(it.frontend.service) for it in self.store.refused.values())
+        self.store.dirty.update(parse_key(refusal.frontend.service) for refusal in self.store.refused.values())
         if self.store.refused:
             self.store.refused.clear()
             self.on_change()
 
-    def resolve_some(self, most: int) -> bool:
-        """Do a share of the work of `collect` ahead of it. Returns whether any is left."""
+    def resolve_some(self, limit: int) -> bool:
+        """Resolve up to `limit` dirty Services ahead of `collect`. Returns whether any are left."""
         dirty = self.store.dirty
-        for _ in range(min(most, len(dirty))):
+        for _ in range(min(limit, len(dirty))):
             self._resolve(dirty.pop())
         if not dirty:
             dirty.update(self.quotas.settle())
@@ -157,8 +160,8 @@ class Tracker:
         frontends, checks = self._claims.settle()
         self._report_conflicts(frontends)
         self._report_conflicts(checks)
-        changes = [Change(it.old, it.new) for it in frontends if it.old != it.new]
-        health_checks = {it.key: it.new for it in checks if it.old != it.new}
+        changes = [Change(result.old, result.new) for result in frontends if result.old != result.new]
+        health_checks = {result.key: result.new for result in checks if result.old != result.new}
         ports = frozenset(self._claims.health_checks.winners) if health_checks else self.ruleset.health_check_ports
         if self._spared is None:
             self._spared = self._spared_addresses()
@@ -167,27 +170,29 @@ class Tracker:
         )
         new_problems = list(dict.fromkeys(self._new_problems))  # The ports of a range share theirs.
         delta = Delta(changes, health_checks, new_problems, self._trigger_times, self._changed_probes)
-        self._new_problems, self._trigger_times, self._changed_probes = [], [], {}
+        self._new_problems = []
+        self._trigger_times = []
+        self._changed_probes = {}
         return delta
 
     def _resolve(self, key: Key) -> None:
         service = self.store.services.get(key)
         slices = self.store.join(key, service)
-        new = _NOTHING
+        new = _EMPTY
         quota = self.quotas.allotted.get(key, NO_QUOTA)
         if service:
             new = resolve(service, slices, self.view, self.store.pods, self.store.unhealthy.get(key, {}), quota)
-        self.quotas.request(key, Request(claims.creation_time(service), new.cost) if new.cost else None)
+        self.quotas.request(key, QuotaRequest(claims.creation_time(service), new.cost) if new.cost else None)
         if new.cost and new.cost != quota.cost:
             return  # The Service is resolved again once its new request has been answered.
-        old = self._resolutions.pop(key, _NOTHING)
+        old = self._resolutions.pop(key, _EMPTY)
         if service:
-            new = self._resolutions[key] = within_limits(new, self._unsupported, self.store.refused)
-        theirs = unowned.other_proxys_addresses(service) if service else ()
-        if theirs != self._other_proxys.pop(key, ()) or key == unowned.API_SERVICE:
+            new = self._resolutions[key] = without_unsupported(new, self._unsupported, self.store.refused)
+        theirs = unowned.other_proxy_addresses(service) if service else ()
+        if theirs != self._other_proxy_ips.pop(key, ()) or key == unowned.API_SERVICE:
             self._spared = None
         if theirs:
-            self._other_proxys[key] = theirs
+            self._other_proxy_ips[key] = theirs
         self._claims.replace("/".join(key), old, new)
         if old.probes != new.probes:
             self._changed_probes["/".join(key)] = new.probes
@@ -195,8 +200,8 @@ class Tracker:
             self._report(key, list(new.problems))
 
     def _spared_addresses(self) -> frozenset[str]:
-        api_frontends = self._resolutions.get(unowned.API_SERVICE, _NOTHING).frontends
-        theirs = (address for addresses in self._other_proxys.values() for address in addresses)
+        api_frontends = self._resolutions.get(unowned.API_SERVICE, _EMPTY).frontends
+        theirs = (address for addresses in self._other_proxy_ips.values() for address in addresses)
         host = self.store.host or HostFacts()
         return unowned.spared_addresses(self.route_ranges, host, self.store.api_addresses, api_frontends, theirs)
 
@@ -239,7 +244,7 @@ class Tracker:
 
     def rivals(self, key: Key) -> list[str]:
         """The Services that ask for any address or port that this one does."""
-        return self._claims.rivals(self._resolutions.get(key, _NOTHING))
+        return self._claims.rivals(self._resolutions.get(key, _EMPTY))
 
     def services(self) -> list[str]:
         return sorted(map("/".join, self.store.services))
@@ -255,4 +260,4 @@ class Tracker:
         return self.store.nodes.get(("", name))
 
     def probes(self, service: str) -> Probes | None:
-        return self._resolutions.get(parse_key(service), _NOTHING).probes
+        return self._resolutions.get(parse_key(service), _EMPTY).probes

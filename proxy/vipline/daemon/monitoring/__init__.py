@@ -1,1 +1,1 @@
-"""What probes, load balancers and Prometheus ask the proxy."""
+"""Health endpoints, Prometheus metrics and Kubernetes Events."""

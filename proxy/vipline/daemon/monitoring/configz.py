@@ -10,21 +10,21 @@ _NAMES = {"iptables": "IPTables", "ipvs": "IPVS", "nftables": "NFTables", "qps":
 _MOVED = {"apiVersion", "kind", "syncPeriod", "minSyncPeriod", "masqueradeAll", "clusterCIDR"}
 
 
-def _capitalised(section: dict[str, Any]) -> dict[str, Any]:
+def _capitalized(section: dict[str, Any]) -> dict[str, Any]:
     def rename(name: str) -> str:
         return _NAMES.get(name) or (
             name[:3].upper() + name[3:] if name[:3] in ("tcp", "udp") else name[0].upper() + name[1:]
         )
 
     return {
-        rename(name): _capitalised(value) if isinstance(value, dict) and name != "logging" else value
+        rename(name): _capitalized(value) if isinstance(value, dict) and name != "logging" else value
         for name, value in section.items()
         if name not in _MOVED
     }
 
 
 def configz(settings: Settings) -> dict[str, Any]:
-    shown = _capitalised(as_configuration(settings))
+    shown = _capitalized(as_configuration(settings))
     shown["HostnameOverride"] = settings.node_name
     shown["SyncPeriod"], shown["MinSyncPeriod"] = map(format_duration, (settings.sync_period, settings.min_sync_period))
     shown["DetectLocal"]["ClusterCIDRs"] = list(map(str, settings.cluster_cidrs)) or None

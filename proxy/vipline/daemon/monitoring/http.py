@@ -1,4 +1,4 @@
-"""Small HTTP listeners on the event loop, which no client can hold up."""
+"""Small HTTP listeners on the event loop, which no client can block."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ Handler = Callable[[str], Reply]
 
 
 class Listeners:
-    """They share one limit on clients. At the limit the oldest is dropped, so that a probe always gets in."""
+    """Listeners with a shared limit on clients. At the limit the oldest is dropped, so a probe always gets in."""
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
@@ -39,7 +39,7 @@ class Listeners:
         self._clients: dict[asyncio.Transport, None] = {}
 
     async def open(self, address: BindAddress, handler: Handler, *, both_families: bool = False, vrf: str = "") -> None:
-        """`both_families` lets a wildcard address take IPv4 and IPv6, as it does in Go. It raises OSError."""
+        """`both_families` lets a wildcard address take IPv4 and IPv6, as it does in Go. Raises OSError."""
         with netns.inside(self._namespace):
             dual = both_families and address.host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
             host = "::" if dual else address.host
@@ -74,7 +74,8 @@ class _Exchange(asyncio.Protocol):
     """One request and its reply."""
 
     def __init__(self, handler: Handler, clients: dict[asyncio.Transport, None]) -> None:
-        self._handler, self._clients = handler, clients
+        self._handler = handler
+        self._clients = clients
         self._http = h11.Connection(h11.SERVER, _MAX_HEAD)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -1,4 +1,4 @@
-"""What syncs tell Prometheus: kube-proxy's names, labels and buckets, and our own under `vipline_`."""
+"""The Prometheus metrics of syncs: kube-proxy's names, labels and buckets, and our own under `vipline_`."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ _FAILURE_COUNTERS = {
 class Metrics(Observer):
     """One sync covers both families, so it is recorded for each."""
 
-    is_bystander = True
+    is_critical = False
 
     def __init__(self, mode: str) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -36,7 +36,7 @@ class Metrics(Observer):
         ProcessCollector(registry=self.registry)
         self._started = time.time()
         self._families: Iterable[Family] = FAMILIES
-        self._stranded_ports: dict[tuple[str, Family], collections.Counter[tuple[str, str]]] = {}
+        self._no_local_ports: dict[tuple[str, Family], collections.Counter[tuple[str, str]]] = {}
 
         self._duration = self._histogram(f"{SYNC}_duration_seconds", "Time that syncs took, failed ones included")
         self._full = self._histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Syncs that read the kernel")
@@ -70,7 +70,7 @@ class Metrics(Observer):
             for counter in self._deleted, *self._mode_failures:
                 counter.labels(f"IPv{family}")
             for policy in "internal", "external":
-                self._stranded_ports[policy, family] = collections.Counter()
+                self._no_local_ports[policy, family] = collections.Counter()
                 self._no_local.labels(f"IPv{family}", policy)
 
     def _histogram(self, name: str, help: str, buckets: Sequence[float] = _DOUBLING) -> Histogram:
@@ -107,7 +107,7 @@ class Metrics(Observer):
         for old, new in report.changes:
             for frontend, step in (old, -1), (new, 1):
                 if frontend and frontend.outside is Block.DROP:
-                    self._count_stranded(frontend, step)
+                    self._count_no_local(frontend, step)
 
     def _delays(self, trigger_times: Iterable[tuple[Family, str]]) -> Iterator[tuple[Family, float]]:
         for family, text in trigger_times:
@@ -116,9 +116,11 @@ class Metrics(Observer):
                 if (moment := datetime.fromisoformat(text).timestamp()) >= int(self._started):
                     yield family, max(0.0, time.time() - moment)
 
-    def _count_stranded(self, frontend: Frontend, step: int) -> None:
-        policy, family = "internal" if frontend.kind is Kind.CLUSTER_IP else "external", frontend.key.family
-        ports, port = self._stranded_ports[policy, family], (frontend.service, frontend.port_name)
+    def _count_no_local(self, frontend: Frontend, step: int) -> None:
+        policy = "internal" if frontend.kind is Kind.CLUSTER_IP else "external"
+        family = frontend.key.family
+        ports = self._no_local_ports[policy, family]
+        port = (frontend.service, frontend.port_name)
         ports[port] += step
         if not ports[port]:
             del ports[port]

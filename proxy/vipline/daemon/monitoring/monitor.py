@@ -36,7 +36,7 @@ _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitor(Observer):
-    """`observers` has the monitor itself and its parts, each of which must hear of syncs."""
+    """`observers` has the monitor itself and its parts, all of which must be given to the sync loop."""
 
     def __init__(
         self,
@@ -47,7 +47,8 @@ class Monitor(Observer):
         *,
         beside_relay: bool = False,
     ) -> None:
-        self._settings, self._tracker = settings, tracker
+        self._settings = settings
+        self._tracker = tracker
         self._api = source if isinstance(source, ApiSource) else None
         self._health = Health(settings.sync_period)
         self._metrics = Metrics(settings.mode)

@@ -30,7 +30,8 @@ class HealthCheckPorts(Observer):
     def __init__(
         self, namespace: str, health: Health, on_bind_failure: Callable[[str, str], None], *, beside_relay: bool
     ) -> None:
-        self._health, self._on_bind_failure = health, on_bind_failure
+        self._health = health
+        self._on_bind_failure = on_bind_failure
         self._listeners = Listeners(namespace)
         self._beside_relay = beside_relay
         self._checks: dict[int, HealthCheck] = {}
@@ -59,12 +60,17 @@ class HealthCheckPorts(Observer):
 
     def _addresses(self, family: Family) -> list[str]:
         """Unlike node ports, a health check answers on a loopback address that the ranges cover."""
-        rules, host = self._ruleset.families.get(family), self._ruleset.host
+        rules = self._ruleset.families.get(family)
+        host = self._ruleset.host
         if rules is None or host is None:
             return []
         if rules.node_port_ranges is None:
             return [NODE_PORT_ADDRESS[family]]
-        return [it for it in host.addresses if any(ip_address(it) in network for network in rules.node_port_ranges)]
+        return [
+            address
+            for address in host.addresses
+            if any(ip_address(address) in network for network in rules.node_port_ranges)
+        ]
 
     def _desired(self) -> Iterator[tuple[BindAddress, HealthCheck]]:
         addresses = {family: self._addresses(family) for family in FAMILIES}
@@ -73,9 +79,11 @@ class HealthCheckPorts(Observer):
                 yield from ((BindAddress(host, port), check) for host in addresses[family])
 
     async def _listen(self) -> None:
-        desired, reported = dict(self._desired()), self._unbound
+        desired = dict(self._desired())
+        reported = self._unbound
         self._unbound = set()
-        vrfs_before, self._vrfs = self._vrfs, self._ruleset.host.vrfs if self._ruleset.host else {}
+        vrfs_before = self._vrfs
+        self._vrfs = self._ruleset.host.vrfs if self._ruleset.host else {}
         for address in list(self._listeners.servers):
             if address not in desired or vrfs_before.get(address.host) != self._vrfs.get(address.host):
                 self._listeners.close_one(address)
@@ -106,7 +114,8 @@ class HealthCheckPorts(Observer):
         check = self._checks.get(address.port or 0)
         if check is None:
             return NOT_FOUND
-        count, healthy = check.local_endpoints.get(family_of(address.host), 0), self._health.is_healthy
+        count = check.local_endpoints.get(family_of(address.host), 0)
+        healthy = self._health.is_healthy
         namespace, _, name = check.service.partition("/")
         body = {
             "service": {"namespace": namespace, "name": name},

@@ -1,4 +1,4 @@
-"""Telling a Service's owner of its problems, in Events. Every node sees the same mistake, so only one speaks."""
+"""Reporting a Service's problems to its owner as Events. Every node sees the same problem, so only one posts it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ from vipline.sources.api.events import REPEAT_SECONDS, Event
 from vipline.tracker import Tracker
 from vipline.tracker.store import Store
 
-# A problem must last from one look to the next. One that passes, as while a rollout starts, gets no Event.
-LOOK_SECONDS = 3.0
-_MAX_FOR_A_LOOK, _MAX_FOR_A_SERVICE = 10, 3
-# However a tenant edits a Service, it has at most those few Events in this time.
+# A problem gets an Event only if two polls in a row see it. A brief one, as at the start of a rollout, gets none.
+POLL_SECONDS = 3.0
+_MAX_SERVICES_PER_POLL = 10
+_MAX_EVENTS_PER_SERVICE = 3
+# However often a tenant edits a Service, it gets at most one batch of Events in this time.
 _QUIET_SECONDS = 30.0
 _REASONS = {"degraded": "AnnotationNotMet", "conflict": "ServiceConflict", "skipped": "NotServed"}
 _MAX_FALLBACK_SERVICES = 20
@@ -43,31 +44,37 @@ def reporting_node(store: Store, service: Key) -> str | None:
     return None
 
 
-class Owners:
+class ProblemReporter:
     def __init__(self, tracker: Tracker, own_node: str) -> None:
-        self._tracker, self._own_node = tracker, own_node
+        self._tracker = tracker
+        self._own_node = own_node
         self._seen: set[Problem] = set()
-        # When each was last said, or left to another node.
-        self._said: dict[Problem, float] = {}
+        # When each problem was last posted, or left to the reporting node.
+        self._posted_at: dict[Problem, float] = {}
         self._quiet_until: dict[str, float] = {}
 
     def due(self, now: float) -> list[Event]:
-        present = {it for it in self._tracker.problems() if it.kind in _REASONS and not it.is_of_health}
-        lasting, self._seen = present & self._seen, present
-        self._said = {it: time for it, time in self._said.items() if now < time + REPEAT_SECONDS}
-        self._quiet_until = {it: time for it, time in self._quiet_until.items() if now < time}
-        unsaid = defaultdict(list)
-        for problem in sorted(lasting - self._said.keys()):
+        present = {
+            problem for problem in self._tracker.problems() if problem.kind in _REASONS and not problem.is_of_health
+        }
+        lasting = present & self._seen
+        self._seen = present
+        self._posted_at = {problem: time for problem, time in self._posted_at.items() if now < time + REPEAT_SECONDS}
+        self._quiet_until = {service: time for service, time in self._quiet_until.items() if now < time}
+        unposted = defaultdict(list)
+        for problem in sorted(lasting - self._posted_at.keys()):
             if problem.service not in self._quiet_until:
-                unsaid[problem.service].append(problem)
-        batches = (list(self._events(service, problems, now)) for service, problems in unsaid.items())
-        return [event for batch in islice(filter(None, batches), _MAX_FOR_A_LOOK) for event in batch]
+                unposted[problem.service].append(problem)
+        batches = (list(self._events(service, problems, now)) for service, problems in unposted.items())
+        return [event for batch in islice(filter(None, batches), _MAX_SERVICES_PER_POLL) for event in batch]
 
     def _events(self, service: str, problems: list[Problem], now: float) -> Iterator[Event]:
-        self._said |= dict.fromkeys(problems, now)
+        self._posted_at |= dict.fromkeys(problems, now)
         self._quiet_until[service] = now + _QUIET_SECONDS
         found = self._tracker.find_service(service)
         if found and reporting_node(self._tracker.store, parse_key(service)) == self._own_node:
             uid = found.metadata.uid or ""
-            for it in problems[:_MAX_FOR_A_SERVICE]:
-                yield Event("Warning", _REASONS[it.kind], "Serve", it.message, service, uid=uid, is_shared=True)
+            for problem in problems[:_MAX_EVENTS_PER_SERVICE]:
+                yield Event(
+                    "Warning", _REASONS[problem.kind], "Serve", problem.message, service, uid=uid, is_shared=True
+                )

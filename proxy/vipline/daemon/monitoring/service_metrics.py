@@ -34,11 +34,12 @@ def _escaped(text: str) -> str:
 class ServiceMetrics(Observer):
     """A thread reads the counts and prepares `text`, so that a scrape of 10,000 Services holds up no sync."""
 
-    is_bystander = True
+    is_critical = False
 
     def __init__(self, namespace: str, open_counters: OpenCounters) -> None:
         self.text = ""
-        self._namespace, self._open_counters = namespace, open_counters
+        self._namespace = namespace
+        self._open_counters = open_counters
         self._ruleset: Ruleset | None = None
         self._counted: Ruleset | None = None
         self._last_read: Mapping[tuple[FrontendKey, Action], int] = {}
@@ -81,10 +82,11 @@ class ServiceMetrics(Observer):
             last = self._last_read.get((key, action), 0)
             if count != last and (frontend := ruleset.frontends.get(key) or before.frontends.get(key)):
                 self._totals[_port_of(frontend), action] += count - last if count > last else count
-        self._last_read, self._counted = dict(counts), ruleset
+        self._last_read = dict(counts)
+        self._counted = ruleset
         if has_new_frontends:
-            cluster_ips = (it for it in ruleset.frontends.values() if it.kind is Kind.CLUSTER_IP)
-            self._prefixes = {_port_of(it): _prefix(it) for it in cluster_ips}
+            cluster_ips = (frontend for frontend in ruleset.frontends.values() if frontend.kind is Kind.CLUSTER_IP)
+            self._prefixes = {_port_of(frontend): _prefix(frontend) for frontend in cluster_ips}
             self._totals = Counter({key: total for key, total in self._totals.items() if key[0] in self._prefixes})
         totals = self._totals
         lines = [f'{prefix}forwarded"}} {totals[port, "forward"]}\n' for port, prefix in self._prefixes.items()]

@@ -9,13 +9,15 @@ from prometheus_client.registry import Collector
 
 from vipline import __version__
 from vipline.daemon.monitoring.metrics import SYNC
-from vipline.sources.api.client import Client
+from vipline.sources.api.client import ApiClient
 from vipline.tracker import Tracker
 
 
 class StateMetrics(Collector):
-    def __init__(self, mode: str, tracker: Tracker, client: Client | None) -> None:
-        self._mode, self._tracker, self._client = mode, tracker, client
+    def __init__(self, mode: str, tracker: Tracker, client: ApiClient | None) -> None:
+        self._mode = mode
+        self._tracker = tracker
+        self._client = client
         self._started = time.time()
 
     def collect(self) -> Iterator[Metric]:
@@ -30,11 +32,13 @@ class StateMetrics(Collector):
         yield GaugeMetricFamily("vipline_conflicts", "Claims that another Service won", problems["conflict"])
         yield GaugeMetricFamily("vipline_degraded", "Annotations that do not have their effect", problems["degraded"])
         yield GaugeMetricFamily("vipline_ejected_endpoints", "Endpoints that are ejected now", problems["ejected"])
-        yield GaugeMetricFamily("vipline_frontends", "Frontends called for", len(tracker.ruleset.frontends))
+        yield GaugeMetricFamily("vipline_frontends", "Desired frontends", len(tracker.ruleset.frontends))
         yield InfoMetricFamily("vipline_build", "The release and mode", {"version": __version__, "mode": self._mode})
         if self._client:
             age = time.time() - (self._client.health.last_contact or self._started)
-            yield GaugeMetricFamily("vipline_api_last_contact_age_seconds", "Since the API server's last word", age)
+            yield GaugeMetricFamily(
+                "vipline_api_last_contact_age_seconds", "Seconds since the last response from the API server", age
+            )
             requests = CounterMetricFamily(
                 "rest_client_requests", "Requests to the API", labels=("code", "method", "host")
             )

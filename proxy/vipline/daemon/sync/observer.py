@@ -1,4 +1,4 @@
-"""How the rest of the program hears what the sync loop does."""
+"""The hooks through which the sync loop notifies the rest of the daemon."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ class SyncReport(Struct, frozen=True):
 
     ruleset: Ruleset
     changes: Sequence[Change]
-    # Only those that changed. None closes the port.
+    # Only the health check ports that changed. None closes the port.
     health_checks: Mapping[int, HealthCheck | None]
     # The last-change-trigger-time annotations of the slices that changed, as they were written.
     trigger_times: Sequence[tuple[Family, str]]
@@ -32,17 +32,17 @@ class SyncReport(Struct, frozen=True):
     new_problems: Sequence[Problem] = ()
     # The kernel was read first: at start, after a failure, or because it may have drifted.
     full: bool = False
-    # Somebody else had changed our state, and `plan` put it right.
+    # Somebody else had changed our state, and `plan` repaired it.
     repaired: bool = False
-    # In a full sync, the frontends that the kernel held and that nothing calls for.
+    # In a full sync, the frontends that were in the kernel and are no longer desired.
     removed: Sequence[FrontendKey] = ()
 
 
 class Observer:
     """Called on the event loop, so every hook must be quick."""
 
-    # Traffic does not depend on a bystander, so a bug in one is logged and does not end the proxy.
-    is_bystander = False
+    # Set this to False if traffic does not depend on the observer. A bug in it is then logged, and is not fatal.
+    is_critical = True
     _has_raised = False
 
     async def run(self) -> None:
@@ -58,7 +58,7 @@ class Observer:
         """A sync failed, and will be tried again."""
 
     def observed(self, observations: Observations) -> None:
-        """The backend has said what packets have shown."""
+        """The backend has reported what it saw of the traffic."""
 
     def node_died(self, name: str, others: Iterable[str]) -> None:
         """Health checks have found a node dead. `others` are the nodes that have endpoints of checked Services."""
@@ -89,10 +89,11 @@ def _sparing_the_proxy(observer: Observer) -> Iterator[None]:
     try:
         yield
     except Exception:
-        if not observer.is_bystander:
+        if observer.is_critical:
             raise
         # The same bug is likely to come with every sync.
-        level, observer._has_raised = logging.DEBUG if observer._has_raised else logging.ERROR, True
+        level = logging.DEBUG if observer._has_raised else logging.ERROR
+        observer._has_raised = True
         log.log(
             level, "a bug in %s, which traffic does not need: please report it", type(observer).__name__, exc_info=True
         )

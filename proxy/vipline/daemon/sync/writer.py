@@ -22,16 +22,19 @@ class Written(NamedTuple):
 
 
 class Writer:
-    """It keeps the promise that `plan_changes` follows only a plan that the kernel accepted whole."""
+    """It calls `plan_changes` only after a plan that the kernel accepted whole, and otherwise reads the kernel."""
 
     def __init__(self, backend: AnyBackend, *, applies: bool, before_removal: BeforeRemoval | None = None) -> None:
         self.planned_from_read = False
-        self._backend, self._applies, self._before_removal = backend, applies, before_removal
+        self._backend = backend
+        self._applies = applies
+        self._before_removal = before_removal
         # The families of the last sync, if it succeeded. One that comes back may still have old rules.
         self._synced_families: set[Family] | None = None
 
     def write(self, ruleset: Ruleset, changes: Sequence[Change], look_for_drift: bool) -> Written:
-        must_read, self._synced_families = self._synced_families != set(ruleset.families), None
+        must_read = self._synced_families != set(ruleset.families)
+        self._synced_families = None
         if must_read:
             written = self._write_all(ruleset)
         else:
@@ -51,9 +54,9 @@ class Writer:
 
     def _write_all(self, ruleset: Ruleset) -> Written:
         self.planned_from_read = True
-        held = self._backend.read()
-        removed = [key for key in held.frontend_keys() if key not in ruleset.frontends]
-        plan = self._backend.plan(ruleset, held)
+        actual = self._backend.read()
+        removed = [key for key in actual.frontend_keys() if key not in ruleset.frontends]
+        plan = self._backend.plan(ruleset, actual)
         self._apply(plan, removed)
         return Written(plan, self._flow_targets(ruleset.frontends.values()), full=True, removed=removed)
 
@@ -65,4 +68,8 @@ class Writer:
         self._backend.apply(plan)
 
     def _flow_targets(self, frontends: Iterable[Frontend]) -> dict[FrontendKey, frozenset[Endpoint]]:
-        return {it.key: frozenset(self._backend.flow_targets(it)) for it in frontends if it.key.protocol == "udp"}
+        return {
+            frontend.key: frozenset(self._backend.flow_targets(frontend))
+            for frontend in frontends
+            if frontend.key.protocol == "udp"
+        }

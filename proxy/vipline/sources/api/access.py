@@ -6,23 +6,23 @@ from pathlib import Path
 from vipline.addresses import host_port
 from vipline.config.settings import Settings
 from vipline.errors import ConfigError
-from vipline.sources.api.kubeconfig import Access, Cluster, User, read_kubeconfigs
+from vipline.sources.api.kubeconfig import Access, ClusterConfig, User, read_kubeconfigs
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-def find_access(settings: Settings, only_looks: bool) -> Access:
-    """A command that `only_looks` finds a person's kubeconfig as kubectl does. The proxy itself never does.
+def find_access(settings: Settings, read_only: bool) -> Access:
+    """A `read_only` command finds a person's kubeconfig as kubectl does. The proxy itself never does.
 
     Otherwise a shell in which $KUBECONFIG is set could program this host for some other cluster.
     """
     paths = [settings.kubeconfig] if settings.kubeconfig else []
     # No credentials are sent over plain HTTP, so there is nothing to find for it.
-    if not paths and only_looks and not settings.master.lower().startswith("http://"):
+    if not paths and read_only and not settings.master.lower().startswith("http://"):
         paths = _personal_kubeconfigs()
     if settings.context and not paths:
         raise ConfigError("--context needs a kubeconfig: give --kubeconfig")
-    access = read_kubeconfigs(paths, settings.context) if paths else Access(Cluster(), User())
+    access = read_kubeconfigs(paths, settings.context) if paths else Access(ClusterConfig(), User())
     if not access.cluster.server and not settings.kubeconfig and not settings.context:
         access = _service_account(settings.master) or access
     access.cluster.server = settings.master or access.cluster.server
@@ -34,7 +34,7 @@ def find_access(settings: Settings, only_looks: bool) -> Access:
     hint = " ($KUBECONFIG is read only by the commands that change nothing)"
     raise ConfigError(
         "no source of Services: give -f PATH, --kubeconfig or --master, or run in a Pod"
-        + hint * bool(os.environ.get("KUBECONFIG") and not only_looks)
+        + hint * bool(os.environ.get("KUBECONFIG") and not read_only)
     )
 
 
@@ -45,14 +45,16 @@ def _personal_kubeconfigs() -> list[str]:
 
 def _service_account(master: str) -> Access | None:
     """The Pod's own credentials, if this is a Pod. With `master`, the Pod need not have any."""
-    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "")
-    token, authority = SERVICE_ACCOUNT / "token", SERVICE_ACCOUNT / "ca.crt"
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "")
+    token = SERVICE_ACCOUNT / "token"
+    ca = SERVICE_ACCOUNT / "ca.crt"
     if not (os.path.exists(token) if master else host and port.isdecimal()):
         return None
     return Access(
-        Cluster(
+        ClusterConfig(
             master or f"https://{host_port(host or '', int(port))}",
-            certificate_authority=str(authority) if os.path.exists(authority) else None,
+            certificate_authority=str(ca) if os.path.exists(ca) else None,
         ),
         User(token_file=str(token)),
     )

@@ -16,14 +16,14 @@ class Backoff:
     def reset(self) -> None:
         self._delay = self._first
 
-    def next(self, longest: float = 0) -> float:
-        """Each delay is about twice the last, up to LONGEST_DELAY or to `longest` if that is more."""
-        delay = min(self._delay, max(MAX_DELAY, longest))
+    def next(self, max_delay: float = 0) -> float:
+        """Each delay is about twice the last, up to MAX_DELAY or to `max_delay` if that is more."""
+        delay = min(self._delay, max(MAX_DELAY, max_delay))
         self._delay = 2 * delay
         return random.uniform(delay / 2, delay)
 
 
 def relist_window(list_bytes: int) -> float:
     """The seconds within which a list of this size is repeated, at a random time."""
-    shortest, longest = _RELIST_WINDOW_LIMITS
-    return min(shortest + list_bytes * RELIST_SECONDS_PER_BYTE, longest)
+    shortest, max_delay = _RELIST_WINDOW_LIMITS
+    return min(shortest + list_bytes * RELIST_SECONDS_PER_BYTE, max_delay)

@@ -14,26 +14,28 @@ import msgspec
 
 from vipline import __version__
 from vipline.errors import ConfigError
-from vipline.sources.api.credentials import Credentials, Login
-from vipline.sources.api.failures import Malformed, NotProcessed, Refused, Status
-from vipline.sources.api.health import Health
+from vipline.sources.api.credentials import Credentials, RequestAuth
+from vipline.sources.api.failures import ApiStatus, MalformedResponse, NotProcessed, StatusError
+from vipline.sources.api.health import ApiHealth
 from vipline.sources.api.kubeconfig import Access
 from vipline.sources.api.transport.connection import Connection, Exchange, Head, Request
 from vipline.sources.api.transport.dialer import Dialer
-from vipline.sources.api.transport.pool import Pool
+from vipline.sources.api.transport.pool import ConnectionPool
 from vipline.sources.api.transport.proxies import choose_proxy
 from vipline.sources.api.urls import is_host, parse_url
 
 Query = Mapping[str, str | int]
 
 # HTTP/1.1 has no pings. Its watches are asked to end early, so that a longer silence means a dead connection.
-HTTP1_WATCH_SECONDS, HTTP1_SILENCE_SECONDS = (24, 28), 33.0
+HTTP1_WATCH_SECONDS = (24, 28)
+HTTP1_SILENCE_SECONDS = 33.0
 HTTP2_WATCH_SECONDS = (300, 599)
 # The server gives up on a request after 60 s.
 _HTTP2_SILENCE_SECONDS = 65.0
-# A body is handed on in pieces of at most this size, each of which is decoded in under a millisecond.
-_PIECE_BYTES = 96 << 10
-_MAX_ERROR_BYTES, _ERROR_BODY_SECONDS = 64 << 10, 5.0
+# A body is handed on in chunks of at most this size, each of which is decoded in under a millisecond.
+_CHUNK_BYTES = 96 << 10
+_MAX_ERROR_BYTES = 64 << 10
+_ERROR_BODY_SECONDS = 5.0
 _MAX_RESENDS = 5
 _USER_AGENT = f"vipline/{__version__} (linux/{os.uname().machine})"
 
@@ -47,31 +49,32 @@ class Response:
         self.on_data: Callable[[], None] = lambda: None
 
     async def read(self) -> bytes:
-        """The next piece of the body, which is empty at its end."""
-        while not (piece := self._next_piece()):
+        """The next chunk of the body, which is empty at its end."""
+        while not (chunk := self._next_chunk()):
             self._unread = await self._exchange.read()
             if not self._unread:
                 return b""
         self.on_data()
-        return piece
+        return chunk
 
-    def _next_piece(self) -> bytes:
+    def _next_chunk(self) -> bytes:
         if self._gzip is None:
-            piece, self._unread = self._unread[:_PIECE_BYTES], self._unread[_PIECE_BYTES:]
-            return piece
+            chunk = self._unread[:_CHUNK_BYTES]
+            self._unread = self._unread[_CHUNK_BYTES:]
+            return chunk
         try:
-            piece = self._gzip.decompress(self._unread, _PIECE_BYTES)
+            chunk = self._gzip.decompress(self._unread, _CHUNK_BYTES)
         except zlib.error as error:
-            raise Malformed(f"the response cannot be decompressed ({error})") from None
+            raise MalformedResponse(f"the response cannot be decompressed ({error})") from None
         self._unread = self._gzip.unconsumed_tail
-        return piece
+        return chunk
 
 
-class Client:
+class ApiClient:
     def __init__(self, access: Access) -> None:
-        self.health = Health()
+        self.health = ApiHealth()
         self.request_counts: Counter[tuple[str, str]] = Counter()  # The keys are the status and the method.
-        # Those of the server, or of the proxy that leads to it.
+        # The addresses of the server, or of the HTTP proxy in front of it.
         self.addresses: Set[str] = frozenset()
         self._configure(access)
 
@@ -86,17 +89,18 @@ class Client:
         self.credentials = Credentials(access, self.server, proxy)
         self._compresses = not cluster.disable_compression
         self._dialer = Dialer(self.server, cluster.tls_server_name, proxy, self.health.connection_is_alive)
-        self._pool = Pool(self._dialer)
+        self._pool = ConnectionPool(self._dialer)
 
     async def switch_to(self, access: Access) -> None:
         """Requests that are under way fail."""
-        pool, on_resolved = self._pool, self._dialer.on_resolved
+        pool = self._pool
+        on_resolved = self._dialer.on_resolved
         self._configure(access)
         self._dialer.on_resolved = on_resolved
         await pool.close()
 
-    async def dial_again(self) -> None:
-        """Leave a server that is sick, for whichever its name or a balancer gives next. Requests under way fail."""
+    async def reconnect(self) -> None:
+        """Reconnect, to get away from a failing server behind a name or a load balancer. Requests under way fail."""
         self._dialer.avoid_last_address()
         await self._pool.close()
 
@@ -117,9 +121,9 @@ class Client:
     @contextlib.asynccontextmanager
     async def request(self, method: str, path: str, query: Query, body: bytes = b"") -> AsyncIterator[Response]:
         """Raises one of `FAILURES`. A watch's `timeoutSeconds` is set or lowered here, to suit the protocol."""
-        login = await self.credentials.current()
+        auth = await self.credentials.current()
         try:
-            exchange, head = await self._send(login, method, path, query, body)
+            exchange, head = await self._send(auth, method, path, query, body)
         except OSError:
             self.request_counts["<error>", method] += 1
             raise
@@ -127,18 +131,20 @@ class Client:
             self.request_counts[str(head.code), method] += 1
             response = Response(exchange, head)
             if head.code == HTTPStatus.UNAUTHORIZED:
-                self.credentials.rejected(login)
+                self.credentials.rejected(auth)
             if head.code >= 300:
-                raise await _refusal(head, response)
-            self.health.heard()
-            response.on_data = self.health.heard
+                raise await _status_error(head, response)
+            self.health.record_contact()
+            response.on_data = self.health.record_contact
             yield response
 
-    async def _send(self, login: Login, method: str, path: str, query: Query, body: bytes) -> tuple[Exchange, Head]:
+    async def _send(
+        self, auth: RequestAuth, method: str, path: str, query: Query, body: bytes
+    ) -> tuple[Exchange, Head]:
         resends = 0
         while True:
-            connection = await self._pool.acquire(login.tls)
-            exchange = connection.send(self._build(connection, login, method, path, query, body))
+            connection = await self._pool.acquire(auth.tls)
+            exchange = connection.send(self._build(connection, auth, method, path, query, body))
             try:
                 return exchange, await exchange.head()
             except BaseException as error:
@@ -148,7 +154,7 @@ class Client:
                     raise
 
     def _build(
-        self, connection: Connection, login: Login, method: str, path: str, query: Query, body: bytes
+        self, connection: Connection, auth: RequestAuth, method: str, path: str, query: Query, body: bytes
     ) -> Request:
         headers = {"accept": "application/json", "user-agent": _USER_AGENT}
         read_timeout = _HTTP2_SILENCE_SECONDS if connection.has_pings else HTTP1_SILENCE_SECONDS
@@ -163,18 +169,19 @@ class Client:
         if body:
             headers |= {"content-type": "application/json", "content-length": str(len(body))}
         target = self.server.path + path + (f"?{urlencode(query)}" if query else "")
-        return Request(method, target, [*headers.items(), *login.headers], body, read_timeout)
+        return Request(method, target, [*headers.items(), *auth.headers], body, read_timeout)
 
 
-async def _refusal(head: Head, response: Response) -> Refused:
+async def _status_error(head: Head, response: Response) -> StatusError:
     """The body is a Status, unless a balancer or a proxy has answered in the server's place."""
-    body, status = b"", Status()
-    with contextlib.suppress(OSError, ValueError, RecursionError):
+    body = b""
+    status = ApiStatus()
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError, RecursionError):
         async with asyncio.timeout(_ERROR_BODY_SECONDS):
-            while len(body) < _MAX_ERROR_BYTES and (piece := await response.read()):
-                body += piece
-        status = msgspec.json.decode(body, type=Status)
+            while len(body) < _MAX_ERROR_BYTES and (chunk := await response.read()):
+                body += chunk
+        status = msgspec.json.decode(body, type=ApiStatus)
     status.code = head.code
     status.message = status.message or next((known.phrase for known in HTTPStatus if known == head.code), "")
     delay = head.headers.get(b"retry-after", b"")
-    return Refused(status, float(delay) if delay.isdigit() else 0)
+    return StatusError(status, float(delay) if delay.isdigit() else 0)

@@ -11,14 +11,15 @@ from zlib import crc32
 
 import msgspec
 
-from vipline.sources.api.client import Client
-from vipline.sources.api.failures import FAILURES, Refused, describe
+from vipline.sources.api.client import ApiClient
+from vipline.sources.api.failures import FAILURES, StatusError, describe
 
 log = logging.getLogger(__name__)
 
 # The API server keeps an Event for an hour.
 REPEAT_SECONDS = 3000
-_MAX_NOTE_BYTES, _POST_SECONDS = 1024, 30
+_MAX_NOTE_BYTES = 1024
+_POST_SECONDS = 30
 
 
 class Event(NamedTuple):
@@ -35,7 +36,7 @@ class Event(NamedTuple):
     is_shared: bool = False
 
 
-async def post(client: Client, own_node: str, event: Event) -> None:
+async def post(client: ApiClient, own_node: str, event: Event) -> None:
     namespace, _, name = event.service.partition("/") if event.service else ("default", "", event.node or own_node)
     subject = {"kind": "Service", "namespace": namespace} if event.service else {"kind": "Node", "uid": name}
     if event.uid:
@@ -61,5 +62,5 @@ async def post(client: Client, own_node: str, event: Event) -> None:
         async with asyncio.timeout(_POST_SECONDS), client.request("POST", path, {}, msgspec.json.encode(body)):
             log.debug("posted the Event %s", event.reason)
     except FAILURES as error:
-        if not (isinstance(error, Refused) and error.code == HTTPStatus.CONFLICT):
+        if not (isinstance(error, StatusError) and error.code == HTTPStatus.CONFLICT):
             log.warning("cannot post the Event %s: %s", event.reason, describe(error))

@@ -19,7 +19,7 @@ class _Details(Struct, rename="camel"):
     retry_after_seconds: int | None = None
 
 
-class Status(Struct):
+class ApiStatus(Struct):
     """The body of an error response, and the object of a watch's ERROR event."""
 
     code: int = 0
@@ -27,10 +27,10 @@ class Status(Struct):
     details: _Details | None = None
 
 
-class Refused(Exception):
+class StatusError(Exception):
     """The server answered with an error."""
 
-    def __init__(self, status: Status, retry_after: float = 0) -> None:
+    def __init__(self, status: ApiStatus, retry_after: float = 0) -> None:
         super().__init__(f"{status.code} {status.message[:500]}".strip())
         details = status.details or _Details()
         self.code = status.code
@@ -49,20 +49,20 @@ class NotProcessed(ConnectionError):
     """The connection ended before the server took the request, so it can be sent again on another."""
 
 
-class Silent(ConnectionError):
+class ReadTimeout(ConnectionError):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"the server was silent for {seconds:.0f} s")
 
 
-class Malformed(ValueError):
+class MalformedResponse(ValueError):
     """The body of a response cannot be decoded."""
 
 
-FAILURES = (Refused, Malformed, OSError, SourceError)
+FAILURES = (StatusError, MalformedResponse, OSError, SourceError)
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, Refused) and error.code == 401:
+    if isinstance(error, StatusError) and error.code == 401:
         return f"the credentials were refused ({error})"
     if isinstance(error, ssl.SSLCertVerificationError) and error.verify_code == _X509_V_ERR_DEPTH_ZERO_SELF_SIGNED_CERT:
         return (

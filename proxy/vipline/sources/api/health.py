@@ -1,16 +1,16 @@
-"""How the API server is doing, for the log, the metrics and the commands that report."""
+"""The state of the connection to the API server, for the log, the metrics and the commands that report."""
 
 import logging
 import time
 from collections.abc import Hashable
 
 from vipline.sources import SourceStatus
-from vipline.sources.api.failures import Malformed, Refused, describe
+from vipline.sources.api.failures import MalformedResponse, StatusError, describe
 
 log = logging.getLogger(__name__)
 
 
-class Health:
+class ApiHealth:
     """An outage fails every resource, and again at each retry, but each cause is logged only once."""
 
     def __init__(self) -> None:
@@ -27,13 +27,13 @@ class Health:
     def is_failing(self, resource: str) -> bool:
         return resource in self._failures
 
-    def heard(self) -> None:
+    def record_contact(self) -> None:
         self.last_contact = time.time()
 
     def connection_is_alive(self) -> None:
-        """While the watches are open, a live connection means that there is no news."""
+        """While the watches are open, a live connection means that nothing has changed."""
         if self.last_contact and not self._failures:
-            self.heard()
+            self.record_contact()
 
     def explain(self, resource: str, error: Exception) -> str:
         return f"cannot read {resource} from {self.server}: {describe(error)}"
@@ -58,6 +58,6 @@ class Health:
 
 def _cause(error: Exception) -> Hashable:
     """What makes two failures the same. The text of some names the resource, or a position in the response."""
-    if isinstance(error, Refused):
+    if isinstance(error, StatusError):
         return error.code
-    return Malformed if isinstance(error, Malformed) else describe(error)
+    return MalformedResponse if isinstance(error, MalformedResponse) else describe(error)

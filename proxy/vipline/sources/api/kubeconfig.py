@@ -10,12 +10,12 @@ from msgspec import Struct, field
 from vipline.errors import ConfigError, SourceError
 
 
-class Extension(Struct):
+class NamedExtension(Struct):
     name: str = ""
     extension: Any = None
 
 
-class Cluster(Struct, rename="kebab"):
+class ClusterConfig(Struct, rename="kebab"):
     server: str | None = None
     certificate_authority: str | None = None
     certificate_authority_data: str | None = None
@@ -23,7 +23,7 @@ class Cluster(Struct, rename="kebab"):
     tls_server_name: str | None = None
     proxy_url: str | None = None
     disable_compression: bool | None = None
-    extensions: list[Extension] | None = None
+    extensions: list[NamedExtension] | None = None
 
 
 class Variable(Struct):
@@ -64,7 +64,7 @@ class _Context(Struct):
 
 class _Entry(Struct):
     name: str
-    cluster: Cluster | None = None
+    cluster: ClusterConfig | None = None
     user: User | None = None
     context: _Context | None = None
 
@@ -77,13 +77,14 @@ class _Kubeconfig(Struct, rename="kebab"):
 
 
 class Access(NamedTuple):
-    cluster: Cluster
+    cluster: ClusterConfig
     user: User
 
 
 def read_kubeconfigs(paths: Sequence[str], context_name: str) -> Access:
     """Of several files, the first that has a current-context, or an entry of some name, decides it."""
-    configs, where = list(map(_read, paths)), os.pathsep.join(paths)
+    configs = list(map(_read, paths))
+    where = os.pathsep.join(paths)
     current = next((config.current_context for config in configs if config.current_context), None)
 
     def find(section: str, name: str | None) -> _Entry:
@@ -99,7 +100,7 @@ def read_kubeconfigs(paths: Sequence[str], context_name: str) -> Access:
     user = find("users", context.user).user or User()
     if user.auth_provider:
         raise ConfigError(f"{where}: auth-provider is not supported: use a token, a certificate or an exec plugin")
-    return Access(find("clusters", context.cluster).cluster or Cluster(), user)
+    return Access(find("clusters", context.cluster).cluster or ClusterConfig(), user)
 
 
 def _read(path: str) -> _Kubeconfig:
@@ -117,16 +118,17 @@ def _read(path: str) -> _Kubeconfig:
     return config
 
 
-def _anchor_paths(entry: _Entry, folder: str) -> None:
-    """A relative path starts at the folder of the file that it is written in."""
+def _anchor_paths(entry: _Entry, directory: str) -> None:
+    """A relative path starts at the directory of the file that it is written in."""
 
     def anchored(path: str | None) -> str | None:
-        return path and os.path.join(folder, path)
+        return path and os.path.join(directory, path)
 
     if entry.cluster:
         entry.cluster.certificate_authority = anchored(entry.cluster.certificate_authority)
     if user := entry.user:
         user.token_file = anchored(user.token_file)
-        user.client_certificate, user.client_key = anchored(user.client_certificate), anchored(user.client_key)
+        user.client_certificate = anchored(user.client_certificate)
+        user.client_key = anchored(user.client_key)
         if user.exec and "/" in user.exec.command:
-            user.exec.command = os.path.join(folder, user.exec.command)
+            user.exec.command = os.path.join(directory, user.exec.command)

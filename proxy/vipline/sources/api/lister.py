@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from vipline.kube.objects import Key, Object, key_of
 from vipline.sources import Sink
-from vipline.sources.api.client import Client, Query
-from vipline.sources.api.failures import Refused
+from vipline.sources.api.client import ApiClient, Query
+from vipline.sources.api.failures import StatusError
 from vipline.sources.api.wire import ObjectDecoder, PageReader, Unreadable
 
 log = logging.getLogger(__name__)
@@ -52,24 +52,26 @@ class _Progress:
 
 
 class Lister:
-    def __init__(self, client: Client, resource: Resource, sink: Sink) -> None:
+    def __init__(self, client: ApiClient, resource: Resource, sink: Sink) -> None:
         self.last_size = 0  # This counts bytes of JSON.
         self.selectors = {**resource.selectors, **resource.optional_selectors}
-        self._client, self._resource, self._sink = client, resource, sink
+        self._client = client
+        self._resource = resource
+        self._sink = sink
         self._decoder = ObjectDecoder(resource.kind)
         self._progress = _Progress()
         self._is_first = self._asks_for_pages = True
 
-    def start_afresh(self) -> None:
+    def restart(self) -> None:
         self._progress = _Progress()
 
     def drops_selector_after(self, error: Exception) -> bool:
         """Whether the server may have refused an optional selector. If so, later requests go without."""
-        if not isinstance(error, Refused) or error.code != 400 or self.selectors == self._resource.selectors:
+        if not isinstance(error, StatusError) or error.code != 400 or self.selectors == self._resource.selectors:
             return False
         log.info("asking for all %s, since the server takes no selector for them: %s", self._resource.name, error)
         self.selectors = dict(self._resource.selectors)
-        self.start_afresh()
+        self.restart()
         return True
 
     async def list(self, version: str) -> str:
@@ -85,18 +87,21 @@ class Lister:
                     self._sink.retain(self._resource.kind, ())  # An earlier attempt may have left some.
             try:
                 listed = await self._read_page(self._query(version))
-            except Refused as error:
+            except StatusError as error:
                 if not self._progress.next_page or not (error.is_too_old or error.code == 400):
                     raise
                 # The token is no longer taken, and the next might not last either.
-                self._progress.next_page, self._asks_for_pages = None, False
+                self._progress.next_page = None
+                self._asks_for_pages = False
                 continue
             if not self._progress.next_page:
                 break
-        progress, self._progress = self._progress, _Progress()
+        progress = self._progress
+        self._progress = _Progress()
         if self._is_first:
             # A server with a cache ignores the limit of a first list. Later, a limit could make it bypass the cache.
-            self._is_first, self._asks_for_pages = False, self._asks_for_pages and progress.pages > 1
+            self._is_first = False
+            self._asks_for_pages = self._asks_for_pages and progress.pages > 1
         else:
             for obj in progress.changed.values():
                 self._sink.put(obj)
@@ -106,7 +111,8 @@ class Lister:
 
     async def newest_version(self, version: str) -> str:
         """Ask for a single object, to learn the server's version. It refuses if it has not reached `version`."""
-        page, query = PageReader(self._decoder), {**self.selectors, **_not_older_than(version), "limit": 1}
+        page = PageReader(self._decoder)
+        query = {**self.selectors, **_not_older_than(version), "limit": 1}
         async with self._client.request("GET", self._resource.path, query) as response:
             while data := await response.read():
                 page.feed(data)
@@ -121,7 +127,8 @@ class Lister:
         return {**query, "limit": _PAGE_SIZE} if self._asks_for_pages or not query else query
 
     async def _read_page(self, query: Query) -> str:
-        page, size = PageReader(self._decoder), 0
+        page = PageReader(self._decoder)
+        size = 0
         async with self._client.request("GET", self._resource.path, {**self.selectors, **query}) as response:
             while data := await response.read():
                 size += len(data)

@@ -11,14 +11,14 @@ from datetime import datetime
 import msgspec
 
 from vipline.errors import SourceError
-from vipline.sources.api.kubeconfig import Cluster, Plugin
+from vipline.sources.api.kubeconfig import ClusterConfig, Plugin
 
 _PLUGIN_SECONDS = 60
 _MAX_OUTPUT_BYTES = 1 << 20
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 
 
-class Issued(msgspec.Struct, rename="camel"):
+class ExecCredentialStatus(msgspec.Struct, rename="camel"):
     token: str | None = None
     client_certificate_data: str | None = None
     client_key_data: str | None = None
@@ -30,13 +30,13 @@ class Issued(msgspec.Struct, rename="camel"):
 
 
 class _ExecCredential(msgspec.Struct):
-    status: Issued
+    status: ExecCredentialStatus
 
 
-async def run_plugin(plugin: Plugin, cluster: Cluster, authority: bytes) -> Issued:
+async def run_plugin(plugin: Plugin, cluster: ClusterConfig, ca: bytes) -> ExecCredentialStatus:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
-        spec["cluster"] = _cluster_info(cluster, authority)
+        spec["cluster"] = _cluster_info(cluster, ca)
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     environment = os.environ | {variable.name: variable.value for variable in plugin.env or ()}
     environment["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
@@ -54,13 +54,15 @@ async def run_plugin(plugin: Plugin, cluster: Cluster, authority: bytes) -> Issu
     return issued
 
 
-def _cluster_info(cluster: Cluster, authority: bytes) -> dict[str, object]:
-    """A plugin gets the authority itself and not its path, and only the extension that is meant for it."""
+def _cluster_info(cluster: ClusterConfig, ca: bytes) -> dict[str, object]:
+    """A plugin gets the CA certificate and not its path, and only the extension that is meant for it."""
     info = msgspec.to_builtins(cluster) | {
         "certificate-authority": None,
-        "certificate-authority-data": base64.b64encode(authority).decode(),
+        "certificate-authority-data": base64.b64encode(ca).decode(),
         "extensions": None,
-        "config": next((it.extension for it in cluster.extensions or () if it.name == _CLUSTER_EXTENSION), None),
+        "config": next(
+            (entry.extension for entry in cluster.extensions or () if entry.name == _CLUSTER_EXTENSION), None
+        ),
     }
     return {name: value for name, value in info.items() if value}
 

@@ -18,8 +18,8 @@ from vipline.runtime.tasks import task_group
 from vipline.sources import Sink, SourceStatus
 from vipline.sources.api import events
 from vipline.sources.api.access import find_access
-from vipline.sources.api.client import Client, Query
-from vipline.sources.api.failures import FAILURES, Refused, describe
+from vipline.sources.api.client import ApiClient, Query
+from vipline.sources.api.failures import FAILURES, StatusError, describe
 from vipline.sources.api.kubeconfig_watch import KubeconfigWatch
 from vipline.sources.api.lister import Resource
 from vipline.sources.api.reflector import Reflector
@@ -31,8 +31,10 @@ _NOT_HEADLESS = {"fieldSelector": "spec.clusterIP!=None"}
 _SLICES = {"labelSelector": "!service.kubernetes.io/headless"}
 # ServiceCIDRs only close unused addresses, so Services are not kept waiting for them.
 _OPTIONAL_SECONDS = 2.0
-_NODES, _MAX_READ_BYTES = "/api/v1/nodes", 8 << 20
-_MAX_NODES, _NODES_SECONDS = 10, 3.0
+_NODES = "/api/v1/nodes"
+_MAX_READ_BYTES = 8 << 20
+_MAX_NODES = 10
+_NODES_SECONDS = 3.0
 
 T = TypeVar("T")
 
@@ -55,11 +57,11 @@ def _resources(settings: Settings) -> list[Resource]:
 
 
 class ApiSource:
-    """With `only_looks`, it serves a command that changes nothing, and so may use a person's kubeconfig."""
+    """With `read_only`, it serves a command that changes nothing, and so may use a person's kubeconfig."""
 
-    def __init__(self, settings: Settings, only_looks: bool = False) -> None:
-        access = find_access(settings, only_looks)
-        self.client = Client(access)
+    def __init__(self, settings: Settings, read_only: bool = False) -> None:
+        access = find_access(settings, read_only)
+        self.client = ApiClient(access)
         self._kubeconfig = KubeconfigWatch(settings, access)
         self._resources = _resources(settings)
         self._node_name = settings.node_name
@@ -90,7 +92,7 @@ class ApiSource:
     async def _keep_following(self, reflectors: Sequence[Reflector]) -> None:
         while True:
             async with task_group() as tasks:
-                following = [tasks.create_task(it.follow()) for it in reflectors]
+                following = [tasks.create_task(reflector.follow()) for reflector in reflectors]
                 access = await self._kubeconfig.changed()
                 for task in following:
                     task.cancel()
@@ -110,14 +112,14 @@ class ApiSource:
         return self.status.is_reachable
 
     def server_endpoints(self) -> list[Endpoint]:
-        return [Endpoint(it, self.client.server.port) for it in self.client.addresses]
+        return [Endpoint(address, self.client.server.port) for address in self.client.addresses]
 
     async def read_node(self, name: str) -> Node | None:
-        """From the server's cache. None says that there is no such Node."""
+        """From the server's cache. None means that there is no such Node."""
         return await self._read(f"{_NODES}/{quote(name, safe='')}", {"resourceVersion": 0}, Node)
 
     async def read_nodes(self, names: Sequence[str]) -> dict[str, Node | None]:
-        """The first few, one after another. Those that cannot be read soon are left out."""
+        """Read the first few Nodes, one after another. Those that cannot be read in time are left out."""
         found = {}
         with contextlib.suppress(SourceError, TimeoutError):
             async with asyncio.timeout(_NODES_SECONDS):
@@ -137,11 +139,11 @@ class ApiSource:
         try:
             async with self.client.request("GET", path, query) as response:
                 body = bytearray()
-                while len(body) < _MAX_READ_BYTES and (piece := await response.read()):
-                    body += piece
+                while len(body) < _MAX_READ_BYTES and (chunk := await response.read()):
+                    body += chunk
             return msgspec.json.decode(body, type=kind)
         except (*FAILURES, msgspec.MsgspecError) as error:
             # A balancer in the server's place has a 404 of its own, which names no Node.
-            if isinstance(error, Refused) and error.code == HTTPStatus.NOT_FOUND and 'nodes "' in str(error):
+            if isinstance(error, StatusError) and error.code == HTTPStatus.NOT_FOUND and 'nodes "' in str(error):
                 return None
             raise SourceError(describe(error)) from None

@@ -1,4 +1,4 @@
-"""Decoding lists and watch streams as they arrive. There is no I/O here. Bad input raises `Malformed`."""
+"""Decoding lists and watch streams as they arrive. There is no I/O here. Bad input raises `MalformedResponse`."""
 
 import contextlib
 import itertools
@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder
 
 from vipline.kube.objects import Key, Node, Object, ServiceCIDR
-from vipline.sources.api.failures import Malformed, Status
+from vipline.sources.api.failures import ApiStatus, MalformedResponse
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_UNDECODED_BYTES = 64 << 20
@@ -24,23 +24,23 @@ _MAX_CUTS_TRIED = 3
 T = TypeVar("T")
 
 
-class Metadata(Struct, gc=False, rename={"version": "resourceVersion", "next_page": "continue"}):
+class ListMetadata(Struct, gc=False, rename={"version": "resourceVersion", "next_page": "continue"}):
     version: str | None = None
     next_page: str | None = None
     name: str = ""
     namespace: str | None = None
 
 
-class _Stamp(Struct, gc=False):
-    metadata: Metadata
+class _Envelope(Struct, gc=False):
+    metadata: ListMetadata
 
 
 class _Page(Struct):
     items: Raw
-    metadata: Metadata | None = None
+    metadata: ListMetadata | None = None
 
 
-class Event(Struct, gc=False):
+class WatchEvent(Struct, gc=False):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: Raw
 
@@ -53,24 +53,27 @@ class Unreadable(NamedTuple):
 
 
 _Json = bytes | bytearray | Raw
-_decode_stamp, _decode_page, _decode_event = Decoder(_Stamp).decode, Decoder(_Page).decode, Decoder(Event).decode
-_decode_raws, _decode_status = Decoder(list[Raw] | None).decode, Decoder(Status).decode
+_decode_envelope = Decoder(_Envelope).decode
+_decode_page = Decoder(_Page).decode
+_decode_event = Decoder(WatchEvent).decode
+_decode_raws = Decoder(list[Raw] | None).decode
+_decode_status = Decoder(ApiStatus).decode
 
 
 def _checked(decode: Callable[[_Json], T], data: _Json) -> T:
     try:
         return decode(data)
     except RecursionError:
-        raise Malformed("the response is nested too deeply") from None
-    except ValueError as error:
-        raise Malformed(f"the response cannot be decoded: {error}") from None
+        raise MalformedResponse("the response is nested too deeply") from None
+    except (DecodeError, UnicodeError) as error:
+        raise MalformedResponse(f"the response cannot be decoded: {error}") from None
 
 
 def version_of(raw: Raw) -> str | None:
-    return _checked(_decode_stamp, raw).metadata.version
+    return _checked(_decode_envelope, raw).metadata.version
 
 
-def status_of(raw: Raw) -> Status:
+def status_of(raw: Raw) -> ApiStatus:
     return _checked(_decode_status, raw)
 
 
@@ -81,20 +84,20 @@ class ObjectDecoder:
         self._is_namespaced = kind not in (Node, ServiceCIDR)
 
     def key(self, raw: Raw) -> Key:
-        metadata = _checked(_decode_stamp, raw).metadata
+        metadata = _checked(_decode_envelope, raw).metadata
         return (metadata.namespace or "default") if self._is_namespaced else "", metadata.name
 
     def object(self, raw: Raw) -> Object | Unreadable:
         try:
             obj: Object = self._decode_one(raw)
-        except (ValueError, RecursionError) as error:
+        except (DecodeError, UnicodeError, RecursionError) as error:
             return Unreadable(self.key(raw), str(error))
         return obj
 
     def array(self, data: _Json) -> list[Object | Unreadable]:
         try:
             return self._decode_many(data)
-        except (ValueError, RecursionError):
+        except (DecodeError, UnicodeError, RecursionError):
             return [self.object(raw) for raw in _checked(_decode_raws, data) or ()]
 
 
@@ -107,7 +110,7 @@ class PageReader:
     """
 
     def __init__(self, decoder: ObjectDecoder) -> None:
-        self.metadata = Metadata()  # Known after `end`.
+        self.metadata = ListMetadata()  # Known after `end`.
         self._decoder = decoder
         self._buffer = bytearray()  # Once the head has been found, this starts at the bracket before the items.
         self._head = self._item_start = b""
@@ -116,7 +119,7 @@ class PageReader:
     def feed(self, data: bytes) -> list[Object | Unreadable]:
         self._buffer += data
         if len(self._buffer) > MAX_UNDECODED_BYTES:
-            raise Malformed(f"an item of the list is longer than {MAX_UNDECODED_BYTES >> 20} MiB")
+            raise MalformedResponse(f"an item of the list is longer than {MAX_UNDECODED_BYTES >> 20} MiB")
         if len(self._buffer) < self._retry_at_size:
             return []
         items = self._complete_items() if self._head or self._find_head() else []
@@ -127,16 +130,17 @@ class PageReader:
     def end(self) -> list[Object | Unreadable]:
         page = _checked(_decode_page, self._head + self._buffer)
         if not page.metadata or not page.metadata.version:
-            raise Malformed("the list has no resourceVersion")
+            raise MalformedResponse("the list has no resourceVersion")
         self.metadata = page.metadata
         return self._decoder.array(page.items)
 
     def _find_head(self) -> bool:
         if found := _ITEMS.search(self._buffer, 0, _MAX_HEAD_BYTES):
             head = bytes(self._buffer[: self._buffer.index(b"[", found.start())])
-            with contextlib.suppress(Malformed):
+            with contextlib.suppress(MalformedResponse):
                 _checked(_decode_page, head + b"[]}")  # The list's own items, and not something deeper.
-                self._head, self._item_start = head, bytes(found[1])
+                self._head = head
+                self._item_start = bytes(found[1])
                 del self._buffer[: len(head)]
         return bool(self._head)
 
@@ -144,7 +148,7 @@ class PageReader:
         for comma in itertools.islice(self._cuts(), _MAX_CUTS_TRIED):
             array = self._buffer[: comma + 1]
             array[-1:] = b"]"
-            with contextlib.suppress(Malformed):
+            with contextlib.suppress(MalformedResponse):
                 items = self._decoder.array(array)
                 del self._buffer[1 : comma + 1]
                 return items
@@ -164,7 +168,7 @@ class EventSplitter:
     def __init__(self) -> None:
         self._partial = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Event]:
+    def feed(self, data: bytes) -> Iterator[WatchEvent]:
         *lines, rest = data.split(b"\n")
         if lines and self._partial:
             lines[0] = bytes(self._partial + lines[0])
@@ -174,7 +178,7 @@ class EventSplitter:
             if line and not line.isspace():
                 yield _checked(_decode_event, line)
         if len(self._partial) > MAX_EVENT_BYTES:
-            raise Malformed(f"a watch event is longer than {MAX_EVENT_BYTES >> 20} MiB")
+            raise MalformedResponse(f"a watch event is longer than {MAX_EVENT_BYTES >> 20} MiB")
 
     def end(self) -> None:
         if self._partial.strip():

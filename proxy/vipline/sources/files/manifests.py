@@ -15,7 +15,7 @@ from vipline.config.stream import NO_BREAK_SPACE_HINT, display_name
 from vipline.did_you_mean import probably_meant
 from vipline.errors import SourceError
 from vipline.kube.objects import Endpoints, EndpointSlice, Key, Node, Object, Pod, Service, ServiceCIDR, Slim, key_of
-from vipline.sources.files.spelling import Misspelt, check_spelling
+from vipline.sources.files.spelling import SpellingError, check_spelling
 
 # By API group, since Knative and others have a Service of their own.
 KINDS: dict[tuple[str, str], type[Object]] = {
@@ -39,7 +39,7 @@ T = TypeVar("T", bound=_HasKind)
 Identity = tuple[type[Object], Key]
 
 
-class Found(NamedTuple):
+class LocatedObject(NamedTuple):
     object: Object
     where: str
 
@@ -48,9 +48,9 @@ def describe(identity: tuple[type[Any], Key]) -> str:
     return f"{identity[0].kind} {'/'.join(filter(None, identity[1]))}"
 
 
-def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Identity, Found]:
+def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Identity, LocatedObject]:
     """Whatever the file holds, the only exceptions are `SourceError` and, once `stop` is set, `CancelledError`."""
-    found: dict[Identity, Found] = {}
+    found: dict[Identity, LocatedObject] = {}
     where = display_name(path)
     try:
         for document in read_documents(path, stop):
@@ -61,7 +61,7 @@ def read_manifests(path: str, stop: threading.Event | None = None) -> dict[Ident
                 identity = type(obj), key_of(obj)
                 if identity in found:
                     raise SourceError(f"{where}: {describe(identity)} is already defined at {found[identity].where}")
-                found[identity] = Found(obj, where)
+                found[identity] = LocatedObject(obj, where)
     except (SourceError, CancelledError):
         raise
     except Exception as error:
@@ -89,7 +89,7 @@ def objects_in(
         if version or "metadata" in value or "items" in value:
             raise SourceError(f"{where}:{place} this object has no kind (is the file cut short?)")
     elif kind == "List" or kind.removesuffix("List") in _GROUPS.keys() - {kind}:
-        if "items" not in value and (key := next((it for it in value if probably_meant(it, ["items"])), None)):
+        if "items" not in value and (key := next((item for item in value if probably_meant(item, ["items"])), None)):
             raise SourceError(f"{where}:{place} unknown field {key!r}: did you mean 'items'?")
         implied = {"kind": kind.removesuffix("List"), "apiVersion": version}
         yield from objects_in(value.get("items"), where, implied, depth=depth + 1)
@@ -124,7 +124,7 @@ def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
         check_spelling(value, cast(type[Slim], target))
         obj: Any = msgspec.convert(value, target)
         msgspec.json.encode(obj)  # It fails on text that could not be written to a rule or a log either.
-    except Misspelt as error:
+    except SpellingError as error:
         problem = f"{error}" + f" - at `{error.path[1:]}`" * bool(error.path)
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", "`")
@@ -134,25 +134,27 @@ def convert(value: dict[str, Any], target: type[T], where: str) -> T | None:
         if _combinations(obj) <= MAX_COMBINATIONS:
             return cast(T, _with_address_type(obj) if isinstance(obj, EndpointSlice) else obj)
         problem = f"its ports times its addresses are more than the limit of {MAX_COMBINATIONS:,}"
-    name = "/".join(it for field in ("namespace", "name") if isinstance(it := metadata.get(field), str) and it)
+    parts = metadata.get("namespace"), metadata.get("name")
+    name = "/".join(part for part in parts if part and isinstance(part, str))
     raise SourceError(f"{where} {target.kind} {name or 'without a name'}: {problem}")
 
 
-def _with_address_type(piece: EndpointSlice) -> EndpointSlice:
+def _with_address_type(endpoint_slice: EndpointSlice) -> EndpointSlice:
     """Where `addressType` is left out, the first address tells it. `resolve` reports any that does not fit."""
-    if piece.address_type:
-        return piece
-    first = next((it.addresses[0] for it in piece.endpoints or () if it.addresses), "")
-    return replace(piece, address_type=f"IPv{family_of(first)}")
+    if endpoint_slice.address_type:
+        return endpoint_slice
+    first = next((endpoint.addresses[0] for endpoint in endpoint_slice.endpoints or () if endpoint.addresses), "")
+    return replace(endpoint_slice, address_type=f"IPv{family_of(first)}")
 
 
 def _combinations(obj: Object) -> int:
-    """Each costs the event loop some work, and a file of a few kilobytes can ask for many millions."""
+    """Ports times addresses. Each costs the event loop some work, and a file of a few kB can ask for millions."""
     if isinstance(obj, EndpointSlice):
         return len(obj.ports or ()) * len(obj.endpoints or ())
     if isinstance(obj, Endpoints):
         return sum(
-            len(it.ports or ()) * len((it.addresses or ()) + (it.not_ready_addresses or ())) for it in obj.subsets or ()
+            len(subset.ports or ()) * len((subset.addresses or ()) + (subset.not_ready_addresses or ()))
+            for subset in obj.subsets or ()
         )
     if isinstance(obj, Service) and obj.spec:
         ingress = obj.status.load_balancer.ingress if obj.status and obj.status.load_balancer else None

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vipline.errors import SourceError
 from vipline.kube.objects import Object
-from vipline.sources.files.manifests import Found, Identity, describe, read_manifests
+from vipline.sources.files.manifests import Identity, LocatedObject, describe, read_manifests
 from vipline.sources.files.spelling import invalid_name
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,14 @@ _Signature = tuple[int, ...]
 
 
 def _signature(path: str) -> _Signature:
-    """What tells that a file has changed. It is empty for a stream, which can be read only once."""
+    """The stat fields that show a change to a file. They are empty for a stream, which can be read only once."""
     if path == "-" or not stat.S_ISREG((status := os.stat(path)).st_mode):
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_open_for_writing(path: str) -> bool:
-    """The kernel refuses a read lease on such a file. Where leases are not to be had, we cannot tell."""
+    """The kernel refuses a read lease on such a file. Where leases are unavailable, we cannot tell."""
     if sys.platform != "linux":
         return False
     try:
@@ -41,21 +41,22 @@ def _is_open_for_writing(path: str) -> bool:
     return False
 
 
-def _list_folder(path: str, recursive: bool) -> tuple[list[str], list[str]]:
-    """Its manifests and its subfolders. Links to folders are not followed, since they could form a loop."""
-    files, folders = [], [path]
-    for folder in folders:
-        with os.scandir(folder) as entries:
-            for entry in sorted((it for it in entries if it.name[0] != "."), key=lambda it: it.name):
+def _list_directory(path: str, recursive: bool) -> tuple[list[str], list[str]]:
+    """The directory's manifests and subdirectories. Links to directories are not followed: they could form a loop."""
+    files = []
+    directories = [path]
+    for directory in directories:
+        with os.scandir(directory) as entries:
+            for entry in sorted((entry for entry in entries if entry.name[0] != "."), key=lambda it: it.name):
                 if recursive and entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
+                    directories.append(entry.path)
                 elif entry.name.endswith(_SUFFIXES):
                     files.append(os.path.normpath(entry.path))
-    return files, folders[1:]
+    return files, directories[1:]
 
 
-def _warn_of_invalid_names(objects: Iterable[Found]) -> None:
-    """Such objects are served. But a slice in namespace `Shop` does nothing for a Service in `shop`."""
+def _warn_of_invalid_names(objects: Iterable[LocatedObject]) -> None:
+    """Objects with invalid names are served. But a slice in namespace `Shop` does nothing for a Service in `shop`."""
     invalid = [(found.where, name) for found in objects if (name := invalid_name(found.object))]
     if invalid:
         more = f" (and {len(invalid) - 1} more)" * (len(invalid) > 1)
@@ -65,31 +66,33 @@ def _warn_of_invalid_names(objects: Iterable[Found]) -> None:
 class Scanner:
     def __init__(self, paths: Sequence[str], stop: threading.Event, recursive: bool = False) -> None:
         self.has_unfinished_files = False
-        self._paths, self._stop, self._recursive = paths, stop, recursive
-        self._subfolders: dict[str, list[str]] = {}
+        self._paths = paths
+        self._stop = stop
+        self._recursive = recursive
+        self._subdirectories: dict[str, list[str]] = {}
         # A pipe can keep its reader waiting for ever, so one is read only if `-f` names it, and only at the start.
         self._may_be_streams = set(map(os.path.normpath, paths))
         self._listings: dict[str, list[str]] = {}
         self._signatures: dict[str, _Signature] = {}
         self._errors: dict[str, str] = {}
-        self._contents: dict[str, dict[Identity, Found]] = {}
-        self._definers: dict[Identity, list[str]] = {}  # The first is the one in use.
+        self._contents: dict[str, dict[Identity, LocatedObject]] = {}
+        self._defining_files: dict[Identity, list[str]] = {}  # The first is the one in use.
         self._duplicated: set[Identity] = set()
 
-    def folders(self) -> set[tuple[str, int]]:
-        """Those where a change may concern us, each with its inode, since a watch does not follow a swap."""
+    def directories(self) -> set[tuple[str, int]]:
+        """The directories to watch, each with its inode, since an inotify watch does not follow a replaced one."""
         found = set()
         for path in self._paths:
             real = os.path.realpath(path)
-            for folder in (
+            for directory in (
                 os.path.dirname(os.path.abspath(path)),
                 os.path.dirname(real),
                 real,
-                *self._subfolders.get(path, ()),
+                *self._subdirectories.get(path, ()),
             ):
-                if path != "-" and os.path.isdir(folder) and os.access(folder, os.R_OK):
+                if path != "-" and os.path.isdir(directory) and os.access(directory, os.R_OK):
                     with contextlib.suppress(OSError):
-                        found.add((os.path.realpath(folder), os.stat(folder).st_ino))
+                        found.add((os.path.realpath(directory), os.stat(directory).st_ino))
         return found
 
     def forget_signatures(self) -> None:
@@ -119,14 +122,14 @@ class Scanner:
         """A path that was given and is gone is an error, not a request to remove its Services."""
         try:
             if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
-                self._listings[path], self._subfolders[path] = _list_folder(path, self._recursive)
+                self._listings[path], self._subdirectories[path] = _list_directory(path, self._recursive)
             else:
                 self._listings[path] = [os.path.normpath(path)]
         except OSError as error:
             errors.append(f"{error.filename or path}: {error.strerror}")
         yield from self._listings.get(path, ())
 
-    def _read_if_changed(self, file: str) -> dict[Identity, Found] | None:
+    def _read_if_changed(self, file: str) -> dict[Identity, LocatedObject] | None:
         try:
             signature = _signature(file)
             if self._signatures.get(file) == signature:
@@ -157,22 +160,26 @@ class Scanner:
             return objects
         return None
 
-    def _adopt(self, file: str, objects: dict[Identity, Found]) -> set[Identity]:
+    def _adopt(self, file: str, objects: dict[Identity, LocatedObject]) -> set[Identity]:
         before = self._contents.get(file, {})
         self._contents[file] = objects
         for identity in before.keys() ^ objects.keys():
-            definers = self._definers.setdefault(identity, [])
-            (definers.append if identity in objects else definers.remove)(file)
-            (self._duplicated.add if len(definers) > 1 else self._duplicated.discard)(identity)
-            if not definers:
-                del self._definers[identity]
-        edited = {it for it in before.keys() & objects.keys() if before[it].object != objects[it].object}
+            defining_files = self._defining_files.setdefault(identity, [])
+            (defining_files.append if identity in objects else defining_files.remove)(file)
+            (self._duplicated.add if len(defining_files) > 1 else self._duplicated.discard)(identity)
+            if not defining_files:
+                del self._defining_files[identity]
+        edited = {
+            identity
+            for identity in before.keys() & objects.keys()
+            if before[identity].object != objects[identity].object
+        }
         return edited | (before.keys() ^ objects.keys())
 
     def _current(self, identity: Identity) -> Object | None:
-        definers = self._definers.get(identity)
-        return self._contents[definers[0]][identity].object if definers else None
+        defining_files = self._defining_files.get(identity)
+        return self._contents[defining_files[0]][identity].object if defining_files else None
 
     def _duplicate_error(self, identity: Identity) -> str:
-        first, second = (self._contents[file][identity].where for file in self._definers[identity][:2])
+        first, second = (self._contents[file][identity].where for file in self._defining_files[identity][:2])
         return f"{second}: {describe(identity)} is already defined at {first}"

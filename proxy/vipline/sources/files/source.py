@@ -15,13 +15,14 @@ from vipline.sources.files.scanner import Scanner
 log = logging.getLogger(__name__)
 
 _CHECK_MILLISECONDS = 250
-# This catches what inotify does not report: a network file system, or a link that points out of the folder.
+# This catches what inotify does not report: a network file system, or a link that points out of the directory.
 _RESCAN_SECONDS = 30
 
 
 class FileSource:
     def __init__(self, paths: Sequence[str], recursive: bool = False) -> None:
-        self._stop, self._reload = threading.Event(), threading.Event()
+        self._stop = threading.Event()
+        self._reload = threading.Event()
         self._scanner = Scanner(paths, self._stop, recursive)
         self._errors: list[str] = []
         self._description = ", ".join(paths)
@@ -42,9 +43,9 @@ class FileSource:
         async with self._worker() as worker:
             await self._deliver_first(worker, sink)
             on_complete()
-            moments = self._moments_to_scan()
+            triggers = self._scan_triggers()
             try:
-                while await worker.call(next, moments, False):
+                while await worker.call(next, triggers, False):
                     known = set(self._errors)
                     if self._reload.is_set():
                         self._reload.clear()
@@ -56,7 +57,7 @@ class FileSource:
                         if error not in known:
                             log.error("%s; its last good objects stay", error)
             finally:
-                worker.submit(moments.close)
+                worker.submit(triggers.close)
 
     @contextlib.asynccontextmanager
     async def _worker(self) -> AsyncIterator[Worker]:
@@ -86,7 +87,7 @@ class FileSource:
             else:
                 sink.delete(kind, key)
 
-    def _moments_to_scan(self) -> Generator[bool, None, None]:
+    def _scan_triggers(self) -> Generator[bool, None, None]:
         """It blocks until the files may have changed, and ends when the source is stopped."""
         scanned = -float("inf")
         with contextlib.closing(self._changes()) as changes:
@@ -102,12 +103,12 @@ class FileSource:
 
         last_failure = ""
         while not self._stop.wait(0.05):
-            folders = self._scanner.folders()
+            directories = self._scanner.directories()
             try:
-                if not folders:
+                if not directories:
                     raise FileNotFoundError
                 batches = watchfiles.watch(
-                    *(folder for folder, _ in folders),
+                    *(directory for directory, _ in directories),
                     watch_filter=None,
                     recursive=False,
                     debounce=_CHECK_MILLISECONDS,
@@ -119,7 +120,7 @@ class FileSource:
                 with contextlib.closing(batches):
                     for number, batch in enumerate(batches):
                         yield bool(batch) or number == 0
-                        if self._scanner.folders() != folders:
+                        if self._scanner.directories() != directories:
                             break
             except Exception as error:  # For example, a file's name is not UTF-8, or inotify is at its limit.
                 if not isinstance(error, FileNotFoundError) and str(error) != last_failure:

@@ -15,7 +15,8 @@ from vipline.config.stream import NO_BREAK_SPACE_HINT
 from vipline.did_you_mean import letters_of, probably_meant
 from vipline.kube import objects
 
-_PROTOCOLS, _POLICIES = ("TCP", "UDP", "SCTP"), ("Cluster", "Local")
+_PROTOCOLS = ("TCP", "UDP", "SCTP")
+_POLICIES = ("Cluster", "Local")
 _ENUMERATIONS: dict[type[Struct], dict[str, tuple[str, ...]]] = {
     objects.ServiceSpec: {
         "type": ("ClusterIP", "NodePort", "LoadBalancer", "ExternalName"),
@@ -39,7 +40,7 @@ _FREE_FORM = (objects.ProxyLabels,)
 _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 
 
-class Misspelt(ValueError):
+class SpellingError(ValueError):
     """Its `path` leads from the object to the mapping that has the mistake."""
 
     def __init__(self, message: str) -> None:
@@ -88,23 +89,23 @@ def field_mistake(struct: type[Struct], key: str) -> str | None:
 def _corrected(value: Any, field: str, allowed: tuple[str, ...]) -> Any:
     """A value that resembles none that we know is left to `resolve`: a newer Kubernetes may have added it."""
     if isinstance(value, list):
-        return [_corrected(it, field, allowed) if isinstance(it, str) else it for it in value]
+        return [_corrected(item, field, allowed) if isinstance(item, str) else item for item in value]
     if not isinstance(value, str) or not (meant := probably_meant(value, allowed)):
         return value
     if value.lower() != meant.lower():
-        raise Misspelt(f"unknown {field} {value!r}: did you mean {meant!r}?")
+        raise SpellingError(f"unknown {field} {value!r}: did you mean {meant!r}?")
     return meant
 
 
 def check_spelling(value: dict[str, Any], struct: type[Struct]) -> None:
-    """Correct the letter case of enumerated values in place, and raise `Misspelt` for any other slip.
+    """Correct the letter case of enumerated values in place, and raise `SpellingError` for any other slip.
 
     A value of the wrong type is passed over, for the conversion to report.
     """
     names, children, enumerations = schema_of(struct)
     for key in () if names.issuperset(value) else value:
         if key not in names and (mistake := field_mistake(struct, key)):
-            raise Misspelt(mistake)
+            raise SpellingError(mistake)
     for field, allowed in enumerations:
         if (written := value.get(field)) and written not in allowed:
             value[field] = _corrected(written, field, allowed)
@@ -118,7 +119,7 @@ def check_spelling(value: dict[str, Any], struct: type[Struct]) -> None:
                 for item in inner:
                     if type(item) is dict:
                         check_spelling(item, child)
-        except Misspelt as error:
+        except SpellingError as error:
             error.path = f".{field}{'' if item is inner else f'[{inner.index(item)}]'}{error.path}"
             raise
 

@@ -13,7 +13,7 @@ class Request(NamedTuple):
     target: str
     headers: Headers
     body: bytes
-    # The response fails with `Silent` if nothing of it arrives for this many seconds.
+    # The response fails with `ReadTimeout` if nothing of it arrives for this many seconds.
     read_timeout: float
 
 
@@ -28,7 +28,7 @@ class Exchange(Protocol):
     async def head(self) -> Head: ...
 
     async def read(self) -> bytes:
-        """The next piece of the body, which is empty at its end."""
+        """The next chunk of the body, which is empty at its end."""
 
     def close(self) -> None:
         """This must be called, whether or not the response was read to its end."""

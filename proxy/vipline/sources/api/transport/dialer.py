@@ -22,28 +22,31 @@ CONNECT_SECONDS = 7.0
 HANDSHAKE_SECONDS = 7.0
 _NEXT_ADDRESS_SECONDS = 0.25
 # X509_V_ERR_CERT_SIGNATURE_FAILURE and X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT_LOCALLY
-_WRONG_AUTHORITY = 7, 20
+_WRONG_CA = 7, 20
 
 
 class Dialer:
     def __init__(self, server: Url, server_name: str | None, proxy: Url | None, on_alive: Callable[[], None]) -> None:
         # Called with the addresses of the server, or of the proxy, before any of them is tried.
         self.on_resolved: Callable[[Set[str]], None] = lambda _: None
-        self._server, self._proxy, self._on_alive = server, proxy, on_alive
+        self._server = server
+        self._proxy = proxy
+        self._on_alive = on_alive
         self._server_name = (server_name or server.host).rstrip(".")
         self._last_good: object = None
-        # The addresses of sick servers are tried last, and the latest of them last of all.
+        # The addresses of failing servers are tried last, and the latest of them last of all.
         self._avoided: dict[object, float] = {}
         self._good_context: ssl.SSLContext | None = None
 
     def avoid_last_address(self) -> None:
-        self._avoided[self._last_good], self._last_good = time.monotonic(), None
+        self._avoided[self._last_good] = time.monotonic()
+        self._last_good = None
 
     async def dial(self, tls: Tls) -> Connection:
         """Raises OSError, once every address has failed."""
-        contexts = tls.for_server, *tls.for_namesakes
+        contexts = tls.for_server, *tls.for_each_ca
         errors = []
-        for context in sorted(contexts, key=lambda it: it is not self._good_context):
+        for context in sorted(contexts, key=lambda other: other is not self._good_context):
             try:
                 connection = await self._dial(tls._replace(for_server=context))
             except ssl.SSLCertVerificationError as error:
@@ -51,8 +54,8 @@ class Dialer:
             else:
                 self._good_context = context
                 return connection
-        # The authority that did sign the certificate tells best what is wrong with it.
-        raise min(errors, key=lambda it: it.verify_code in _WRONG_AUTHORITY)
+        # The error from the CA that signed the certificate is the most informative.
+        raise min(errors, key=lambda error: error.verify_code in _WRONG_CA)
 
     async def _dial(self, tls: Tls) -> Connection:
         addresses = await _resolve(self._proxy or self._server)
@@ -75,7 +78,8 @@ class Dialer:
                 return connection
 
     async def _handshake(self, sock: socket.socket, tls: Tls) -> Connection:
-        server, proxy = self._server, self._proxy
+        server = self._server
+        proxy = self._proxy
         reader, writer = await asyncio.open_connection(sock=sock, limit=READ_BYTES)
         try:
             if proxy and tls.for_proxy:

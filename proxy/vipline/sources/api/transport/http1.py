@@ -5,7 +5,7 @@ import time
 
 import h11
 
-from vipline.sources.api.failures import NotProcessed, Silent
+from vipline.sources.api.failures import NotProcessed, ReadTimeout
 from vipline.sources.api.transport.connection import READ_BYTES, Head, Request
 from vipline.sources.api.urls import Url, basic_authorization
 
@@ -26,7 +26,8 @@ class Http1Connection:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, server: Url, proxy: Url | None = None
     ) -> None:
         self.failure: BaseException | None = None
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._origin = f"http://{server.authority}" if proxy else ""
         self._headers = {"host": server.authority} | (proxy_headers(proxy) if proxy else {})
         self._http = h11.Connection(h11.CLIENT)
@@ -62,12 +63,13 @@ class Http1Connection:
 
     async def _receive(self, request: Request) -> bytes:
         # A server may close an idle connection just as the next request is sent on it.
-        can_resend, self._may_be_stale = self._may_be_stale and request.method == "GET", False
+        can_resend = self._may_be_stale and request.method == "GET"
+        self._may_be_stale = False
         try:
             async with asyncio.timeout(request.read_timeout):
                 data = await self._reader.read(READ_BYTES)
         except TimeoutError:
-            self.failure = Silent(request.read_timeout)
+            self.failure = ReadTimeout(request.read_timeout)
             raise self.failure from None
         except ConnectionError:
             if not can_resend:
@@ -81,7 +83,8 @@ class Http1Connection:
         """Keep the connection for the next request, if the response was read whole. Events are too rare for that."""
         if self._http.our_state is self._http.their_state is h11.DONE and request.method == "GET":
             self._http.start_next_cycle()
-            self._idle_since, self._may_be_stale = time.monotonic(), True
+            self._idle_since = time.monotonic()
+            self._may_be_stale = True
         else:
             self.close()
 
@@ -94,7 +97,8 @@ class Http1Connection:
 
 class _Exchange:
     def __init__(self, connection: Http1Connection, request: Request) -> None:
-        self._connection, self._request = connection, request
+        self._connection = connection
+        self._request = request
 
     async def head(self) -> Head:
         while isinstance(event := await self._connection.next_event(self._request), h11.InformationalResponse):

@@ -12,11 +12,12 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
-from vipline.sources.api.failures import NotProcessed, Silent
+from vipline.sources.api.failures import NotProcessed, ReadTimeout
 from vipline.sources.api.transport.connection import READ_BYTES, Head, Request
 from vipline.sources.api.urls import Url
 
-QUIET_SECONDS, PING_SECONDS = 22.0, 8.0
+QUIET_SECONDS = 22.0
+PING_SECONDS = 8.0
 # This bounds how much of one response can wait in memory, or on the wire ahead of a watch event. It lets a list
 # flow at 10 MB/s, before decompression, over a round trip of 100 ms.
 STREAM_WINDOW = 1 << 20
@@ -41,7 +42,10 @@ class Http2Connection:
     ) -> None:
         self.is_closed = False
         self.failure: BaseException | None = None
-        self._reader, self._writer, self._server, self._on_alive = reader, writer, server, on_alive
+        self._reader = reader
+        self._writer = writer
+        self._server = server
+        self._on_alive = on_alive
         self._streams: dict[int, _Stream] = {}
         self._is_draining = self._awaits_ping = self._has_settings = False
         self._receiving: asyncio.Task[None] | None = None
@@ -104,7 +108,8 @@ class Http2Connection:
 
     def _end(self, failure: BaseException | None) -> None:
         if not self.is_closed:
-            self.is_closed, self.failure = True, failure
+            self.is_closed = True
+            self.failure = failure
             self._writer.transport.abort()
             if self._receiving:
                 self._receiving.cancel()
@@ -123,10 +128,10 @@ class Http2Connection:
                         await self._receive()
                 except TimeoutError:
                     if self._awaits_ping:
-                        raise Silent(QUIET_SECONDS + PING_SECONDS) from None
+                        raise ReadTimeout(QUIET_SECONDS + PING_SECONDS) from None
                     self._ping()
         except Exception as error:
-            self._end(error)  # Those who wait for a response raise it, so not even a bug here goes unnoticed.
+            self._end(error)  # The callers that wait for a response raise it, so not even a bug here goes unnoticed.
 
     def _ping(self) -> None:
         self._awaits_ping = True
@@ -176,7 +181,9 @@ class Http2Connection:
 
 class _Stream:
     def __init__(self, connection: Http2Connection, number: int, read_timeout: float) -> None:
-        self._connection, self._number, self._read_timeout = connection, number, read_timeout
+        self._connection = connection
+        self._number = number
+        self._read_timeout = read_timeout
         self._headers: dict[bytes, bytes] | None = None
         self._frames: deque[tuple[bytes, int]] = deque()  # Each has its size for flow control, which counts padding.
         self._has_ended = False
@@ -193,7 +200,8 @@ class _Stream:
 
     def end(self, failure: BaseException | None) -> None:
         if not self._has_ended:
-            self._has_ended, self._failure = True, failure
+            self._has_ended = True
+            self._failure = failure
             self._changed.set()
 
     async def head(self) -> Head:
@@ -223,7 +231,7 @@ class _Stream:
             async with asyncio.timeout(self._read_timeout):
                 await self._changed.wait()
         except TimeoutError:
-            raise Silent(self._read_timeout) from None
+            raise ReadTimeout(self._read_timeout) from None
 
     def close(self) -> None:
         self._connection.consumed(self._number, sum(size for _, size in self._frames))

@@ -6,7 +6,7 @@ import time
 
 from vipline.sources.api.backoff import Backoff
 from vipline.sources.api.credentials import Tls
-from vipline.sources.api.failures import Silent, Unreachable, describe
+from vipline.sources.api.failures import ReadTimeout, Unreachable, describe
 from vipline.sources.api.transport.connection import Connection
 from vipline.sources.api.transport.dialer import Dialer
 
@@ -14,7 +14,7 @@ from vipline.sources.api.transport.dialer import Dialer
 _RECONNECT_SECONDS = 1.0
 
 
-class Pool:
+class ConnectionPool:
     """All requests share one back-off, so an outage costs the same attempts however many resources are watched."""
 
     def __init__(self, dialer: Dialer) -> None:
@@ -39,13 +39,13 @@ class Pool:
             return await self._dial(tls)
 
     def _forget_closed(self) -> None:
-        if any(isinstance(connection.failure, Silent) for connection in self._connections):
+        if any(isinstance(connection.failure, ReadTimeout) for connection in self._connections):
             for connection in self._connections:
                 if connection.is_available:
                     connection.close()  # An idle connection on the same path is likely to be silent too.
         elif any(connection.failure for connection in self._connections):
             self._not_before = time.monotonic() + random.uniform(0, _RECONNECT_SECONDS)
-        for connection in [it for it in self._connections if it.is_closed]:
+        for connection in [known for known in self._connections if known.is_closed]:
             connection.close()
             self._connections.remove(connection)
 
@@ -65,7 +65,8 @@ class Pool:
         return connection
 
     async def close(self) -> None:
-        connections, self._connections = self._connections, []
+        connections = self._connections
+        self._connections = []
         for connection in connections:
             connection.close()
         for connection in connections:

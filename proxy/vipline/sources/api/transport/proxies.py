@@ -11,7 +11,8 @@ from vipline.sources.api.transport.http1 import proxy_headers
 from vipline.sources.api.urls import Url, parse_url
 
 _SCHEMES = ("http", "https", "socks5", "socks5h")
-_SOCKS_IPV4, _SOCKS_IPV6 = 1, 4
+_SOCKS_IPV4 = 1
+_SOCKS_IPV6 = 4
 
 
 def choose_proxy(server: Url, proxy_url: str | None) -> Url | None:
@@ -54,7 +55,8 @@ async def open_tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 
 
 async def _http_connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, proxy: Url, server: Url) -> None:
-    http, target = h11.Connection(h11.CLIENT), host_port(server.host, server.port)
+    http = h11.Connection(h11.CLIENT)
+    target = host_port(server.host, server.port)
     headers = {"host": target} | proxy_headers(proxy)
     writer.write(http.send(h11.Request(method="CONNECT", target=target, headers=list(headers.items()))))
     try:
