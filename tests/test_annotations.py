@@ -176,8 +176,8 @@ def test_two_ranges_may_touch_but_not_share_an_edge_port(text, frontends):
 
 def test_a_ranges_drained_endpoints_are_shifted_like_the_others():
     tracker = tracked(*media(drain="10.244.2.31"))
-    for key, frontend in tracker.ruleset.frontends.items():
-        assert [str(endpoint) for endpoint in frontend.pod.drained] == [f"10.244.2.31:{key.port + 10000}"]
+    for key, shifted in tracker.ruleset.frontends.items():
+        assert [str(endpoint) for endpoint in shifted.pod.drained] == [f"10.244.2.31:{key.port + 10000}"]
     assert len(tracker.ruleset.frontends) == 10
 
 
