@@ -25,7 +25,7 @@ from support.scripted_api import ScriptedApi, silence, status
 from support.waiting import eventually
 from vipline.config.settings import Settings
 from vipline.daemon import wiring
-from vipline.daemon.monitoring.monitor import Monitor
+from vipline.daemon.monitoring.monitor import Monitoring
 from vipline.kernel.instance import is_ready
 from vipline.sources.api.reflector import Reflector
 
@@ -70,7 +70,7 @@ async def cycle(settings, times):
     rng, counts = random.Random(1), []
     for number in range(times + 1):
         running = asyncio.create_task(
-            wiring.run(settings, [lambda parts: Monitor(settings, parts.source, parts.tracker, None).observers])
+            wiring.run(settings, [lambda parts: Monitoring(settings, parts.source, parts.tracker, None).observers])
         )
         await asyncio.sleep(rng.choice([0, 0.002, 0.01, 0.03, 0.1]) * rng.random() if number else 1.5)
         running.cancel()

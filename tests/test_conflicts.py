@@ -110,3 +110,34 @@ def test_one_loser_leaving_does_not_free_another():
         feed(tracker, obj, is_present)
         tracker.collect()
     assert served_by(tracker, NODE, 31000) == "victim"
+
+
+def test_a_proxying_load_balancer_may_share_its_address_with_one_that_is_not():
+    tracker = tracked(older(ingress=[BALANCER]), victim(ingress=[{"ip": BALANCER, "ipMode": "Proxy"}]))
+    assert (served_by(tracker, BALANCER, 80), tracker.problems()) == ("older", [])
+
+
+def test_an_ipv6_health_check_port_is_protected_too():
+    dual = service("older", "fd00:96::1", port=31000, externalIPs=["fd00:50::2"])
+    tracker = tracked(dual, node())
+    assert served_by(tracker, "fd00:50::2", 31000) == "older"
+    feed(tracker, service("victim", "fd00:96::2", **HEALTH_CHECKED))
+    tracker.collect()
+    assert served_by(tracker, "fd00:50::2", 31000) is None
+
+
+def test_a_load_balancer_yields_once_its_address_is_known_to_be_the_nodes():
+    tracker = tracked(older(31000, ingress=[NODE]), victim(node_port=31000), host=HOST)
+    assert served_by(tracker, NODE, 31000) == "older"
+    feed(tracker, node(addresses=[NODE]))
+    tracker.collect()
+    assert served_by(tracker, NODE, 31000) == "victim"
+
+
+def test_the_winner_that_is_named_does_not_depend_on_the_order_of_events():
+    balancers = [
+        service(name, f"10.96.1.{ord(name)}", ingress=[{"ip": BALANCER, "ipMode": "Proxy"}]) for name in "abcde"
+    ]
+    for objects in balancers, balancers[::-1]:
+        problems = tracked(older(externalIPs=[BALANCER]), *objects).problems()
+        assert {it.message.rpartition(" ")[2] for it in problems} == {"default/a"}

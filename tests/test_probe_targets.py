@@ -84,3 +84,7 @@ def test_pods_that_the_selector_finds_may_get_any_check():
 def test_preflight_names_the_services_whose_check_is_restricted():
     found = differences(checked(HTTP, slice_by(MIRRORING, FOREIGN)), [], settings(mode="nftables"))
     assert [it.services for it in found if "--health-check-addresses" in it.text] == [["default/web"]]
+
+
+def test_another_spelling_of_an_address_is_restricted_too():
+    assert checked(HTTP, slice_by(None, "192.168.050.009")).probes("default/web").targets == ()

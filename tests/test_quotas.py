@@ -108,3 +108,17 @@ def test_the_outcome_does_not_depend_on_the_order_of_events(seed):
             tracker.collect()
             fresh = tracked(*filter(None, cluster.values()), **LIMITS)
             assert (tracker.ruleset, tracker.problems()) == (fresh.ruleset, fresh.problems())
+
+
+def test_no_service_costs_more_than_its_own_limit():
+    assert len(with_ranges(tracked(*several("a", 2, ports=100, endpoints=1), **LIMITS))) == 2
+
+
+def test_a_service_whose_range_is_denied_keeps_a_cheap_scheduler():
+    tracker = tracked(*several("a", 1, scheduler="source-hash"), max_node_annotated_size=1)
+    assert [it.pod.scheduler for it in tracker.ruleset.frontends.values()] == ["source-hash"]
+
+
+def test_a_range_that_is_denied_is_never_expanded(monkeypatch):
+    monkeypatch.setattr("vipline.resolve.ranges.expand", None)
+    assert with_ranges(tracked(*several("a", 3), max_node_annotated_size=1)) == []

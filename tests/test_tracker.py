@@ -10,6 +10,7 @@ from support.tracking import brief, feed, frontend, slim, tracked
 from vipline.kube.objects import Service
 from vipline.model import FrontendKey
 from vipline.tracker.index import Index
+from vipline.tracker.labels import LabelIndex
 
 R, S = "10.244.2.31", "10.244.2.32"
 
@@ -155,3 +156,11 @@ def test_an_index_keeps_its_value_when_another_is_discarded():
     index.discard("key", "other")
     index.discard("absent", "other")
     assert list(index["key"]) == ["kept"]
+
+
+def test_a_selector_needs_every_one_of_its_labels():
+    index = LabelIndex()
+    for name, labels in ("both", {"a": "1", "b": "2"}), ("a", {"a": "1"}), ("b", {"b": "2"}):
+        index.add(("default", name), labels)
+    assert index.select("default", {"a": "1", "b": "2"}) == [("default", "both")]
+    assert index.select("other", {"a": "1"}) == index.select("default", {}) == []

@@ -33,7 +33,7 @@ def serve(settings: Settings, output: str) -> None:
     faulthandler.enable(_STDERR)
     memory.use_one_arena()
     observers: list[wiring.ObserverFactory] = [lambda _: [_GcFreezer()]]
-    chores: list[wiring.Chore] = []
+    background_tasks: list[wiring.BackgroundTask] = []
     if settings.dry_run:
         observers.append(lambda _: [_PlanPrinter(settings.mode, output)])
     elif not settings.once:
@@ -42,34 +42,34 @@ def serve(settings: Settings, output: str) -> None:
         descriptors.raise_limit()
         _set_oom_score(settings)
         observers.append(partial(_monitoring_observers, settings))
-        chores.append(lambda parts: serve_flows(settings.netns, parts.backend))
+        background_tasks.append(lambda parts: serve_flows(settings.netns, parts.backend))
     if (config := Path(settings.config)).is_file():
         content = config.read_bytes()
-        chores.append(lambda _: _end_on_change(config, content))
+        background_tasks.append(lambda _: _end_on_change(config, content))
     with progress("Syncing") if settings.once and not settings.dry_run else contextlib.nullcontext():
-        uvloop.run(_until_signalled(settings, observers, chores))
+        uvloop.run(_until_signalled(settings, observers, background_tasks))
 
 
 def _monitoring_observers(settings: Settings, parts: wiring.Parts) -> list[Observer]:
     """The observers that serve health probes, metrics and the control socket."""
     from vipline.daemon.control_server import ControlServer
     from vipline.daemon.history import History
-    from vipline.daemon.monitoring.monitor import Monitor
+    from vipline.daemon.monitoring.monitor import Monitoring
 
     open_counters = partial(parts.worker.call, parts.backend.open_counters)
     is_relayed = parts.backend.traffic_path().kind == "relayed"
-    monitor = Monitor(settings, parts.source, parts.tracker, open_counters, beside_relay=is_relayed)
+    monitor = Monitoring(settings, parts.source, parts.tracker, open_counters, beside_relay=is_relayed)
     history = History(parts.tracker)
     return [*monitor.observers, history, ControlServer(settings, parts.source, parts.tracker, history)]
 
 
 async def _until_signalled(
-    settings: Settings, observers: list[wiring.ObserverFactory], chores: list[wiring.Chore]
+    settings: Settings, observers: list[wiring.ObserverFactory], background_tasks: list[wiring.BackgroundTask]
 ) -> None:
     loop = asyncio.get_running_loop()
     hung_up = asyncio.Event()
-    chores = [*chores, lambda parts: _reload_on_sighup(parts.source, hung_up)]
-    running = asyncio.create_task(wiring.run(settings, observers, chores))
+    background_tasks = [*background_tasks, lambda parts: _reload_on_sighup(parts.source, hung_up)]
+    running = asyncio.create_task(wiring.run(settings, observers, background_tasks))
     is_stopping = False
 
     def stop() -> None:

@@ -169,8 +169,7 @@ async def _serve(channel: instance.Name, namespace: str, answer: Callable[[socke
             log.exception("a bug in answering a command: please report it")
 
     loop = asyncio.get_running_loop()
-    with instance.HeldName(channel, namespace) as name:
-        listener = name.socket
+    with instance.bind(channel, namespace) as listener:
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
         async with task_group() as tasks:

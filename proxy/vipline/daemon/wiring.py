@@ -40,7 +40,7 @@ _CLEANUP_SECONDS = 20.0
 
 
 class Parts(NamedTuple):
-    """What an observer or a chore may be built from. Calls to the backend belong on its worker."""
+    """What an observer or a background task may be built from. Calls to the backend belong on its worker."""
 
     source: Source
     tracker: Tracker
@@ -49,12 +49,12 @@ class Parts(NamedTuple):
 
 
 ObserverFactory = Callable[[Parts], Sequence[Observer]]
-# Background work that needs no word of syncs. `--once` does not start it.
-Chore = Callable[[Parts], Coroutine[None, None, None]]
+# Background work that needs no notification of syncs. `--once` does not start it.
+BackgroundTask = Callable[[Parts], Coroutine[None, None, None]]
 
 
 def initialise(settings: Settings) -> None:
-    """Set the sysctls, and no more. It is for a privileged init container."""
+    """Only set the sysctls, as a privileged init container does."""
     backend = load_backend(settings.mode, settings)
     with netns.inside(settings.netns), contextlib.ExitStack() as stack:
         stack.callback(backend.stop)
@@ -67,9 +67,12 @@ def _tune(settings: Settings, backend: AnyBackend) -> None:
     backend.tune()
 
 
-async def run(settings: Settings, observers: Sequence[ObserverFactory] = (), chores: Sequence[Chore] = ()) -> None:
+async def run(
+    settings: Settings, observers: Sequence[ObserverFactory] = (), background_tasks: Sequence[BackgroundTask] = ()
+) -> None:
     """Serve until cancelled, or for one sync with `settings.once`."""
-    backend, source = load_backend(settings.mode, settings), open_source(settings)
+    backend = load_backend(settings.mode, settings)
+    source = open_source(settings)
     if settings.once and not settings.dry_run and not backend.outlives_process:
         raise ConfigError(f"--once cannot work in {settings.mode} mode, where the process carries the traffic")
     tracker = tracker_for(settings, backend)
@@ -100,16 +103,18 @@ async def run(settings: Settings, observers: Sequence[ObserverFactory] = (), cho
             tasks.create_task(host.run())
             for observer in listening:
                 tasks.create_task(run_observer(observer))
-            for chore in chores:
-                tasks.create_task(chore(parts))
+            for background_task in background_tasks:
+                tasks.create_task(background_task(parts))
             await complete.wait()
             await loop.run()
 
 
 @contextlib.asynccontextmanager
 async def _started(settings: Settings, backend: AnyBackend, handover: Handover) -> AsyncIterator[Worker]:
-    lock = contextlib.nullcontext() if settings.dry_run else instance.lock(settings.netns)
-    async with lock, Worker("kernel") as worker:
+    async with contextlib.AsyncExitStack() as stack:
+        if not settings.dry_run:
+            stack.enter_context(instance.lock(settings.netns))
+        worker = await stack.enter_async_context(Worker("kernel"))
         # An old kernel may be why the check fails, so the warning comes first.
         if warning := old_kernel_warning():
             log.warning("%s", warning)

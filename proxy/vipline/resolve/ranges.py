@@ -20,7 +20,8 @@ _IGNORED = "the annotation vipline/port-range is ignored"
 
 def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, warnings: list[str]) -> dict[str, PortRange]:
     """By the name of the port. One mistake voids them all, since half of a protocol's ports is of no use."""
-    listed, ranges = {it.name: it for it in ports if it.name and it.port}, dict[str, PortRange]()
+    listed = {port.name: port for port in ports if port.name and port.port}
+    ranges: dict[str, PortRange] = {}
     try:
         for item in items_of(text):
             name, found = _parse(item, listed)
@@ -29,7 +30,7 @@ def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, warning
                 if is_alike and found.first <= other.last and other.first <= found.last:
                     raise ValueError(f"{found} overlaps {other}")
             ranges[name] = found
-            if sum(it.last - it.first + 1 for it in ranges.values()) > node.max_range_ports:
+            if sum(span.last - span.first + 1 for span in ranges.values()) > node.max_range_ports:
                 raise ValueError(f"it has more than the {node.max_range_ports} ports that --max-range-ports allows")
     except ValueError as error:
         warnings.append(f"{_IGNORED}: {error}")
@@ -41,7 +42,9 @@ def _parse(item: str, listed: Mapping[str, ServicePort]) -> tuple[str, PortRange
     parts = _RANGE.fullmatch(item)
     if not parts or not 0 < int(parts[2]) < int(parts[3]) < 65536:
         raise ValueError(f"{quoted(item)} is not PORT-NAME=FIRST-LAST, like rtp=10000-10999")
-    name, first, last = parts[1], int(parts[2]), int(parts[3])
+    name = parts[1]
+    first = int(parts[2])
+    last = int(parts[3])
     if name not in listed:
         meant = probably_meant(name, listed)
         raise ValueError(f"no port is named {quoted(name)}" + (f": did you mean {quoted(meant)}?" if meant else ""))
@@ -54,7 +57,7 @@ def covers(kind: Kind, address: str, node: NodeView) -> bool:
     """A range escapes admission policies, and on a node's address it could take the kubelet's port."""
     if kind is Kind.CLUSTER_IP:
         return True
-    return kind is not Kind.NODE_PORT and any(ip_address(address) in it for it in node.port_range_addresses)
+    return kind is not Kind.NODE_PORT and any(ip_address(address) in network for network in node.port_range_addresses)
 
 
 def expand(
@@ -62,18 +65,22 @@ def expand(
 ) -> dict[FrontendKey, Frontend]:
     """A port that the Service lists inside one of its ranges stays what it is."""
     frontends = dict(listed)
-    for it in listed.values():
-        if (span := ranges.get(it.port_name)) is None:
+    for frontend in listed.values():
+        if (span := ranges.get(frontend.port_name)) is None:
             continue
-        if not covers(it.kind, it.key.address, node):
-            if it.kind is not Kind.NODE_PORT:
-                warnings.append(f"{span} is not served on {it.key.address}, which is not in --port-range-addresses")
+        if not covers(frontend.kind, frontend.key.address, node):
+            if frontend.kind is not Kind.NODE_PORT:
+                warnings.append(
+                    f"{span} is not served on {frontend.key.address}, which is not in --port-range-addresses"
+                )
         elif any(
-            not 0 < end.port + edge - span.listed < 65536 for end in it.serving for edge in (span.first, span.last)
+            not 0 < end.port + edge - span.listed < 65536
+            for end in frontend.serving
+            for edge in (span.first, span.last)
         ):
             warnings.append(f"{span} is not served: from its target port, it would leave the range of ports")
         else:
-            frontends[it.key] = ranged = _with_range(it, span)
+            frontends[frontend.key] = ranged = _with_range(frontend, span)
             for shifted in _shifted(ranged, span):
                 frontends.setdefault(shifted.key, shifted)
     return frontends
@@ -101,13 +108,13 @@ def _shifted(frontend: Frontend, span: PortRange) -> Iterator[Frontend]:
     endpoints = cache(_moved)
 
     @cache
-    def outcome(it: Outcome, offset: int) -> Outcome:
-        if isinstance(it, Block):
-            return it
+    def outcome(listed: Outcome, offset: int) -> Outcome:
+        if isinstance(listed, Block):
+            return listed
         # The outcomes of one group must have the same endpoints.
-        affinity = it.affinity and replace(it.affinity, group=f"{it.affinity.group} {offset:+}")
-        drained = endpoints(it.drained, offset)
-        return replace(it, endpoints=endpoints(it.endpoints, offset), drained=drained, affinity=affinity)
+        affinity = listed.affinity and replace(listed.affinity, group=f"{listed.affinity.group} {offset:+}")
+        drained = endpoints(listed.drained, offset)
+        return replace(listed, endpoints=endpoints(listed.endpoints, offset), drained=drained, affinity=affinity)
 
     for port in range(span.first, span.last + 1):
         offset = port - span.listed
@@ -127,22 +134,22 @@ def reasons_at(frontend: Frontend, reasons: Mapping[FrontendKey, Reasons]) -> Re
     """`reasons` has only the listed ports."""
     if frontend.port_range is None or frontend.is_listed:
         return reasons[frontend.key]
-    listed, offset = (
-        reasons[frontend.key._replace(port=frontend.port_range.listed)],
-        frontend.key.port - frontend.port_range.listed,
-    )
+    listed = reasons[frontend.key._replace(port=frontend.port_range.listed)]
+    offset = frontend.key.port - frontend.port_range.listed
     pools = {
         origin: replace(
-            it,
-            endpoints=_moved(it.endpoints, offset),
-            drained=_moved(it.drained, offset),
-            ejected=_moved(it.ejected, offset),
+            pool,
+            endpoints=_moved(pool.endpoints, offset),
+            drained=_moved(pool.drained, offset),
+            ejected=_moved(pool.ejected, offset),
         )
-        for origin, it in listed.pools.items()
+        for origin, pool in listed.pools.items()
     }
-    candidates = [replace(it, endpoint=_moved([it.endpoint], offset)[0]) for it in listed.candidates]
+    candidates = [
+        replace(candidate, endpoint=_moved([candidate.endpoint], offset)[0]) for candidate in listed.candidates
+    ]
     return Reasons(listed.policy, pools, candidates)
 
 
 def _moved(endpoints: Iterable[Endpoint], offset: int) -> tuple[Endpoint, ...]:
-    return tuple([Endpoint(it.address, it.port + offset) for it in endpoints])
+    return tuple([Endpoint(endpoint.address, endpoint.port + offset) for endpoint in endpoints])

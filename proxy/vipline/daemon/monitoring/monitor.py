@@ -35,7 +35,7 @@ _LOOKUP_SECONDS = 3.0
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Monitor(Observer):
+class Monitoring(Observer):
     """`observers` has the monitor itself and its parts, all of which must be given to the sync loop."""
 
     def __init__(

@@ -10,7 +10,7 @@ from vipline.addresses import Family
 from vipline.backend import AnyBackend, WriteFailed
 from vipline.config.settings import Settings
 from vipline.daemon.sync.observer import Observer, SyncReport, notify
-from vipline.daemon.sync.writer import BeforeRemoval, Writer, Written
+from vipline.daemon.sync.writer import BeforeRemoval, KernelWriter, Written
 from vipline.errors import ViplineError
 from vipline.model import Change, FrontendKey, HealthCheck, Problem, Ruleset
 from vipline.resolve.health import Probes
@@ -21,12 +21,13 @@ from vipline.tracker import Tracker
 log = logging.getLogger(__name__)
 
 DRIFT_CHECK_SECONDS = 0.5
-_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.05, 5.0
+_FIRST_RETRY_SECONDS = 0.05
+_MAX_RETRY_SECONDS = 5.0
 _RESOLVED_PER_TURN = 500
 _ONCE_ATTEMPTS = 5
 _WARNING_SECONDS = 60.0
 _MAX_TRIGGER_TIMES = 10_000
-# To count a write is to put it in words, and a whole table would hold up the health checks for seconds.
+# Counting writes renders them, which takes seconds for a full table, so the count is capped.
 _MAX_COUNTED_WRITES = 20
 
 
@@ -45,9 +46,14 @@ class SyncLoop:
         before_removal: BeforeRemoval | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self._settings, self._tracker, self._worker, self._observers = settings, tracker, worker, observers
-        self._backend, self._preparations, self._clock = backend, preparations, clock or Clock()
-        self._writer = Writer(backend, applies=not settings.dry_run, before_removal=before_removal)
+        self._settings = settings
+        self._tracker = tracker
+        self._worker = worker
+        self._observers = observers
+        self._backend = backend
+        self._preparations = preparations
+        self._clock = clock or Clock()
+        self._writer = KernelWriter(backend, applies=not settings.dry_run, before_removal=before_removal)
         self._wake = asyncio.Event()
         self._is_queued = False
         self._node_warning: str | None = None
@@ -76,11 +82,13 @@ class SyncLoop:
         clock = self._clock
         self._tracker.on_change = self._queue
         self._queue()
-        backoff, next_drift_check = _FIRST_RETRY_SECONDS, 0.0
+        backoff = _FIRST_RETRY_SECONDS
+        next_drift_check = 0.0
         next_retry_of_refused = clock.now() + self._settings.sync_period
         while True:
             await clock.wait(self._wake, next_drift_check - clock.now())
-            was_woken, now = self._wake.is_set(), clock.now()
+            was_woken = self._wake.is_set()
+            now = clock.now()
             if look_for_drift := now >= next_drift_check or not was_woken:
                 next_drift_check = now + DRIFT_CHECK_SECONDS
             if now > next_retry_of_refused:
@@ -121,7 +129,8 @@ class SyncLoop:
             for prepare in self._preparations:
                 await prepare()
             self._wake.clear()
-            was_queued, self._is_queued = self._is_queued, False
+            was_queued = self._is_queued
+            self._is_queued = False
             changes = self._collect()
             ruleset = self._tracker.ruleset
             written = await self._worker.call(self._writer.write, ruleset, changes, look_for_drift)
@@ -167,8 +176,11 @@ class SyncLoop:
             new_problems=sorted(self._new_problems),
             **written._asdict(),
         )
-        self._changes, self._health_checks, self._trigger_times = {}, {}, []
-        self._probes, self._new_problems = {}, set()
+        self._changes = {}
+        self._health_checks = {}
+        self._trigger_times = []
+        self._probes = {}
+        self._new_problems = set()
         if written.repaired:
             writes = len(list(islice(written.plan.lines(), _MAX_COUNTED_WRITES)))
             count = f"{writes} or more" if writes == _MAX_COUNTED_WRITES else writes

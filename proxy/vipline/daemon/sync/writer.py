@@ -21,7 +21,7 @@ class Written(NamedTuple):
     removed: Sequence[FrontendKey] = ()
 
 
-class Writer:
+class KernelWriter:
     """It calls `plan_changes` only after a plan that the kernel accepted whole, and otherwise reads the kernel."""
 
     def __init__(self, backend: AnyBackend, *, applies: bool, before_removal: BeforeRemoval | None = None) -> None:
