@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lab.network import V4, V6
+from lab.others import iptables, leave_kube_proxy_rules
 from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, Mode
 from lab.traffic import REFUSED, SILENT
 from support.manifests import endpoint_slice, node, service, serving
@@ -104,3 +105,49 @@ def test_the_lock_is_waited_for(proxy):
         time.sleep(1)
         assert "10.96.0.1" not in proxy.lab.sh("iptables-legacy-save")
     eventually(lambda: proxy.lab.reached("10.96.0.1"), {V4.r})
+
+
+@pytest.mark.parametrize("catch_all", ["-j REJECT", "-m comment --comment 'all the rest' -j FIREWALL"])
+def test_our_accepts_follow_a_policy_engine_and_precede_a_catch_all(lab, mode, catch_all):
+    rules = [
+        *(f"-N {chain}" for chain in ("POLICY", "FIREWALL", "LATER")),
+        f"-A POLICY -d {V4.s} -j DROP",
+        "-A FIREWALL -j DROP",
+        "-A FORWARD -p udp -j DROP",
+        "-A FORWARD -m comment --comment 'network policy' -j POLICY",
+        f"-A FORWARD {catch_all}",
+        "-A FORWARD -j LATER",
+    ]
+    lab.sh("; ".join(f"{iptables(lab, mode.variant)} {rule}" for rule in rules))
+    proxy = lab.proxy(mode).start()
+    proxy.serve(*WEB, *serving("denied", "10.96.0.2", [V4.s], node_port=30081), *serving("empty", "10.96.0.3", []))
+    assert lab.reached(V4.node, 30080, origin="outside", times=1) == {V4.r}
+    assert lab.reached(V4.node, 30081, origin="outside", times=1) == {SILENT}
+    assert lab.reached("10.96.0.3", protocol="udp", times=1) == {REFUSED}
+    assert proxy.agrees()
+
+
+def test_a_script_can_pause_between_flushing_and_deleting_our_chains(lab, mode):
+    proxy, program = lab.proxy(mode).start(), iptables(lab, mode.variant)
+    proxy.serve(*WEB)
+    lab.sh(f"{program} -F; {program} -t nat -F")
+    flushed_at = time.monotonic()
+    proxy.write(*WEB, *serving("added", "10.96.0.2", [V4.s]), *serving("empty", "10.96.0.3", []))
+    eventually(lambda: "-d 127.0.0.0/8" in lab.sh(f"{program} -S INPUT"))
+    time.sleep(max(0, flushed_at + 2 - time.monotonic()))
+    lab.sh(f"{program} -X; {program} -t nat -X")
+    eventually(lambda: lab.reached("10.96.0.2", times=1), {V4.s})
+    assert "127.0.0.0/8" not in lab.sh(f"{program} -S INPUT")
+    assert proxy.agrees()
+
+
+def test_kube_proxys_first_sync_disconnects_the_rules_that_we_left(lab, mode):
+    proxy = lab.proxy(mode)
+    proxy.write(*WEB)
+    proxy.start().stop()
+    assert lab.reached(V4.node, 30080, origin="outside", times=1) == {V4.r}
+    leave_kube_proxy_rules(lab, mode.variant, {"10.96.0.1": [V4.s]})
+    assert lab.reached(V4.node, 30080, origin="outside", times=1) == {REFUSED}
+    assert proxy.command("cleanup", "--keep-kube-proxy").returncode == 0
+    assert lab.reached("10.96.0.1", times=1) == {V4.s}
+    assert "VIPLINE" not in lab.kernel_state()

@@ -13,8 +13,9 @@ from vipline.kernel.host import read_families
 from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Change, Frontend, FrontendKey, Ruleset, Scheduler
 from vipline_backends.iptables import loopback
+from vipline_backends.iptables.accepts import FORWARD_ACCEPT, INPUT_ACCEPT
 from vipline_backends.iptables.counters import ChainCounters, Counted
-from vipline_backends.iptables.fixed import Options, offers_loopback_node_ports
+from vipline_backends.iptables.fixed import FILTER_SERVICES, NAT_SERVICES, Options, offers_loopback_node_ports
 from vipline_backends.iptables.held_frontends import held_frontends
 from vipline_backends.iptables.loopback import RouteLocalnet
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, IptablesPlan
@@ -30,6 +31,9 @@ log = logging.getLogger(__name__)
 
 # A repair waits until our rules have been left alone for this long, but not for ever.
 _QUIET_SECONDS, _MAX_WAIT_SECONDS = 0.3, 1.0
+# While our chains are flushed but not yet deleted, it waits for this long.
+_FLUSHED_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -51,6 +55,10 @@ class HeldChains(Snapshot):
         return [it for family, held in self.families.items() for it in held_frontends(family, held.chains)]
 
 
+def _is_flushed(actual: Held) -> bool:
+    return () in (actual.chains.get(NAT_SERVICES), actual.chains.get(FILTER_SERVICES))
+
+
 class IptablesBackend(Backend[HeldChains, IptablesPlan]):
     limits = (
         "an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",
@@ -61,7 +69,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN
     notices_unanswered = True
-    footprint = Footprint(chain_prefixes=[PREFIX], accepting_chains=[f"{PREFIX}INPUT", f"{PREFIX}FORWARD"])
+    footprint = Footprint(chain_prefixes=[PREFIX], accepting_chains=[INPUT_ACCEPT, FORWARD_ACCEPT])
     removal_turn = 1  # Slow for a large cluster, so the modes that delete one table go first.
 
     def __init__(self, settings: Settings) -> None:
@@ -72,6 +80,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         # The first is the sysctl as the last plan leaves it, and the second as we last saw or set it.
         self._route_localnet, self._was_routing = RouteLocalnet(), False
         self._has_warned = False
+        self._is_incremental = False
         self._unanswered = Unanswered()
 
     @cached_property
@@ -98,19 +107,28 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             tables.close()
 
     def read(self) -> HeldChains:
-        """After another program's edit, let its script end first.
+        """After another program's edit, wait for its script to end.
 
-        A repair between `iptables -F` and `iptables -X` would fail the second, and ufw then stays turned off.
+        A repair between `iptables -F` and `iptables -X` would fail the second, and leave the firewall off.
         """
         if not self._tables.drifted():
             return self._read()
-        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        started = time.monotonic()
         while True:
-            quiet_at = min(time.monotonic() + _QUIET_SECONDS, deadline)
-            held = self._read()
-            time.sleep(max(0, quiet_at - time.monotonic()))
-            if time.monotonic() >= deadline or not self._tables.drifted():
-                return held
+            quiet_at = time.monotonic() + _QUIET_SECONDS
+            actual = self._read()
+            ipv4 = actual.families.get(4, Held({}))
+            if self._was_routing and loopback.add_direct_guard(self._tables, ipv4.chains):
+                actual = self._read()
+            is_flushed = any(map(_is_flushed, actual.families.values()))
+            deadline = started + (_FLUSHED_SECONDS if is_flushed else _MAX_WAIT_SECONDS)
+            time.sleep(max(0, min(quiet_at, deadline) - time.monotonic()))
+            while is_flushed and time.monotonic() < deadline and not self._tables.drifted():
+                time.sleep(_POLL_SECONDS)
+            if not self._tables.drifted():
+                return actual
+            if time.monotonic() >= deadline:
+                return self._read()
 
     def _read(self) -> HeldChains:
         self._tables.watch()
@@ -119,6 +137,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         return HeldChains({family: self._tables.read(family, is_managed) for family in read_families()}, route_localnet)
 
     def plan(self, desired: Ruleset, held: HeldChains | None) -> IptablesPlan:
+        self._is_incremental = False
         held = held or HeldChains({}, RouteLocalnet())
         self._route_localnet = held.route_localnet
         return self._finish(self._plan_afresh(desired, it, held.families.get(it, Held({}))) for it in FAMILIES)
@@ -130,6 +149,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             ours = (change for change in changes if change.key.family == planner.family)
             return planner.plan_changes(ours, desired.health_check_ports)
 
+        self._is_incremental = True
         return self._finish(map(plan_family, list(self._planners.values())))
 
     def _finish(self, families: Iterable[FamilyPlan]) -> IptablesPlan:
@@ -152,6 +172,8 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
     def apply(self, plan: IptablesPlan) -> None:
         if plan.route_localnet is False and not loopback.turn_off():
             raise WriteFailed(f"cannot turn {ROUTE_LOCALNET} off, so the rule that guards loopback must stay")
+        if self._is_incremental and plan and self._tables.drifted() and self._finds_flush():
+            raise WriteFailed("another program has flushed our chains, and may be about to delete them")
         for part in plan.families:
             try:
                 if part.rewrites:
@@ -163,6 +185,10 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         if plan.route_localnet is not None:
             self._was_routing = loopback.is_on()
         self._warn_if_localhost_is_closed()
+
+    def _finds_flush(self) -> bool:
+        is_services_chain = (NAT_SERVICES, FILTER_SERVICES).__contains__
+        return any(_is_flushed(self._tables.read(family, is_services_chain)) for family in read_families())
 
     def _warn_if_localhost_is_closed(self) -> None:
         rules = self._planners[4].rules

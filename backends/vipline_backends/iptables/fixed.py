@@ -8,9 +8,15 @@ from typing import NamedTuple
 from vipline.addresses import Family
 from vipline.model import FamilyRules
 from vipline_backends.iptables import unanswered
+from vipline_backends.iptables.accepts import FORWARD_ACCEPT, INPUT_ACCEPT
 from vipline_backends.iptables.syntax import (
+    ENTRY_CHAIN,
+    ENTRY_RULES,
     FILTER,
-    MARK_MASQUERADE,
+    FRONTENDS,
+    INPUT,
+    LOOPBACK_GUARD,
+    MARK_CHAIN,
     NAT,
     PREFIX,
     ChainId,
@@ -28,12 +34,12 @@ from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 
 _SERVICES, _LOCAL, _HAIRPIN = (PREFIX + name for name in ("SERVICES", "LOCAL", "HAIRPIN"))
 OTHER_PORTS = f"{PREFIX}OTHER-PORTS"
-INPUT, POSTROUTING = ChainId(FILTER, f"{PREFIX}INPUT"), ChainId(NAT, f"{PREFIX}POSTROUTING")
-MARK_CHAIN = ChainId(NAT, MARK_MASQUERADE)
+POSTROUTING = ChainId(NAT, f"{PREFIX}POSTROUTING")
+NAT_SERVICES, FILTER_SERVICES = ChainId(NAT, _SERVICES), ChainId(FILTER, _SERVICES)
 # This empty chain records that KUBE-MARK-MASQ was there before us, and so is not ours to delete.
 MARK_CHAIN_WAS_FOUND = ChainId(NAT, f"{PREFIX}KEEP-MARK-MASQ")
-# While route_localnet is on, only this rule keeps neighbours from what listens on loopback.
-LOOPBACK_GUARD = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
+# A TCP segment beyond the window is not translated, and the reset that answers it would end the connection.
+_DROP_INVALID_RESETS = "-p tcp -m tcp --tcp-flags RST RST -m conntrack --ctstate INVALID -j DROP"
 _SKIP_LOOPBACK = {4: "-d 127.0.0.0/8 -j RETURN", 6: "-d ::1/128 -j RETURN"}
 _UNTRANSLATED = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT"
 
@@ -54,22 +60,25 @@ def fixed_chains(
     mark = options.masquerade_mark
     marked = f"--mark {mark:#x}/{mark:#x}"
     ranges = [""] if rules.node_port_ranges is None else [f"-d {cidr(it)}" for it in rules.node_port_ranges]
-    dispatch = {
-        _SERVICES: [
-            f"-j {ADDRESSES}",
-            f"-m addrtype --dst-type LOCAL -j {_LOCAL}",
-            *(f"-d {cidr(ip_network(it))} -j {_LOCAL}" for it in rules.vrf_node_port_addresses),
-        ],
-        _LOCAL: [
-            "" if rules.loopback_node_ports else _SKIP_LOOPBACK[family],
-            *(words(inside, f"-g {NODE_PORTS}") for inside in ranges),
-        ],
-    }
+    dispatch = [
+        f"-j {ADDRESSES}",
+        f"-m addrtype --dst-type LOCAL -j {_LOCAL}",
+        *(f"-d {cidr(ip_network(address))} -j {_LOCAL}" for address in rules.vrf_node_port_addresses),
+    ]
+    to_node_ports = [
+        "" if rules.loopback_node_ports else _SKIP_LOOPBACK[family],
+        *(words(inside, f"-g {NODE_PORTS}") for inside in ranges),
+    ]
+    drop_invalid_resets = _DROP_INVALID_RESETS if options.drops_invalid else ""
     nat = {
+        _SERVICES: [f"-j {ENTRY_CHAIN.name}"],
+        ENTRY_CHAIN.name: list(ENTRY_RULES),
+        FRONTENDS: dispatch,
+        _LOCAL: to_node_ports,
         "PREROUTING": [f"-j {_SERVICES}"],
         "OUTPUT": [f"-j {_SERVICES}"],
         "POSTROUTING": [f"-j {POSTROUTING.name}"],
-        MARK_MASQUERADE: [set_mark(mark)],
+        MARK_CHAIN.name: [set_mark(mark)],
         POSTROUTING.name: [
             f"! -o lo -m mark ! {marked} -m conntrack --ctstate DNAT -j {_HAIRPIN}",
             f"-m mark ! {marked} -j RETURN",
@@ -80,22 +89,29 @@ def fixed_chains(
     }
     note = unanswered.JUMP if notes_unanswered else ""
     filter_table = {
-        **{hook: [f"-j {PREFIX}{hook}"] for hook in ("INPUT", "FORWARD", "OUTPUT")},
+        "INPUT": [f"-j {INPUT.name}", f"-j {INPUT_ACCEPT}"],
+        "FORWARD": [f"-j {PREFIX}FORWARD", f"-j {FORWARD_ACCEPT}"],
+        "OUTPUT": [f"-j {PREFIX}OUTPUT"],
+        _SERVICES: dispatch,
+        _LOCAL: to_node_ports,
         INPUT.name: [
             LOOPBACK_GUARD if options.guards_loopback else "",
+            drop_invalid_resets,
             note,
             # The node's own packets were judged on their way out, before masquerade could change their source.
             f"! -i lo {_UNTRANSLATED} -j {_SERVICES}",
-            *(f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_check_ports)),
         ],
+        INPUT_ACCEPT: [f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_check_ports)],
         f"{PREFIX}FORWARD": [
             "-m conntrack --ctstate INVALID -j DROP" if options.drops_invalid else "",
             note,
             f"{_UNTRANSLATED} -j {ADDRESSES}",
+        ],
+        FORWARD_ACCEPT: [
             f"-m mark {marked} -j ACCEPT",
             "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
         ],
-        f"{PREFIX}OUTPUT": [note, f"{_UNTRANSLATED} -j {_SERVICES}"],
+        f"{PREFIX}OUTPUT": [drop_invalid_resets, note, f"{_UNTRANSLATED} -j {_SERVICES}"],
         # A ClusterIP that is also bound on this host, as by a node-local DNS cache, keeps its other ports.
         # A repeated SYN that is older than its Service is not refused. The core is about to delete its conntrack entry.
         OTHER_PORTS: [
@@ -110,7 +126,7 @@ def fixed_chains(
     return {
         ChainId(table, name): tuple(filter(None, lines))
         for table, chains in ((NAT, nat), (FILTER, filter_table))
-        for name, lines in (chains | dispatch).items()
+        for name, lines in chains.items()
     }
 
 

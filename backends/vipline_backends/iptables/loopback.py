@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vipline.kernel.sysctl import is_sysctl_writable, read_sysctl, set_sysctl
-from vipline_backends.iptables.fixed import INPUT, LOOPBACK_GUARD
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, Rewrite
-from vipline_backends.iptables.syntax import FILTER, ChainId
+from vipline_backends.iptables.syntax import DIRECT_LOOPBACK_GUARD, FILTER, INPUT, LOOPBACK_GUARD, ChainId, Chains
 from vipline_backends.iptables.tables import Tables
 
 # The kubelet and kube-proxy keep the same rule in this chain, with a comment.
@@ -49,19 +48,29 @@ def turn_off() -> bool:
 
 def is_guarded(tables: Tables, guards: Iterable[ChainId]) -> bool:
     """Whether one of these chains holds the guard rule, and INPUT sends every packet there."""
-    names = {chain.name for chain in set(guards).intersection(tables.chains(4))}
-    held = tables.read(4, names.__contains__).chains if names else {}
+    chains = set(guards).intersection(tables.chains(4))
+    held = tables.read(4, chains.__contains__).chains if chains else {}
 
     def has(chain: ChainId, rule: str) -> bool:
         return rule in (_COMMENT.sub("", it) for it in held.get(chain, ()))
 
-    return any(has(_HOOK, f"-j {name}") and has(ChainId(FILTER, name), LOOPBACK_GUARD) for name in names)
+    return any(has(_HOOK, f"-j {chain.name}") and has(chain, LOOPBACK_GUARD) for chain in chains)
 
 
 def add_guard(tables: Tables, *, alone: bool = False) -> None:
     """Put the guard in without a sync. With `alone`, it replaces the other rules of its chain."""
-    held = tables.read(4, INPUT.name.__eq__).chains
+    held = tables.read(4, INPUT.__eq__).chains
     old = held.get(INPUT)
     others = () if alone else tuple(rule for rule in old or () if rule != LOOPBACK_GUARD)
     rewrites = {INPUT: Rewrite(old, (LOOPBACK_GUARD, *others)), _HOOK: Rewrite(held.get(_HOOK), (f"-j {INPUT.name}",))}
     tables.write(FamilyPlan(4, {chain: it for chain, it in rewrites.items() if it.old != it.new}))
+
+
+def add_direct_guard(tables: Tables, actual: Chains) -> bool:
+    """Replace a flushed guard with one in the built-in chain, which pins none of our chains. True if it did so."""
+    hooks = actual.get(_HOOK, ())
+    is_in_place = f"-j {INPUT.name}" in hooks and LOOPBACK_GUARD in actual.get(INPUT, ())
+    if is_in_place or DIRECT_LOOPBACK_GUARD in hooks or INPUT not in actual:
+        return False
+    tables.write(FamilyPlan(4, {_HOOK: Rewrite(None, (DIRECT_LOOPBACK_GUARD,))}))
+    return True

@@ -1,13 +1,14 @@
 """The chains to rewrite, as lines to read and as input for iptables-restore."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from zlib import crc32
 
 from vipline.addresses import Family
 from vipline.backend import Line, Plan, RuleCount
+from vipline_backends.iptables.accepts import is_accept_jump
 from vipline_backends.iptables.syntax import BUILT_IN, FILTER, NAT, ChainId, Rules, owners, program_of
 from vipline_backends.kit.rules import changed_rules
 
@@ -48,8 +49,11 @@ class FamilyPlan:
         """The nat table comes first, because the filter table's old blocks ignore what has been translated."""
         return sorted({chain.table for chain in self.rewrites}, key=lambda table: (table != NAT, table))
 
-    def script(self) -> list[str]:
-        """The input of `iptables-restore --noflush`, which empties each chain that is declared."""
+    def script(self, accept_positions: Mapping[str, int] | None = None) -> list[str]:
+        """The input of `iptables-restore --noflush`, which empties each chain that is declared.
+
+        `accept_positions` has `accepts.position` for each built-in chain. Without it, the accepts go last.
+        """
         lines = []
         for table in self.tables():
             chains = sorted((chain.name, rewrite) for chain, rewrite in self.rewrites.items() if chain.table == table)
@@ -57,7 +61,13 @@ class FamilyPlan:
             for name, (old, new) in chains:
                 if name in BUILT_IN:
                     lines += (f"-D {name} {rule}" for rule in old or ())
-                    lines += (f"-I {name} {rule}" for rule in new or ())
+                    for rule in reversed(new or ()):
+                        if not is_accept_jump(rule):
+                            lines.append(f"-I {name} {rule}")
+                        elif accept_positions is None:
+                            lines.append(f"-A {name} {rule}")
+                        else:
+                            lines.append(f"-I {name} {accept_positions[name] + 1} {rule}")
                 else:
                     lines += (f"-A {name} {rule}" for rule in new or ())
             deletions = (f"-X {name}" for name, (_, new) in chains if new is None and name not in BUILT_IN)

@@ -7,11 +7,24 @@ from functools import partial
 from vipline.addresses import Family
 from vipline.backend import Action
 from vipline.model import Change, FamilyRules, Forward, Frontend, FrontendKey, Kind
-from vipline_backends.iptables.fixed import MARK_CHAIN, MARK_CHAIN_WAS_FOUND, Options, fixed_chains
+from vipline_backends.iptables.fixed import MARK_CHAIN_WAS_FOUND, Options, fixed_chains
 from vipline_backends.iptables.frontends import FrontendRules, Translator, counting_chains
 from vipline_backends.iptables.held_frontends import first_turn
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
-from vipline_backends.iptables.syntax import BUILT_IN, FILTER, NAT, ChainId, Chains, Rules, comment, is_ours, target_of
+from vipline_backends.iptables.syntax import (
+    BUILT_IN,
+    ENTRY_CHAIN,
+    ENTRY_RULES,
+    FILTER,
+    MARK_CHAIN,
+    NAT,
+    ChainId,
+    Chains,
+    Rules,
+    comment,
+    hooked_chain,
+    is_ours,
+)
 from vipline_backends.iptables.tables import Held
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS, Path, path_to
 from vipline_backends.kit.turns import FirstTurns
@@ -57,9 +70,12 @@ class Planner:
         """A jump to KUBE-MARK-MASQ is somebody else's rule, and so is that chain in a family that is off."""
         for chain, rules in held.items():
             if chain.name in BUILT_IN:
-                if chain.table in (NAT, FILTER) and (hooks := tuple(it for it in rules if is_ours(target_of(it)))):
+                hooks = tuple(rule for rule in rules if is_ours(hooked_chain(chain.table, rule).name))
+                if chain.table in (NAT, FILTER) and hooks:
                     yield chain, hooks
-            elif chain.table in (NAT, FILTER) and (is_ours(chain.name) or chain in self.chains):
+            elif (chain, rules) == (ENTRY_CHAIN, ENTRY_RULES) or (
+                chain.table in (NAT, FILTER) and (is_ours(chain.name) or chain in self.chains)
+            ):
                 yield chain, rules
 
     def plan_changes(self, changes: Iterable[Change], health_check_ports: Set[int]) -> FamilyPlan:

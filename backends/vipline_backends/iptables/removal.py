@@ -3,15 +3,24 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from vipline.addresses import FAMILIES, Family
 from vipline.errors import ViplineError
 from vipline_backends.iptables import loopback
-from vipline_backends.iptables.fixed import INPUT, MARK_CHAIN, MARK_CHAIN_WAS_FOUND, POSTROUTING
+from vipline_backends.iptables.fixed import MARK_CHAIN_WAS_FOUND, NAT_SERVICES, POSTROUTING
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
-from vipline_backends.iptables.syntax import NAT, ChainId, is_ours, set_mark
+from vipline_backends.iptables.syntax import (
+    ENTRY_CHAIN,
+    ENTRY_RULES,
+    INPUT,
+    MARK_CHAIN,
+    NAT,
+    ChainId,
+    is_ours,
+    set_mark,
+)
 from vipline_backends.iptables.tables import Selector, Tables
 from vipline_backends.iptables.variant import VARIANTS
 
@@ -30,7 +39,7 @@ def _is_kube_proxys(name: str) -> bool:
 
 class Owner(NamedTuple):
     name: str
-    owns: Selector
+    owns_name: Callable[[str], bool]
     # This chain masquerades what KUBE-MARK-MASQ has marked.
     masquerade_chain: ChainId
 
@@ -77,7 +86,8 @@ class Remover:
             failures: list[Exception] = []
             for tables, family in self._places(variants):
                 with _collecting_errors(failures):
-                    tables.unhook(family, self._selector(family))
+                    # Every built-in chain's jump to KUBE-SERVICES is kube-proxy's, even while we have that chain.
+                    tables.unhook(family, self._selector(family, owns_entry_chain=self._owner is KUBE_PROXY))
             finds = self._find(variants)
             for find in finds:
                 with _collecting_errors(failures):
@@ -91,11 +101,23 @@ class Remover:
         return [(tables, family) for tables in variants if tables.variant in self._variants for family in FAMILIES]
 
     def _find(self, variants: list[Tables]) -> list[_Find]:
-        finds = (
-            _Find(tables, family, {chain for chain in tables.chains(family) if self._owner.owns(chain.name)})
-            for tables, family in self._places(variants)
-        )
-        return [it for it in finds if it.chains]
+        finds = []
+        for tables, family in self._places(variants):
+            listed = tables.chains(family)
+            chains = {chain for chain in listed if self._owner.owns_name(chain.name)} - {ENTRY_CHAIN}
+            if ENTRY_CHAIN in listed and self._entry_chain_owner(tables, family, listed) is self._owner:
+                chains.add(ENTRY_CHAIN)
+            if chains:
+                finds.append(_Find(tables, family, chains))
+        return finds
+
+    def _entry_chain_owner(self, tables: Tables, family: Family, listed: Collection[ChainId]) -> Owner:
+        """A removal of kube-proxy's rules can only empty the chain while ours jump to it. It then goes with ours."""
+        if NAT_SERVICES not in listed:
+            return KUBE_PROXY
+        rules = tables.read(family, ENTRY_CHAIN.__eq__).chains.get(ENTRY_CHAIN)
+        is_abandoned = not rules and self._successor != KUBE_PROXY.name
+        return VIPLINE if rules == ENTRY_RULES or is_abandoned else KUBE_PROXY
 
     def _protect_loopback(self, variants: list[Tables], finds: list[_Find]) -> None:
         """route_localnet may stay on only if some guard stays too. Whoever has one may be relying on the sysctl."""
@@ -111,26 +133,32 @@ class Remover:
             loopback.add_guard(first, alone=True)
             self._spares_guard = True
 
-    def _selector(self, family: Family) -> Selector:
-        owns = self._owner.owns
-        return (lambda name: name != INPUT.name and owns(name)) if self._spares_guard and family == 4 else owns
+    def _selector(self, family: Family, *, owns_entry_chain: bool) -> Selector:
+        def is_selected(chain: ChainId) -> bool:
+            if chain == ENTRY_CHAIN:
+                return owns_entry_chain
+            return self._owner.owns_name(chain.name) and not (self._spares_guard and family == 4 and chain == INPUT)
+
+        return is_selected
 
     def _delete(self, find: _Find) -> None:
         tables, family, chains = find
-        tables.delete(family, self._selector(family), with_hooks=not self._successor)
+        tables.delete(
+            family, self._selector(family, owns_entry_chain=ENTRY_CHAIN in chains), with_hooks=not self._successor
+        )
         if self._owner.masquerade_chain not in chains:
             return
         if self._successor not in ("", KUBE_PROXY.name):
             self._hand_over_mark_chain(find)
         elif not self._successor and self._owner is VIPLINE and MARK_CHAIN_WAS_FOUND not in chains:
             # We made KUBE-MARK-MASQ, and no proxy follows us. It goes unless another program's rule jumps to it.
-            held = tables.read(family, MARK_CHAIN.name.__eq__)
+            held = tables.read(family, MARK_CHAIN.__eq__)
             if held.chains.keys() == {MARK_CHAIN} and not held.pinned:
-                tables.delete(family, MARK_CHAIN.name.__eq__, with_hooks=True)
+                tables.delete(family, MARK_CHAIN.__eq__, with_hooks=True)
 
     def _hand_over_mark_chain(self, find: _Find) -> None:
         """Our masquerade acts on the mark from now on, and our bit may not be the one that it sets."""
-        old, new = find.tables.read(find.family, MARK_CHAIN.name.__eq__).chains.get(MARK_CHAIN), (set_mark(self._mark),)
+        old, new = find.tables.read(find.family, MARK_CHAIN.__eq__).chains.get(MARK_CHAIN), (set_mark(self._mark),)
         if old != new:
             find.tables.write(FamilyPlan(find.family, {MARK_CHAIN: Rewrite(old, new)}))
 

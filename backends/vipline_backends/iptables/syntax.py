@@ -9,8 +9,6 @@ from vipline_backends.kit.labels import label, service_of
 
 # Every release owns all chains with this prefix, and so can take over from any other by rewriting what differs.
 PREFIX = "VIPLINE-"
-# Port-mapping plug-ins and container runtimes jump to this chain to have a connection masqueraded.
-MARK_MASQUERADE = "KUBE-MARK-MASQ"
 # In the order of the kernel's numbers for their hooks.
 BUILT_IN = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
 NAT, FILTER = "nat", "filter"
@@ -31,14 +29,30 @@ class ChainId(NamedTuple):
 
 Chains = dict[ChainId, Rules]
 
+# Port-mapping plug-ins and container runtimes jump to this chain to have a connection masqueraded.
+MARK_CHAIN = ChainId(NAT, "KUBE-MARK-MASQ")
+# Packets reach our nat rules through kube-proxy's main chain, so its first sync after a rollback disconnects them.
+# Otherwise they would translate the clients that kube-proxy leaves untranslated in order to drop them.
+ENTRY_CHAIN = ChainId(NAT, "KUBE-SERVICES")
+FRONTENDS = f"{PREFIX}FRONTENDS"
+ENTRY_RULES = (f"-j {FRONTENDS}",)
+
+INPUT = ChainId(FILTER, f"{PREFIX}INPUT")
+# While route_localnet is on, only this rule keeps neighbours from what listens on loopback.
+LOOPBACK_GUARD = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
+# The same rule for the built-in INPUT chain, while a script may be about to delete our chains.
+# Its comment has a colon, so that every version of iptables-save quotes it.
+DIRECT_GUARD_COMMENT = f"{PREFIX}INPUT:guard"
+DIRECT_LOOPBACK_GUARD = LOOPBACK_GUARD.replace("-j", f'-m comment --comment "{DIRECT_GUARD_COMMENT}" -j')
+
 
 def is_ours(name: str) -> bool:
     return name.startswith(PREFIX)
 
 
-def is_managed(name: str) -> bool:
-    """Whether a running backend keeps this chain in order: it is ours, or the one that we share."""
-    return name.startswith(PREFIX) or name == MARK_MASQUERADE
+def is_managed(chain: ChainId) -> bool:
+    """Whether a running backend keeps this chain in order: it is ours, or one that we share with kube-proxy."""
+    return is_ours(chain.name) or chain in (MARK_CHAIN, ENTRY_CHAIN)
 
 
 def program_of(family: Family) -> str:
@@ -110,6 +124,11 @@ def target_of(rule: str) -> str:
     """The chain or verdict that the rule ends with. It is empty for a target that has options."""
     before, _, name = rule.rpartition(" ")
     return name if before.endswith(("-j", "-g")) and not name.endswith('"') else ""
+
+
+def hooked_chain(table: str, rule: str) -> ChainId:
+    """The chain that a rule of a built-in chain jumps to. The direct guard stands in for our INPUT chain."""
+    return INPUT if rule == DIRECT_LOOPBACK_GUARD else ChainId(table, target_of(rule))
 
 
 def frontend_of(rule: str, family: Family) -> FrontendKey | None:

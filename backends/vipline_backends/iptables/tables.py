@@ -9,8 +9,7 @@ from vipline.backend import WriteFailed
 from vipline_backends.iptables.plan import FamilyPlan
 from vipline_backends.iptables.syntax import ChainId, Chains
 
-# It picks chains by their names.
-Selector = Callable[[str], bool]
+Selector = Callable[[ChainId], bool]
 
 
 class Held(NamedTuple):

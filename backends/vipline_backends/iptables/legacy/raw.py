@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vipline.addresses import Family
-from vipline_backends.iptables.syntax import is_managed, is_ours
+from vipline_backends.iptables.syntax import DIRECT_GUARD_COMMENT, FILTER, ChainId, is_managed, is_ours
 
 _IPT_SO_GET_INFO, _IPT_SO_GET_ENTRIES = 64, 65
 _IPT_GETINFO = struct.Struct("=32sI5I24xI")  # name, valid_hooks, hook_entry, size
@@ -82,6 +82,10 @@ def chain_names(family: Family, table: str) -> list[str]:
     return [name.decode(errors="surrogateescape") for name in _CHAIN_HEAD.findall(fetch(family, table).entries)][:-1]
 
 
+def has_direct_guard(family: Family) -> bool:
+    return family == 4 and DIRECT_GUARD_COMMENT.encode() in fetch(family, FILTER).entries
+
+
 def first_packet_counts(copy: Copy) -> Iterator[tuple[str, int]]:
     """Each chain that is not built in, with the count of its first rule. The counters end an entry's fixed part."""
     for head in _CHAIN_HEAD.finditer(copy.entries):
@@ -91,7 +95,7 @@ def first_packet_counts(copy: Copy) -> Iterator[tuple[str, int]]:
             yield head[1].decode(errors="surrogateescape"), packets
 
 
-def checksum_of(copy: Copy) -> int:
+def checksum_of(copy: Copy, table: str) -> int:
     """It covers our chains and hooks, and neither traffic nor other programs' rules affect it. It spoils the copy."""
     family, info, entries = copy
     if not info:
@@ -109,7 +113,7 @@ def checksum_of(copy: Copy) -> int:
         if start < starts[0] and is_ours(name):
             checksum = zlib.crc32(view[start : verdict_at + _VERDICT.size], checksum ^ bisect_right(hooks, start))
     for start, end in itertools.pairwise(starts):
-        if is_managed(heads[start]):
+        if is_managed(ChainId(table, heads[start])):
             checksum = zlib.crc32(view[start:end], checksum)
     return checksum
 

@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from vipline.addresses import Family
 from vipline.errors import Unavailable
+from vipline_backends.iptables import accepts
 from vipline_backends.iptables.legacy import programs, raw
 from vipline_backends.iptables.legacy.watch import Watch
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
-from vipline_backends.iptables.syntax import BUILT_IN, NAT, TABLES, ChainId, Chains, target_of
+from vipline_backends.iptables.syntax import BUILT_IN, FILTER, INPUT, NAT, TABLES, ChainId, Chains, hooked_chain
 from vipline_backends.iptables.tables import Held, Selector, Tables
 
 # Older ones are not tested, and before 1.8.6 they cannot be told which lock file to take.
@@ -41,15 +42,18 @@ class LegacyTables(Tables):
     def read(self, family: Family, is_selected: Selector) -> Held:
         chains: Chains = {}
         pinned: set[ChainId] = set()
-        for table in sorted({chain.table for chain in self.chains(family) if is_selected(chain.name)}):
+        tables = {chain.table for chain in self.chains(family) if is_selected(chain)}
+        if is_selected(INPUT) and raw.has_direct_guard(family):  # That rule outlasts the deletion of our chains.
+            tables.add(FILTER)
+        for table in sorted(tables):
             for chain, rules in programs.save(family, table).items():
-                if is_selected(chain.name):
+                if is_selected(chain):
                     chains[chain] = rules
-                elif jumps := tuple(rule for rule in rules if is_selected(target_of(rule))):
+                elif jumps := tuple(rule for rule in rules if is_selected(hooked_chain(table, rule))):
                     if chain.name in BUILT_IN:
                         chains[chain] = jumps
                     else:
-                        pinned.update(ChainId(table, target_of(rule)) for rule in jumps)
+                        pinned.update(hooked_chain(table, rule) for rule in jumps)
         return Held(chains, pinned)
 
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:
@@ -62,7 +66,7 @@ class LegacyTables(Tables):
         if plan.rewrites:
             watching = self._watch.writing(plan.family, plan.tables()) if self._watch else contextlib.nullcontext()
             with programs.locked() as lock, watching:
-                programs.restore(plan.family, plan.script(), lock)
+                programs.restore(plan.family, plan.script(_accept_positions(plan)), lock)
 
     def unhook(self, family: Family, is_selected: Selector) -> None:
         held = self.read(family, is_selected).chains
@@ -73,3 +77,14 @@ class LegacyTables(Tables):
         chains, pinned = self.read(family, is_selected)
         rewrites = {it: Rewrite(rules, () if it in pinned else None) for it, rules in chains.items()}
         self.write(FamilyPlan(family, {chain: it for chain, it in rewrites.items() if it.old != it.new}))
+
+
+def _accept_positions(plan: FamilyPlan) -> dict[str, int]:
+    """Call it under the lock, since a position is a rule number."""
+    hooks = [chain for chain in plan.rewrites if chain.name in BUILT_IN and chain.table == FILTER]
+    saved = programs.save(plan.family, FILTER) if hooks else {}
+    positions = {}
+    for chain in hooks:
+        others = [rule for rule in saved.get(chain, ()) if rule not in (plan.rewrites[chain].old or ())]
+        positions[chain.name] = accepts.position(others, lambda name: saved.get(ChainId(FILTER, name), ()))
+    return positions

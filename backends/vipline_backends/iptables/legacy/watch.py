@@ -45,7 +45,7 @@ class Watch:
             self._remember(table, raw.fetch(*table))
 
     def _remember(self, table: tuple[Family, str], copy: raw.Copy) -> None:
-        self._known[table] = copy.summary, raw.checksum_of(copy)
+        self._known[table] = copy.summary, raw.checksum_of(copy, table[1])
 
     def _compare(self, table: tuple[Family, str], copy: raw.Copy) -> None:
         _, before = self._known[table]

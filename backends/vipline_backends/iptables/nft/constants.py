@@ -22,7 +22,10 @@ JUMPS: Mapping[str, str] = {"-j": "jump", "-g": "goto"}
 INTERFACE_KEYS: Mapping[str, int] = {"-i": NFT_META_IIFNAME, "-o": NFT_META_OIFNAME}
 ADDRESS_OFFSETS: Mapping[Family, Mapping[str, int]] = {4: {"-s": 12, "-d": 16}, 6: {"-s": 8, "-d": 24}}
 # Each of these is a header, an offset in it, and a length.
-DESTINATION_PORT, IPV4_PROTOCOL = (NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2), (NFT_PAYLOAD_NETWORK_HEADER, 9, 1)
+DESTINATION_PORT = NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2
+TCP_FLAGS = NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1
+IPV4_PROTOCOL = NFT_PAYLOAD_NETWORK_HEADER, 9, 1
+TCP_FLAG_RST = b"\x04"
 
 
 def xt_align(info: bytes) -> bytes:

@@ -161,6 +161,8 @@ def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, f
     if mask is not None and loaded == (NFT_META_MARK,):
         number = partial(int.from_bytes, byteorder=sys.byteorder)
         return lambda value: f"-m mark {spell_mark_test(number(value), number(mask), bool(negation))}"
+    if mask == nf.TCP_FLAG_RST and loaded == nf.TCP_FLAGS and not negation:
+        return lambda value: _PORT_MATCH + ("--tcp-flags RST RST" if value == mask else "[other options]")
     if mask is not None:
         raise LookupError
     if loaded == (NFT_META_L4PROTO,) or (family, loaded) == (4, nf.IPV4_PROTOCOL):

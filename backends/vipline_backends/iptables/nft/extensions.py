@@ -49,6 +49,19 @@ _REST_OF_XT_SCTP_INFO = struct.pack("=264x12s4xI4x", b"\xff\0\0" * 4, _XT_SCTP_D
 _XT_COMMENT_INFO = struct.Struct("256s")
 
 
+_TCP_PORTS = _ports(_ANY_PORT, bytes(4))
+_IS_RESET = "--tcp-flags RST RST"
+_XT_TCP_IS_RESET = _ANY_PORT * 2 + bytes([0, 0x04, 0x04, 0])  # spts, dpts, option, flg_mask, flg_cmp, invflags
+
+
+def _pack_tcp(words: list[str], family: Family) -> bytes:
+    return _XT_TCP_IS_RESET if " ".join(words) == _IS_RESET else _TCP_PORTS.pack(words, family)
+
+
+def _spell_tcp(info: bytes, family: Family) -> str:
+    return _IS_RESET if info.startswith(_XT_TCP_IS_RESET) else _TCP_PORTS.spell(info, family)
+
+
 def _pack_comment(words: list[str], _: Family) -> bytes:
     return _XT_COMMENT_INFO.pack(" ".join(words[1:])[1:-1].encode())
 
@@ -185,7 +198,7 @@ def _spell_reject(info: bytes, family: Family) -> str:
 
 # Matches have names in lower case, and targets in upper case.
 EXTENSIONS: Mapping[str, Extension] = {
-    "tcp": _ports(_ANY_PORT, bytes(4)),
+    "tcp": Extension(0, _pack_tcp, _spell_tcp),
     "udp": _ports(_ANY_PORT, bytes(2)),
     "sctp": _ports(b"", _REST_OF_XT_SCTP_INFO),
     "comment": Extension(0, _pack_comment, _spell_comment),

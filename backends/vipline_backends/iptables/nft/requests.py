@@ -13,6 +13,7 @@ from vipline_backends.iptables.plan import FamilyPlan
 from vipline_backends.iptables.syntax import BUILT_IN, NAT, ChainId
 
 _NF_IP_PRI_NAT_DST, _NF_IP_PRI_FILTER, _NF_IP_PRI_NAT_SRC = -100, 0, 100
+_NFTA_RULE_POSITION = 6
 
 # The requests of one step must be in one transaction.
 Step = Sequence[Request]
@@ -63,9 +64,18 @@ def new_built_in_chain(family: Family, chain: ChainId) -> Request:
     return Request(nl.NFT_MSG_NEWCHAIN, NLM_F_CREATE, payload)
 
 
-def add_rules(family: Family, chain: ChainId, rules: Iterable[str], *, at_end: bool = True) -> list[Request]:
-    head, flags = _about_rules(family, chain), NLM_F_CREATE | at_end * nl.NLM_F_APPEND
+def add_rules(family: Family, chain: ChainId, rules: Iterable[str]) -> list[Request]:
+    head, flags = _about_rules(family, chain), NLM_F_CREATE | nl.NLM_F_APPEND
     return [Request(nl.NFT_MSG_NEWRULE, flags, head + encode_rule(rule, family), rule) for rule in rules]
+
+
+def insert_rule(family: Family, chain: ChainId, rule: str, after: bytes | None) -> Request:
+    """`after` is the handle of a rule. Without one, the new rule goes first."""
+    payload = _about_rules(family, chain) + encode_rule(rule, family)
+    if after is None:
+        return Request(nl.NFT_MSG_NEWRULE, NLM_F_CREATE, payload, rule)
+    payload += attribute(_NFTA_RULE_POSITION, after)
+    return Request(nl.NFT_MSG_NEWRULE, NLM_F_CREATE | nl.NLM_F_APPEND, payload, rule)
 
 
 def delete_rule(family: Family, chain: ChainId, handle: bytes) -> Request:

@@ -16,6 +16,7 @@ from vipline.kernel.netlink import attributes, enlarge_buffers, string, text_of
 from vipline.kernel.nftables import messages as nl
 from vipline.kernel.nftables.expressions import VERDICT_CODES, Expression
 from vipline.kernel.nftables.messages import Fields, Nftables, Request, Table
+from vipline_backends.iptables import accepts
 from vipline_backends.iptables.nft import requests
 from vipline_backends.iptables.nft.decode import text_of_rule
 from vipline_backends.iptables.plan import FamilyPlan
@@ -27,6 +28,7 @@ from vipline_backends.iptables.syntax import (
     TABLES,
     ChainId,
     Chains,
+    hooked_chain,
     is_managed,
     is_ours,
     target_of,
@@ -101,13 +103,13 @@ class NftTables(Tables):
     def _hooks(self, family: Family, chain: ChainId, is_selected: Selector) -> dict[bytes, str]:
         """The rules of a built-in chain that jump to selected chains. Others may be editing that chain just now."""
         rules = self._listed_whole(lambda: self._rules(family, chain))
-        return {handle: rule for handle, rule in rules.items() if is_selected(target_of(rule))}
+        return {handle: rule for handle, rule in rules.items() if is_selected(hooked_chain(chain.table, rule))}
 
     def read(self, family: Family, is_selected: Selector) -> Held:
         listed = self._listed_whole(lambda: self.chains(family))
         chains: Chains = {}
         for chain in listed:
-            if is_selected(chain.name):
+            if is_selected(chain):
                 chains[chain] = tuple(self._rules(family, chain).values())
             elif chain.name in BUILT_IN and (hooks := self._hooks(family, chain, is_selected)):
                 chains[chain] = tuple(hooks.values())
@@ -160,10 +162,22 @@ class NftTables(Tables):
                     f"chain {chain.name} of table {Table(plan.family, chain.table)} has no hook: rename it"
                 )
             elif old:
-                hooks = self._hooks(plan.family, chain, is_ours)
+                hooks = self._hooks(plan.family, chain, lambda target: is_ours(target.name))
                 changes += (requests.delete_rule(plan.family, chain, it) for it, rule in hooks.items() if rule in old)
-            changes += requests.add_rules(plan.family, chain, new or (), at_end=False)
+            for rule in reversed(new or ()):
+                after = self._rule_before_accepts(plan.family, chain) if accepts.is_accept_jump(rule) else None
+                changes.append(requests.insert_rule(plan.family, chain, rule, after))
         return changes
+
+    def _rule_before_accepts(self, family: Family, chain: ChainId) -> bytes | None:
+        """The handle of the other program's rule that the jump to our accepts must follow, if there is one."""
+
+        def rules_of(name: str) -> list[str]:
+            return list(self._rules(family, ChainId(chain.table, name)).values())
+
+        rules = self._listed_whole(lambda: self._rules(family, chain))
+        count = accepts.position(list(rules.values()), rules_of)
+        return list(rules)[count - 1] if count else None
 
     def _commit(self, batch: Sequence[Request]) -> None:
         if not batch or not (errors := self._nftables.attempt(batch, commits=True)):
@@ -184,7 +198,7 @@ class NftTables(Tables):
         # A long listing may skip chains. It gets shorter as they go, and so the next one finds the rest.
         for _ in range(_LISTING_ATTEMPTS):
             listed = self.chains(family)
-            if not (left := [it for it in listed if is_selected(it.name) and it not in done]):
+            if not (left := [it for it in listed if is_selected(it) and it not in done]):
                 break
             for deletion in requests.flush_chain, requests.delete_chain:
                 for start in range(0, len(left), _REMOVAL_BATCH):
@@ -219,10 +233,14 @@ def _concerns_us(kind: int, payload: bytes) -> bool:
     """Deleting a table is announced chain by chain too, so only chains and rules need a look."""
     if not any(table.is_subject_of(payload) for table in _OUR_TABLES):
         return False
+    fields = attributes(payload, nl.NFGENMSG_SIZE)
+    table = text_of(fields[nl.NFTA_TABLE_NAME])
     if kind in (nl.NFT_MSG_NEWCHAIN, nl.NFT_MSG_DELCHAIN):
-        return is_managed(text_of(attributes(payload, nl.NFGENMSG_SIZE).get(nl.NFTA_CHAIN_NAME, b"")))
+        return is_managed(ChainId(table, text_of(fields.get(nl.NFTA_CHAIN_NAME, b""))))
     if kind in (nl.NFT_MSG_NEWRULE, nl.NFT_MSG_DELRULE):
-        chain = text_of(attributes(payload, nl.NFGENMSG_SIZE)[nl.NFTA_RULE_CHAIN])
+        chain = ChainId(table, text_of(fields[nl.NFTA_RULE_CHAIN]))
         # Another chain's jump to one of ours matters only when it goes, since it may have kept that chain in place.
-        return is_managed(chain) or (PREFIX.encode() in payload and (chain in BUILT_IN or kind == nl.NFT_MSG_DELRULE))
+        return is_managed(chain) or (
+            PREFIX.encode() in payload and (chain.name in BUILT_IN or kind == nl.NFT_MSG_DELRULE)
+        )
     return False
