@@ -18,6 +18,7 @@ pytestmark = pytest.mark.modes(NFTABLES)
 EDGE = service(
     "edge", "10.96.0.1", "fd00:96::1", ingress=["203.0.113.1"], externalTrafficPolicy="Local", healthCheckNodePort=31000
 )
+KUBE_PROXY_RULES = "add table ip kube-proxy; add chain ip kube-proxy service-web"
 
 
 def test_each_family_answers_with_its_own_count(proxy):
@@ -115,7 +116,7 @@ def test_the_rules_of_a_relay_that_was_killed_do_not_count_as_serving(proxy):
 
 
 def test_healthz_passes_while_kube_proxys_rules_still_serve(lab, mode):
-    lab.sh("nft add table ip kube-proxy")
+    lab.sh("nft -f -", stdin=KUBE_PROXY_RULES)
     assert health_without_an_api(lab.proxy(mode)) == (200, 200)
 
 
@@ -138,16 +139,16 @@ def test_beside_a_live_kube_proxy_it_is_unready_and_says_why(lab, mode, port, pa
         server = lab.enter_context(HTTPServer(("0.0.0.0", port), KubeProxy))
     threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
     lab.callback(server.shutdown)
-    lab.sh("nft add table ip kube-proxy")
+    lab.sh("nft -f -", stdin=KUBE_PROXY_RULES)
     proxy = lab.proxy(mode, *flags).launch()
     proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
     assert '"two-proxies"' in proxy.ask("doctor", "-o", "json").stdout
     assert "two proxies run on this node" in proxy.log()
-    assert (is_ready(lab.name()), "kube-proxy" in lab.sh("nft list tables")) == (False, True)
+    assert (is_ready(lab.name()), "service-web" in lab.sh("nft list ruleset")) == (False, True)
     server.shutdown()
     server.server_close()
     eventually(lambda: is_ready(lab.name()))
-    assert "kube-proxy" not in lab.sh("nft list tables")
+    assert "service-web" not in lab.sh("nft list table ip kube-proxy")
 
 
 def test_a_node_that_is_being_removed_fails_healthz_but_not_livez(proxy):

@@ -220,6 +220,21 @@ def test_every_flag_and_field_of_the_real_kube_proxy_is_known(api, tmp_path):
         assert defaults[field] == written[field]
 
 
+def test_beside_the_real_kube_proxy_it_is_ready_only_once_that_has_stopped(lab, api):
+    kube_proxy = api.kube_proxy("nftables")
+    eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200, seconds=60)
+    proxy = lab.proxy(NFTABLES)
+    with lab.inside():
+        proxy.launch([f"--kubeconfig={api.write_kubeconfig('proxy')}"])
+    eventually(lambda: "two proxies run on this node" in proxy.log() and "serving" in proxy.log(), seconds=30)
+    assert vipline("ready", f"--netns={lab.name()}").returncode == 1
+    kube_proxy.kill()
+    kube_proxy.wait()
+    eventually(lambda: vipline("ready", f"--netns={lab.name()}").returncode, 0)
+    proxy.stop()
+    assert vipline("cleanup", f"--netns={lab.name()}").returncode == 0
+
+
 def test_dashboards_find_kube_proxys_metrics_with_their_buckets(lab, api, start):
     def series():
         text = getattr(lab.get("127.0.0.1", 10249, "/metrics"), "text", "")

@@ -222,7 +222,7 @@ def test_one_node_tells_the_owner_once_and_again_before_the_event_expires():
     assert events_of(tracker, "node-3", times) == []
 
 
-def test_another_services_node_speaks_for_one_without_endpoints():
+def test_another_services_node_reports_for_one_without_endpoints():
     rivals = (service(name, IP, protocols=["TCP"]) for name in ("a", "b"))
     tracker = tracked(*rivals, service("web", "10.96.0.2"), endpoint_slice("web", [R]))
     assert events_of(tracker, "node-2", (0, 3)) == [(3, "default/b", "ServiceConflict")]

@@ -73,7 +73,7 @@ def test_the_servers_name_is_checked(api):
     assert load(source(api, **{"tls-server-name": "other.test", "insecure-skip-tls-verify": True})) == BOTH
 
 
-def test_an_intermediate_authority_is_enough_and_another_one_is_not(tmp_path):
+def test_an_intermediate_ca_is_enough_and_another_one_is_not(tmp_path):
     for name, issuer in ("root", None), ("ca", "root"), ("sibling", "root"), ("server", "ca"):
         make_certificate(tmp_path, name, issuer)
     with served_api(tmp_path, "http2", "server") as api:

@@ -25,7 +25,7 @@ def follow(*paths):
     return following
 
 
-def test_a_folder_is_followed_through_additions_renames_moves_and_deletions(tmp_path):
+def test_a_directory_is_followed_through_additions_renames_moves_and_deletions(tmp_path):
     write(tmp_path / "one.yaml", "a", "b")
     (tmp_path / "notes.txt").write_text("{")
     with follow(tmp_path) as following:
@@ -38,7 +38,7 @@ def test_a_folder_is_followed_through_additions_renames_moves_and_deletions(tmp_
         eventually(following.services, {"a"})
 
 
-def test_subfolders_are_followed_on_request(tmp_path):
+def test_subdirectories_are_followed_on_request(tmp_path):
     write(tmp_path / "old/one.yaml", "a")
     with Following(FileSource([str(tmp_path)], recursive=True)) as following:
         eventually(following.services, {"a"})
@@ -63,7 +63,7 @@ def test_a_config_map_swap(tmp_path, given):
             eventually(following.services, {new})
 
 
-def test_a_folder_that_is_replaced_is_followed_on(tmp_path):
+def test_a_directory_that_is_replaced_is_followed_on(tmp_path):
     folder = write(tmp_path / "live/one.yaml", "a").parent
     with follow(folder) as following:
         write(tmp_path / "next/one.yaml", "b")

@@ -34,7 +34,7 @@ def server_of(read_only=True, **fields):
     return find_access(settings(**fields), read_only).cluster.server
 
 
-def test_the_flag_then_the_variable_then_the_home_folder_then_the_pod(write, monkeypatch):
+def test_the_flag_then_the_variable_then_the_home_directory_then_the_pod(write, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "fd00::1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
     assert server_of() == "https://[fd00::1]:443"
@@ -57,7 +57,7 @@ def test_master_takes_a_persons_credentials_only_to_look_and_only_over_tls(write
     ]
 
 
-def test_several_files_are_merged_and_each_keeps_its_own_folder(write, monkeypatch, tmp_path):
+def test_several_files_are_merged_and_each_keeps_its_own_directory(write, monkeypatch, tmp_path):
     first = write("one/config", {"users": [{"name": "u", "user": {"tokenFile": "token"}}], "current-context": ""})
     second, third = write("two/config", kubeconfig("two", {"token": "two"})), write("three", kubeconfig("three"))
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(["", first, str(tmp_path / "absent"), second, third]))
