@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -30,7 +31,8 @@ def test_a_healthy_node_has_no_finding_and_is_left_as_it_was(proxy):
     assert proxy.lab.reached("10.96.0.1") == {V4.a, V4.r}
     before = proxy.lab.kernel_state()
     result = proxy.ask("doctor", "--probe")
-    assert (result.returncode, result.stdout.splitlines()[-1], result.stderr) == (0, "No findings.", ""), result.stdout
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    assert re.fullmatch(r"No findings\. Checked: .*flows.* Not checked: .*503.*", result.stdout.splitlines()[-1])
     assert "could not" not in result.stdout
     assert proxy.lab.kernel_state() == before
 
@@ -75,14 +77,14 @@ def test_a_sidecar_needs_no_forwarding(lab):
     proxy = lab.proxy(NFTABLES, f"--netns={lab.name('client')}")
     proxy.write(*WEB)
     assert proxy.command("run", "--once").returncode == 0
-    assert proxy.command("doctor").stdout.endswith("\nNo findings.\n")
+    assert proxy.command("doctor").stdout.splitlines()[-1].startswith("No findings.")
 
 
 def test_stale_rules_in_either_variant(started):
     proxy, lab = started, started.lab
     leave_kube_proxy_rules(lab, "legacy", {"10.96.0.1": [V4.b]})
     leave_kube_proxy_rules(lab, "nft", {"fd00:96::1": [V6.b]})
-    lab.sh("nft 'add table ip kube-proxy; add table ip vipline-userspace'")
+    lab.sh("nft 'add table ip kube-proxy; add chain ip kube-proxy services; add table ip vipline-userspace'")
     (found,) = findings(proxy).values()
     for part in "iptables-legacy, such as KUBE-SERVICES", "IPv6 chains in iptables-nft", "ip kube-proxy", "-userspace":
         assert part in words(found)
@@ -117,7 +119,10 @@ def test_an_endpoint_that_never_answers(proxy):
         proxy.lab.enter_context(traffic.dial(proxy.lab, "client", "10.96.0.7", 80, "tcp"))
     found = findings(proxy)
     assert found.keys() == {"endpoint"}
-    assert found["endpoint"].summary == "Endpoint 10.244.9.9:8080/tcp (on node-2) of default/half never answers"
+    assert (
+        found["endpoint"].summary
+        == "Endpoint 10.244.9.9:8080/tcp (on node-2) of default/half never answers, though its node does"
+    )
 
 
 def test_closed_ports_are_found_on_request_and_silent_udp_by_comparison(started):
@@ -190,6 +195,6 @@ def test_connections_to_an_endpoint_that_has_left(started):
     started.serve(*serving("web", "10.96.0.1", [V4.r]))
     assert started.lab.flow("10.96.0.1", protocol="tcp")() == V4.r
     started.serve(*serving("web", "10.96.0.1", [V4.a]))
-    assert f"{V4.r}:8080/tcp (not in the pool)      1  1 ESTABLISHED" in started.ask("connections", "web").stdout
+    assert f"{V4.r}:8080/tcp (not in the pool)      1   100%  1 ESTABLISHED" in started.ask("connections", "web").stdout
     missing = started.ask("connections", "default/wbe")
     assert (missing.returncode, "there is no Service default/wbe" in missing.stderr) == (2, True)

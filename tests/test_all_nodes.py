@@ -9,6 +9,7 @@ import pytest
 
 from support.commands import vipline
 from support.scripted_kubectl import KUBE_PROXY, OLD_RELEASE, diagnosis, install, printing
+from vipline.fleet import fanout
 from vipline.fleet.discovery import find_proxies
 from vipline.fleet.kubectl import Kubectl
 
@@ -52,11 +53,24 @@ def test_the_culprit_is_named(tmp_path, state, line):
 
 def test_a_policy_that_admits_only_a_pods_own_node_is_no_finding(tmp_path):
     result = doctor(tmp_path, lambda node, pod: node not in pod and "silent")
-    assert (result.returncode, result.stdout.count("NetworkPolicy"), result.stdout[-13:]) == (0, 2, "No findings.\n")
+    assert (result.returncode, result.stdout.count("NetworkPolicy"), "\nNo findings. Checked" in result.stdout) == (
+        0,
+        2,
+        True,
+    )
 
 
 def test_nodes_that_give_no_answer_are_listed_and_stop_nothing(tmp_path):
-    others = {"bare": None, "theirs": KUBE_PROXY, "old": OLD_RELEASE, "stuck": "exec sleep 30"}
+    crun = "echo 'executable file `vipline` not found in $PATH: No such file or directory' >&2; exit 255"
+    dead = "echo 'Error from server: error dialing backend: dial tcp 192.0.2.3:10250: i/o timeout' >&2; exit 1"
+    others = {
+        "bare": None,
+        "theirs": KUBE_PROXY,
+        "crun": crun,
+        "dead": dead,
+        "old": OLD_RELEASE,
+        "stuck": "exec sleep 30",
+    }
     result = doctor(tmp_path, lambda *_: "ok", "--timeout=3", "-o", "json", **others)
     coverage = json.loads(result.stdout)["coverage"]
     assert (result.returncode, coverage["answered"]) == (2, NODES)
@@ -64,7 +78,8 @@ def test_nodes_that_give_no_answer_are_listed_and_stop_nothing(tmp_path):
         "did not answer in time": ["stuck"],
         "have no proxy": ["bare"],
         "run a release that is too old for this": ["old"],
-        "run kube-proxy": ["theirs"],
+        "run kube-proxy": ["crun", "theirs"],
+        "are unreachable, and may be down": ["dead"],
     }
 
 
@@ -153,3 +168,62 @@ def test_the_plugin_asks_all_nodes_and_adds_up_their_flows(tmp_path, words, serv
     )
     calls = (tmp_path / "calls").read_text()
     assert (calls.count("--context=prod "), "--selector=pool=a" in calls) == (calls.count("\n"), True)
+
+
+def test_a_dead_node_is_not_waited_for_and_a_slow_one_is(tmp_path, monkeypatch):
+    slow = 'case "$*" in *true) ;; *) sleep 1; echo slow ;; esac'
+    scripts = {"quick": "echo quick", "slow": slow, "just-died": "exec sleep 100", "lost": "touch asked"}
+    monkeypatch.setenv("PATH", install(tmp_path, scripts)["PATH"])
+    nodes = json.loads((tmp_path / "nodes.json").read_text())
+    nodes["items"][-1]["status"] = {"conditions": [{"type": "Ready", "status": "Unknown"}]}
+    (tmp_path / "nodes.json").write_text(json.dumps(nodes))
+    monkeypatch.setattr(fanout, "_SUSPECT_SECONDS", 0.3)
+    monkeypatch.setattr(fanout, "_PING_SECONDS", 1.5)
+    _, coverage = fanout.Fleet(Kubectl(), find_proxies(Kubectl(), ""), 0, 4, 50).ask(["status"], str)
+    assert (coverage.answered, coverage.left_out) == (["quick", "slow"], {fanout.UNREACHABLE: ["just-died", "lost"]})
+    assert not (tmp_path / "asked").exists()
+
+
+def test_shares_count_live_flows_and_a_partial_answer_is_no_success(tmp_path):
+    gone = {"endpoint": "10.244.0.1:80", "protocol": "tcp", "flows": 86, "states": {"TIME_WAIT": 86}, "inPool": False}
+    new = {"endpoint": "10.244.0.2:80", "protocol": "tcp", "flows": 14, "states": {"ESTABLISHED": 14}, "inPool": True}
+    env = install(tmp_path, {"node1": printing({"endpoints": [gone, new]}), "node2": "echo broken >&2; exit 2"})
+    result = vipline("connections", "--all-nodes", "shop/web", env=env)
+    assert (result.returncode, [" ".join(line.split()) for line in result.stdout.splitlines()[1:3]]) == (
+        2,
+        ["10.244.0.2:80/tcp 14 100% 14 ESTABLISHED", "10.244.0.1:80/tcp (not in the pool) 86 0% 86 TIME_WAIT"],
+    )
+
+
+def test_clients_are_added_up_by_workload_or_left_as_addresses(tmp_path):
+    def flows(*addresses, **counts):
+        target = {"endpoint": "10.244.9.1:5432", "protocol": "tcp", "pod": "db-0"}
+        return [{"client": it, "addresses": [it], **target, **counts} for it in addresses]
+
+    def pod(namespace, name, address, owner):
+        metadata = {"namespace": namespace, "name": name, "labels": {"pod-template-hash": "6f9b4"}}
+        metadata["ownerReferences"] = [{"kind": "ReplicaSet", "name": owner, "controller": True}]
+        return {"metadata": metadata, "spec": {}, "status": {"podIPs": [{"ip": address}]}}
+
+    first = flows("10.244.1.1", "203.0.113.7", open=2, newPerSecond=1.5)
+    second = [*flows("10.244.2.1", "203.0.113.7", open=1), *flows("10.244.2.2", unanswered=10)]
+    env = install(tmp_path, {"node1": printing({"clients": first}), "node2": printing({"clients": second})})
+    command = "connections", "--all-nodes", "shop/db", "--by", "client"
+    unnamed = vipline(*command, env=env)
+    assert (unnamed.returncode, "10.244.2.2" in unnamed.stdout, "not named" in unnamed.stdout) == (0, True, True)
+    pods = [pod("shop", f"cart-6f9b4-{n}", f"10.244.{n}.1", "cart-6f9b4") for n in (1, 2)]
+    pods.append(pod("batch", "report-x2kqp", "10.244.2.2", "report"))
+    (tmp_path / "clients.json").write_text(json.dumps({"items": pods}))
+    assert vipline(*command, env=env).stdout.splitlines()[:4] == [
+        "CLIENT              ENDPOINT  OPEN  NEW/S  UNANSWERED  REFUSED  RESET",
+        "batch/report-x2kqp  db-0         0    0.0          10        0      0",
+        "203.0.113.7         db-0         3    1.5           0        0      0",
+        "shop/cart (2 Pods)  db-0         3    1.5           0        0      0",
+    ]
+
+
+@pytest.mark.parametrize(("state", "culprits"), [("rejected", []), ("hung!", [("pod", ["web-a"])])])
+def test_an_icmp_reject_is_a_policy_and_a_hang_is_the_pods_fault(tmp_path, state, culprits):
+    result = doctor(tmp_path, lambda node, pod: "web-a" in pod and node in ("node2", "node3") and state, "-o", "json")
+    faults = json.loads(result.stdout)["faults"]
+    assert [(it["place"], it["pods"]) for it in faults if it["place"] != "policy"] == culprits

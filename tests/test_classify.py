@@ -18,7 +18,7 @@ def judged(by_node, node_answers):
     targets = [(Endpoint(f"10.244.{n}.1", 80), "tcp") for n in range(len(by_node))]
     names = {target: Names("pod", node) for target, (node, _) in zip(targets, by_node, strict=True)}
     results = {target: result for target, (_, result) in zip(targets, by_node, strict=True)}
-    probed, result = Evidence("here", results, names, node_answers, {}, {}, False).judge(targets[0], ["shop/web"])
+    probed, result = Evidence("here", results, names, node_answers).judge(targets[0], ["shop/web"])
     assert probed.is_finding == isinstance(result, Finding)
     return probed.state, probed.is_finding
 
@@ -41,9 +41,9 @@ def test_an_endpoint_is_judged_beside_its_peers_and_its_node(by_node, node_answe
     assert judged(by_node, node_answers) == expected
 
 
-def test_a_check_that_ran_out_of_time_is_no_clean_bill():
+def test_a_check_that_ran_out_of_time_makes_the_result_incomplete():
     unfinished = Diagnosis([], [Note("firewall", "only some were tried", ran_out_of_time=True)])
-    assert (unfinished.exit_status, "no clean bill" in list(unfinished.text())[-1].text) == (2, True)
+    assert (unfinished.exit_status, "incomplete" in list(unfinished.text())[-1].text) == (2, True)
     assert Diagnosis([], [Note("firewall", "a remark")]).exit_status == 0
 
 

@@ -1,13 +1,16 @@
 """Asking `vipline doctor` about the lab's node. It runs in this process, which saves the start of an interpreter."""
 
+from unittest import mock
+
 from vipline.config.load import load_settings
-from vipline.diagnose.doctor.runner import Doctor
+from vipline.diagnose.doctor import runner
 
 
-def examine(proxy, probes_all=False):
+def examine(proxy, probes_all=False, service="", seconds=0.3):
     settings = load_settings({"--netns": proxy.lab.name()}, "nftables")[0]
-    diagnosis = Doctor(settings, probes_all=probes_all).run(asks_proxy=True)
-    assert not [it for it in diagnosis.notes if "could not" in it.text]
+    with mock.patch.multiple(runner, WATCH_SECONDS=seconds, WATCH_SECONDS_FOR_DROPS=seconds):
+        diagnosis = runner.Doctor(settings, probes_all=probes_all, service=service).run(asks_proxy=True)
+    assert not [it for it in diagnosis.notes if "could not" in it.text], diagnosis.notes
     diagnosis.notes = [it for it in diagnosis.notes if it.check != "not-tried"]
     return diagnosis
 
@@ -21,7 +24,7 @@ def findings(proxy):
 
 
 def words(finding):
-    return " ".join([finding.summary, *finding.evidence, *finding.services])
+    return " ".join([finding.summary, *finding.evidence, *finding.services, *finding.clients])
 
 
 def mend(proxy, *found):

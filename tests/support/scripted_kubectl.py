@@ -8,7 +8,8 @@ cd "$(dirname "$0")"
 echo "$@" >>calls
 while [ "${1#--}" != "$1" ]; do shift; done
 case "$1 $2" in
-"get nodes" | "get pods") cat "$2.json" ;;
+"get nodes") cat nodes.json ;;
+"get pods") case "$*" in *Running*) cat pods.json ;; *) cat clients.json ;; esac ;;
 "config view") echo shop ;;
 exec*) . "./$4" ;;
 esac

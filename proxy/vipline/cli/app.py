@@ -3,7 +3,7 @@
 import click
 
 from vipline import __version__
-from vipline.cli import diff, on_call, preflight, read_only, serve
+from vipline.cli import connections, diff, doctor, preflight, read_only, serve
 from vipline.cli.flags import CONTEXT
 from vipline.cli.process import unblock_sighup
 
@@ -35,7 +35,7 @@ for command in (
     read_only.render,
     read_only.explain,
     read_only.status,
-    on_call.doctor,
-    on_call.connections,
+    doctor.doctor,
+    connections.connections,
 ):
     vipline.add_command(command)

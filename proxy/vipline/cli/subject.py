@@ -53,11 +53,11 @@ def subject_or_preview(
     return Subject(settings, objects=found) if isinstance(found, list) else found
 
 
-def show_with_origin(report: Report, subject: "Subject", output: str) -> None:
+def show_with_origin(report: Report, subject: "Subject", output: str, *, on_one_line: bool = False) -> None:
     from vipline.report.origin import running_proxy
 
     origin = running_proxy(subject.state, subject.settings) if subject.state else None
     if output == "json":
-        write_json({**msgspec.to_builtins(report), "runningProxy": origin})
+        write_json({**msgspec.to_builtins(report), "runningProxy": origin}, on_one_line=on_one_line)
     else:
         write_text(itertools.chain(origin.text() if origin else (), report.text()))

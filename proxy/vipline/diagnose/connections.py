@@ -1,135 +1,157 @@
-"""A Service's flows, counted by endpoint and state."""
+"""`vipline connections` on one node: a Service's flows by endpoint or by client, or every Service's failures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-
-from msgspec import Struct
-from msgspec.structs import astuple
 
 from vipline.addresses import unpack
 from vipline.backend import FlowGroup
 from vipline.control import client
-from vipline.diagnose.doctor.context import endpoints_of
-from vipline.errors import ConfigError, Unavailable
+from vipline.diagnose.traffic.flows import OTHER_CLIENTS
+from vipline.diagnose.traffic.frontends import FrontendMatcher, at_listed_port, endpoints_of
+from vipline.diagnose.traffic.watch import Traffic, TrafficWatch
+from vipline.errors import Unavailable
 from vipline.kernel import host, netns
 from vipline.kernel.conntrack.table import FlowTable
-from vipline.model import Endpoint, Frontend, FrontendKey, Protocol, match_frontend, one_for_each_range
-from vipline.report import Styled, plural
+from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
+from vipline.kernel.routing import Router
+from vipline.model import Endpoint, FrontendKey, Protocol, one_for_each_range
+from vipline.report.connections import (
+    BlockedFlows,
+    ClientFlows,
+    EndpointFlows,
+    NodeFlowReport,
+    ServiceFlows,
+    View,
+    merge_rows,
+)
 from vipline.resolve.names import Names
-from vipline.subject import Subject, load_offline
+from vipline.subject import Subject, load_offline, require_service
 from vipline.tracker import queries
 
 
-class EndpointFlows(Struct, rename="camel"):
-    endpoint: str
-    protocol: Protocol
-    # False for an endpoint that gets no new connections, or is no longer the Service's.
-    in_pool: bool
-    flows: int
-    states: dict[str, int]
-    frontends: dict[str, int]
-    pod: str | None = None
-    node: str | None = None
-
-
-class Connections(Struct):
-    service: str
-    source: str
-    flows: int
-    endpoints: list[EndpointFlows]
-
-    def text(self) -> Iterator[Styled]:
-        rows = [("ENDPOINT", "FLOWS", "STATES")]
-        for it in self.endpoints:
-            name = f"{it.endpoint}/{it.protocol} {Names(it.pod, it.node)}".rstrip() + " (not in the pool)" * (
-                not it.in_pool
-            )
-            rows.append((name, f"{it.flows:,}", ", ".join(f"{n:,} {state}" for state, n in it.states.items())))
-        first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-        for index, (name, flows, states) in enumerate(rows):
-            yield Styled(f"{name:{first}}  {flows:>{second}}  {states}".rstrip(), "" if index else "bold")
-        yield Styled("")
-        yield Styled(f"{plural(self.flows, 'flow')} to {self.service} through this node, from {self.source}.")
-
-
-def report_connections(subject: Subject, name: str) -> Connections:
-    service = name if "/" in name else f"default/{name}"
-    namespace = subject.settings.netns
+def report_connections(subject: Subject, service: str | None, view: View, seconds: float) -> NodeFlowReport:
     backend, tracker = load_offline(subject, warn=False)
-    if service not in tracker.services():
-        raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
-    ruleset = tracker.ruleset
+    if service:
+        require_service(tracker, service)
     is_relayed = backend.traffic_path().kind == "relayed"
-    source = "the relay" if is_relayed else "conntrack"
-    frontends = {key: it for key, it in ruleset.frontends.items() if it.service == service}
-    with netns.inside(namespace):
+    names = queries.endpoint_names(tracker, service) if service else {}
+    report = NodeFlowReport(service=service, by=view, source="the relay" if is_relayed else "conntrack")
+    with netns.inside(subject.settings.netns):
         host.require_net_admin()
-        addresses = host.read_addresses()
+        matcher = FrontendMatcher(tracker.ruleset, host.read_addresses(), service or "")
         try:
-            counts = client.ask_flows("") if is_relayed else _count_in_conntrack(frontends)
+            traffic = Traffic() if view == "endpoint" else _watch(matcher, is_relayed, seconds)
+            if service:
+                counts = client.ask_flows("") if is_relayed else _count_in_conntrack(matcher)
+                report.endpoints = _by_endpoint(matcher, counts, names)
         except OSError as error:
-            raise Unavailable(f"cannot read the flows of {source}: {error.strerror}") from None
+            raise Unavailable(f"cannot read the flows of {report.source}: {error.strerror}") from None
+    report.flows = sum(row.flows for row in report.endpoints)
+    report.seconds = round(traffic.seconds, 1)
+    report.warnings = list(traffic.warnings)
+    if view == "client":
+        own = dict.fromkeys(matcher.host_addresses, f"node {subject.settings.node_name}")
+        report.clients = merge_rows(_by_client(traffic, names, own, is_relayed))
+        report.blocked = merge_rows(_blocked(traffic))
+    elif view == "service":
+        report.services = merge_rows(_by_service(traffic))
+    return report
 
-    def owner(destination: FrontendKey) -> Frontend | None:
-        rules = ruleset.families.get(destination.family)
-        has_node_ports = bool(
-            rules and destination.address in addresses and rules.has_node_ports_on(destination.address)
+
+def _watch(matcher: FrontendMatcher, is_relayed: bool, seconds: float) -> Traffic:
+    with (
+        Netlink(NETLINK_ROUTE) as netlink,
+        TrafficWatch(matcher, Router(netlink), is_relayed=is_relayed, only_failures=False) as watch,
+    ):
+        return watch.finish(seconds)
+
+
+def _by_client(
+    traffic: Traffic, names: Mapping[Endpoint, Names], own_addresses: Mapping[str, str], is_relayed: bool
+) -> Iterator[ClientFlows]:
+    for key, counts in traffic.flows.items():
+        if not (counts.open or counts.new or counts.unanswered or counts.refused or counts.reset):
+            continue
+        named = names.get(key.endpoint, Names()) if key.endpoint else Names()
+        yield ClientFlows(
+            "(relay)" if key.is_from_relay else own_addresses.get(key.client, key.client),
+            [] if key.client == OTHER_CLIENTS else [key.client],
+            str(key.endpoint or ("(relay)" if is_relayed else "(not translated)")),
+            key.protocol,
+            named.pod,
+            named.node,
+            open=counts.open,
+            new_per_second=round(counts.new / traffic.seconds, 2),
+            unanswered=counts.unanswered,
+            refused=counts.refused,
+            reset=counts.reset,
         )
-        return match_frontend(ruleset.frontends, destination, has_node_ports=has_node_ports)
-
-    ours = {it: count for it, count in counts.items() if (found := owner(it.destination)) and found.service == service}
-    return Connections(
-        service,
-        source,
-        sum(ours.values()),
-        _by_endpoint(frontends.values(), ours, queries.endpoint_names(tracker, service)),
-    )
 
 
-def _count_in_conntrack(keys: Collection[FrontendKey]) -> dict[FlowGroup, int]:
-    """The kernel picks the entries by their port. Addresses become text once for each group, not for each flow."""
+def _blocked(traffic: Traffic) -> Iterator[BlockedFlows]:
+    for blocked, count in traffic.blocked.items():
+        yield BlockedFlows(blocked.client, [blocked.client], blocked.destination, blocked.action, blocked.reason, count)
+
+
+def _by_service(traffic: Traffic) -> Iterator[ServiceFlows]:
+    for key, counts in traffic.flows.items():
+        row = ServiceFlows(key.service, unanswered=counts.unanswered, refused=counts.refused)
+        if not key.is_from_relay:  # The client's own flow to the relay has these already.
+            row.open = counts.open
+            row.new_per_second = round(counts.new / traffic.seconds, 2)
+            row.reset = counts.reset
+        if any(row.rank):
+            yield row
+    for blocked, count in traffic.blocked.items():
+        yield ServiceFlows(blocked.service, blocked=count)
+
+
+def _count_in_conntrack(matcher: FrontendMatcher) -> dict[FlowGroup, int]:
+    """The kernel filters the entries by port. Addresses become text once for each group, not for each flow."""
+    keys = [frontend.key for frontend in matcher.frontends]
     groups: Counter[FlowGroup] = Counter()
     with closing(FlowTable()) as table:
         for family, protocol in {(key.family, key.protocol) for key in keys}:
-            desired = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
-            ports = {key.port for key in desired}
-            flows = Counter(it[1:] for it in table.flows(family, protocol, desired) if it.route[1] in ports)
-            for ((address, port, target, target_port), state, is_answered), count in flows.items():
+            wanted = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
+            flows = Counter(
+                (flow.route, flow.state or ("REPLIED" if flow.is_answered else "UNREPLIED"))
+                for flow in table.flows(family, protocol, wanted)
+                if matcher.match_packed(flow.route[0], protocol, flow.route[1])
+            )
+            for ((address, port, target, target_port), state), count in flows.items():
                 destination = FrontendKey(unpack(address), protocol, port)
-                endpoint = Endpoint(unpack(target), target_port)
-                groups[FlowGroup(destination, endpoint, state or ("REPLIED" if is_answered else "UNREPLIED"))] += count
+                groups[FlowGroup(destination, Endpoint(unpack(target), target_port), state)] += count
     return groups
 
 
 def _by_endpoint(
-    frontends: Collection[Frontend], counts: Mapping[FlowGroup, int], names: Mapping[Endpoint, Names]
+    matcher: FrontendMatcher, counts: Mapping[FlowGroup, int], names: Mapping[Endpoint, Names]
 ) -> list[EndpointFlows]:
-    by_key = {it.key: it for it in frontends}
-    pool = {
-        (endpoint, frontend.key.protocol)
-        for frontend in one_for_each_range(frontends)
-        for endpoint in endpoints_of(frontend)
-    }
-    states: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
-    destinations: dict[tuple[Endpoint, Protocol], Counter[str]] = defaultdict(Counter)
+    pool: set[tuple[Protocol, Endpoint]] = set()
+    for listed in one_for_each_range(matcher.frontends):
+        pool.update((listed.key.protocol, endpoint) for endpoint in endpoints_of(listed))
+    states: dict[tuple[Protocol, Endpoint], Counter[str]] = defaultdict(Counter)
+    destinations: dict[tuple[Protocol, Endpoint], Counter[str]] = defaultdict(Counter)
     for (destination, endpoint, state), count in sorted(counts.items()):
-        label = str(destination)
-        if (frontend := by_key.get(destination)) and frontend.port_range:
-            # The ports of a range count as the listed one.
-            endpoint = Endpoint(endpoint.address, endpoint.port - destination.port + frontend.port_range.listed)
-            label = frontend.label
-        states[endpoint, destination.protocol][state] += count
-        destinations[endpoint, destination.protocol][label] += count
-    return [
-        EndpointFlows(
-            str(it[0]),
-            it[1],
-            it in pool,
-            states[it].total(),
-            dict(states[it].most_common()),
-            dict(destinations[it]),
-            *astuple(names.get(it[0], Names())),
+        if frontend := matcher.match(destination):
+            target = destination.protocol, at_listed_port(endpoint, frontend)
+            states[target][state] += count
+            destinations[target][frontend.label if frontend.port_range else str(destination)] += count
+    rows = []
+    for target in sorted(pool | states.keys()):
+        protocol, endpoint = target
+        named = names.get(endpoint, Names())
+        rows.append(
+            EndpointFlows(
+                str(endpoint),
+                protocol,
+                flows=states[target].total(),
+                states=dict(states[target].most_common()),
+                in_pool=target in pool,
+                frontends=dict(destinations[target]),
+                pod=named.pod,
+                node=named.node,
+            )
         )
-        for it in sorted(pool | states.keys(), key=lambda it: (it[1], it[0]))
-    ]
+    return rows

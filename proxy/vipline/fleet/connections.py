@@ -1,71 +1,68 @@
-"""How a Service's flows through all nodes are spread over its Pods."""
+"""`connections` for the cluster: every node's flows, added up."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import msgspec
-from msgspec import Struct
 
-from vipline.fleet.fanout import Coverage, Fleet
-from vipline.impact.consequences import percent
-from vipline.report import Styled, plural
-from vipline.resolve.names import Names
+from vipline.fleet.fanout import Coverage, Fleet, node_list
+from vipline.report import Styled
+from vipline.report.connections import EndpointFlows, FlowReport, View, merge_rows
 
 
-class _Flows(Struct):
-    endpoint: str
-    protocol: str
-    flows: int
-    states: dict[str, int]
-    pod: str | None = None
-    node: str | None = None
-
-
-class _Connections(Struct):
-    endpoints: list[_Flows]
-
-
-class EndpointTotal(_Flows, rename="camel"):
+class EndpointTotal(EndpointFlows):
     by_node: dict[str, int] = msgspec.field(default_factory=dict)
 
 
-class ClusterConnections(Struct):
-    service: str
-    flows: int
-    endpoints: list[EndpointTotal]
+class ClusterFlowReport(FlowReport):
     coverage: Coverage
 
     @property
     def exit_status(self) -> int:
-        return 0 if self.coverage.answered else 2
+        return 0 if self.coverage.is_complete else 2
 
     def text(self) -> Iterator[Styled]:
-        rows = [("ENDPOINT", "FLOWS", "SHARE", "STATES")]
-        for it in self.endpoints:
-            name = f"{it.endpoint}/{it.protocol} {Names(it.pod, it.node)}".rstrip()
-            states = ", ".join(f"{count:,} {state}" for state, count in it.states.items())
-            rows.append((name, f"{it.flows:,}", percent(it.flows / (self.flows or 1)), states))
-        widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        for index, (name, flows, share, states) in enumerate(rows):
-            line = f"{name:{widths[0]}}  {flows:>{widths[1]}}  {share:>{widths[2]}}  {states}"
-            yield Styled(line.rstrip(), "" if index else "bold")
-        yield Styled("")
-        yield Styled(f"{plural(self.flows, 'flow')} to {self.service}.")
+        yield from self.tables()
         yield from self.coverage.text()
 
 
-def count_connections(fleet: Fleet, service: str) -> ClusterConnections:
-    answers, coverage = fleet.ask(
-        ["connections", "-o", "json", "--", service], partial(msgspec.json.decode, type=_Connections)
+def count_connections(fleet: Fleet, service: str | None, view: View, seconds: int) -> ClusterFlowReport:
+    flags = {"endpoint": [], "client": ["--by=client", f"--seconds={seconds}"], "service": [f"--seconds={seconds}"]}
+    command = ["connections", "-o", "json", *flags[view], *(["--", service] if service else [])]
+    answers, coverage = fleet.ask(command, partial(msgspec.json.decode, type=FlowReport))
+    endpoints = _add_up_endpoints(answers)
+    warnings: dict[str, list[str]] = {}
+    for node, answer in answers.items():
+        for warning in answer.warnings:
+            warnings.setdefault(warning, []).append(node)
+    return ClusterFlowReport(
+        coverage,
+        service=service,
+        by=view,
+        flows=sum(row.flows for row in endpoints),
+        endpoints=endpoints,
+        clients=merge_rows(row for answer in answers.values() for row in answer.clients),
+        blocked=merge_rows(row for answer in answers.values() for row in answer.blocked),
+        services=merge_rows(row for answer in answers.values() for row in answer.services),
+        seconds=max((answer.seconds for answer in answers.values()), default=0.0),
+        warnings=[f"on {node_list(nodes)}, {warning}" for warning, nodes in warnings.items()],
     )
+
+
+def _add_up_endpoints(answers: Mapping[str, FlowReport]) -> list[EndpointTotal]:
+    """An endpoint is out of the pool if no node has it in one. Under a Local policy, only its own node does."""
     totals: dict[tuple[str, str], EndpointTotal] = {}
-    for node, it in ((node, it) for node, answer in answers.items() for it in answer.endpoints):
-        total = totals.setdefault((it.endpoint, it.protocol), EndpointTotal(it.endpoint, it.protocol, 0, {}))
-        total.pod = total.pod or it.pod
-        total.node = total.node or it.node
-        total.flows += it.flows
-        total.states = dict((Counter(total.states) + Counter(it.states)).most_common())
-        total.by_node |= {node: it.flows} if it.flows else {}
-    endpoints = sorted(totals.values(), key=lambda it: (-it.flows, it.endpoint))
-    return ClusterConnections(service, sum(it.flows for it in endpoints), endpoints, coverage)
+    for node, answer in answers.items():
+        for row in answer.endpoints:
+            empty = EndpointTotal(row.endpoint, row.protocol, flows=0, states={}, in_pool=False)
+            total = totals.setdefault((row.endpoint, row.protocol), empty)
+            total.pod = total.pod or row.pod
+            total.node = total.node or row.node
+            total.in_pool |= row.in_pool
+            total.flows += row.flows
+            total.states = dict((Counter(total.states) + Counter(row.states)).most_common())
+            total.frontends = dict(Counter(total.frontends) + Counter(row.frontends))
+            if row.flows:
+                total.by_node[node] = row.flows
+    return sorted(totals.values(), key=lambda total: (-total.live, -total.flows, total.endpoint))

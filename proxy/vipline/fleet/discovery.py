@@ -27,9 +27,19 @@ class _Spec(Struct, rename="camel"):
     containers: list[_Container] = []
 
 
+class _Condition(Struct):
+    type: str
+    status: str
+
+
+class _Status(Struct):
+    conditions: list[_Condition] = []
+
+
 class _Object(Struct):
     metadata: _Metadata
     spec: _Spec | None = None
+    status: _Status | None = None
 
 
 class _List(Struct):
@@ -40,6 +50,8 @@ class Proxy(NamedTuple):
     namespace: str
     pod: str
     container: str
+    # False if the node's kubelet has stopped reporting, so that `kubectl exec` would only time out.
+    is_reachable: bool = True
 
 
 def find_proxies(kubectl: Kubectl, selector: str) -> dict[str, Proxy | None]:
@@ -48,7 +60,12 @@ def find_proxies(kubectl: Kubectl, selector: str) -> dict[str, Proxy | None]:
     if not nodes:
         raise Unavailable(f"no node matches {selector!r}" if selector else "the cluster has no nodes")
     best = {node: proxy for _, node, proxy in sorted(_candidates(_host_pods(kubectl)))}
-    return {it.metadata.name: best.get(it.metadata.name) for it in nodes}
+    proxies = {}
+    for node in nodes:
+        proxy = best.get(node.metadata.name)
+        is_lost = node.status is not None and _Condition("Ready", "Unknown") in node.status.conditions
+        proxies[node.metadata.name] = proxy and proxy._replace(is_reachable=not is_lost)
+    return proxies
 
 
 def _host_pods(kubectl: Kubectl) -> list[_Object]:

@@ -1,16 +1,17 @@
 """Comparing the nodes' diagnoses. What fails from all is the Pod's fault, and what fails from some the path's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from vipline.fleet.client_names import ClientNamer
 from vipline.fleet.fanout import Coverage, Fleet, node_list
 from vipline.report import Styled, plural, some
-from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, ProbeState
+from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, ProbeState, no_findings
 
 FaultLocation = Literal["pod", "node", "path", "policy"]
 _SYMPTOMS: Mapping[ProbeState, str] = {
@@ -18,12 +19,16 @@ _SYMPTOMS: Mapping[ProbeState, str] = {
     "silent": "is silent",
     "mtu": "loses full-sized packets",
     "slow": "is slow to connect",
+    "rejected": "is rejected by a firewall",
+    "hung": "is hung (its kernel accepts connections, and the server does not answer)",
+    "closing": "accepts connections and closes them at once",
 }
 _VERBS: Mapping[ProbeState, str] = {
     "refused": "refused by",
     "silent": "cannot reach",
     "mtu": "cannot send full-sized packets to",
     "slow": "slow to connect to",
+    "rejected": "rejected by a firewall on the way to",
 }
 
 
@@ -53,6 +58,8 @@ class ClusterDiagnosis(Struct):
     findings: list[SharedFinding]
     notes: list[SharedNote]
     coverage: Coverage
+    # What every node that answered has checked.
+    checked: list[str]
 
     @property
     def exit_status(self) -> int:
@@ -75,9 +82,9 @@ class ClusterDiagnosis(Struct):
         if count := len(faults) + len(self.findings):
             yield Styled(f"{plural(count, 'finding')}.", "red")
         elif self.exit_status:
-            yield Styled("Nothing was found, but not all was looked at: this is no clean bill.", "yellow")
+            yield Styled("Nothing was found, but some nodes or checks gave no result, so this is incomplete.", "yellow")
         else:
-            yield Styled("No findings.", "green")
+            yield no_findings(self.checked)
 
 
 def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiagnosis:
@@ -91,11 +98,15 @@ def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiag
         for finding in diagnosis.findings:
             if finding.endpoint not in compared:
                 shared = SharedFinding(*msgspec.structs.astuple(finding))
-                findings.setdefault((finding.check, finding.summary), shared).nodes.append(node)
+                shared = findings.setdefault((finding.check, finding.summary), shared)
+                shared.nodes.append(node)
+                shared.clients = [*shared.clients, *finding.clients]
         for note in diagnosis.notes:
             if note.endpoint not in compared:
                 notes[note].append(node)
     probes = {node: it.endpoints for node, it in answers.items()}
+    _name_clients(findings.values(), ClientNamer(fleet.kubectl, (service or "default").partition("/")[0]))
+    checked: list[str] = next((diagnosis.checked for diagnosis in answers.values()), [])
     return ClusterDiagnosis(
         service,
         len({it.endpoint for listed in probes.values() for it in listed}),
@@ -103,7 +114,14 @@ def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiag
         sorted(findings.values(), key=lambda it: -len(it.nodes)),
         [SharedNote(**msgspec.structs.asdict(note), nodes=tuple(nodes)) for note, nodes in notes.items()],
         coverage,
+        [name for name in checked if all(name in diagnosis.checked for diagnosis in answers.values())],
     )
+
+
+def _name_clients(findings: Collection[SharedFinding], namer: ClientNamer) -> None:
+    names = namer.names_for({client for finding in findings for client in finding.clients})
+    for finding in findings:
+        finding.clients = sorted({names[it].name if it in names else it for it in finding.clients})
 
 
 def compare(probes: Mapping[str, Sequence[EndpointProbe]]) -> list[Fault]:
@@ -139,6 +157,10 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
 def _place(seen: Mapping[str, EndpointProbe], failing: Sequence[str], state: ProbeState) -> FaultLocation:
     """An endpoint's own node reaches it with no path between them, and past any NetworkPolicy."""
     home = next(iter(seen.values())).node
+    if state in ("hung", "closing"):
+        return "pod"
+    if state == "rejected" and not any(seen[node].is_finding for node in failing):
+        return "policy"
     if any(node not in failing and node != home for node in seen):
         return "path"
     if state == "silent" and not any(seen[it].is_finding for it in failing):
@@ -166,7 +188,8 @@ def _describe(
         return f"{origins} cannot reach {subject}, as when a NetworkPolicy shuts out other nodes"
     if place == "pod":
         each = subject if len(pods) == 1 else f"each of {subject}"
-        return f"{each} {_SYMPTOMS[state]} from {origins}, so the fault is in the Pod"
+        seen_from = ", as seen from" if state in ("hung", "closing") else " from"
+        return f"{each} {_SYMPTOMS[state]}{seen_from} {origins}, so the fault is in the Pod"
     verb = (
         _VERBS[state]
         if _VERBS[state].startswith("cannot")

@@ -1,18 +1,22 @@
 """Running one command in many proxies, a few at a time. A node that fails stops nothing."""
 
 import random
+import re
 import subprocess
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from vipline.errors import Unavailable
 from vipline.fleet.discovery import Proxy
-from vipline.fleet.kubectl import Kubectl, last_line
+from vipline.fleet.kubectl import Kubectl, last_line, wait_for
 from vipline.report import Styled, plural, some
 from vipline.report.terminal import progress
 
@@ -21,8 +25,18 @@ NO_PROXY = "have no proxy"
 KUBE_PROXY = "run kube-proxy"
 OLDER = "run a release that is too old for this"
 TOO_SLOW = "did not answer in time"
-_NO_COMMAND = "executable file not found", "no such file or directory"
-_NOT_UNDERSTOOD = "No such option", "No such command", "unexpected extra argument"
+UNREACHABLE = "are unreachable, and may be down"
+# runc and crun word a missing program differently.
+_NO_COMMAND = re.compile(r"""["`']vipline["`'].*(not found|no such file or directory)""", re.IGNORECASE)
+_NOT_UNDERSTOOD = re.compile("No such option|No such command|unexpected extra argument|Missing argument")
+_NO_KUBELET = re.compile("error dialing backend|dial tcp .*:10250")
+# The API server waits 30 s for a dead node's kubelet. So a node that is this slow is asked for something trivial.
+_SUSPECT_SECONDS = 6.0
+_PING_SECONDS = 5.0
+
+
+class NodeUnreachable(Unavailable):
+    pass
 
 
 class Coverage(Struct, rename="camel"):
@@ -62,11 +76,14 @@ class Fleet:
     sample: int
     parallel: int
     seconds: float
+    seed: float = field(default_factory=random.random)
 
     def ask(self, words: Sequence[str], read: Callable[[str], _T], nodes: Sequence[str] = ()) -> Answers[_T]:
         """`read` takes the command's JSON. Without `nodes`, a sample is asked."""
         present = [name for name, it in self.proxies.items() if it]
-        nodes = sorted(nodes or random.sample(present, min(len(present), self.sample or len(present))))
+        # The same sample each time, so that the rounds of --watch can be compared.
+        sampler = random.Random(self.seed)
+        nodes = sorted(nodes or sampler.sample(present, min(len(present), self.sample or len(present))))
         by_node = dict[str, _T]()
         left_out = defaultdict[str, list[str]](list)
         if absent := sorted(self.proxies.keys() - present):
@@ -74,8 +91,10 @@ class Fleet:
 
         def ask_one(node: str) -> None:
             try:
-                done = self.run(node, *words)
+                done = self.run(node, *words, others_answer=lambda: bool(by_node))
                 by_node[node] = read(done.stdout)
+            except NodeUnreachable:
+                left_out[UNREACHABLE].append(node)
             except subprocess.TimeoutExpired:
                 left_out[TOO_SLOW].append(node)
             except msgspec.DecodeError:
@@ -93,18 +112,45 @@ class Fleet:
             Coverage(len(self.proxies), sorted(by_node), reasons, len(present) - len(nodes)),
         )
 
-    def run(self, node: str, *words: str) -> "subprocess.CompletedProcess[str]":
+    def run(
+        self, node: str, *words: str, others_answer: Callable[[], bool] = lambda: False
+    ) -> "subprocess.CompletedProcess[str]":
+        """Give up early on a node that runs nothing while others answer. If none does, the API server is slow."""
         proxy = self.proxies[node]
         assert proxy
-        place = "-n", proxy.namespace, proxy.pod, "-c", proxy.container
-        return self.kubectl.run("exec", *place, "--", "vipline", *words, seconds=self.seconds)
+        if not proxy.is_reachable:
+            raise NodeUnreachable(f"{node} is unreachable: its kubelet has stopped reporting")
+        in_proxy = "exec", "-n", proxy.namespace, proxy.pod, "-c", proxy.container, "--"
+        deadline = time.monotonic() + self.seconds
+        with self.kubectl.start(*in_proxy, "vipline", *words) as process:
+            try:
+                while time.monotonic() + _SUSPECT_SECONDS + _PING_SECONDS < deadline:
+                    with suppress(subprocess.TimeoutExpired):
+                        return wait_for(process, _SUSPECT_SECONDS)
+                    if others_answer():
+                        if not self._responds(in_proxy) and process.poll() is None:
+                            raise NodeUnreachable(f"{node} is unreachable")
+                        break
+                return wait_for(process, max(0.1, deadline - time.monotonic()))
+            finally:
+                process.kill()
+
+    def _responds(self, in_proxy: Sequence[str]) -> bool:
+        """Even an error shows that the kubelet is there."""
+        try:
+            self.kubectl.run(*in_proxy, "true", seconds=_PING_SECONDS)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
 
 
 def _failure_reason(output: str, node: str, proxy: Proxy | None) -> str:
     """Why a node gave no answer. Node and Pod names are masked, so that equal failures are grouped."""
-    if any(it in output for it in _NO_COMMAND) and '"vipline"' in output:
+    if _NO_COMMAND.search(output):
         return KUBE_PROXY
-    if any(it in output for it in _NOT_UNDERSTOOD):
+    if _NO_KUBELET.search(output):
+        return UNREACHABLE
+    if _NOT_UNDERSTOOD.search(output):
         return OLDER
     line = last_line(output).replace(proxy.pod if proxy else node, "POD").replace(node, "NODE")
     return f"failed with {line!r}"

@@ -1,5 +1,7 @@
 """Running the user's own kubectl, so that every way of logging in works."""
 
+import os
+import shutil
 import subprocess
 from typing import NamedTuple, TypeVar
 
@@ -9,26 +11,38 @@ from vipline.errors import Unavailable
 
 _T = TypeVar("_T")
 _GET_SECONDS = 120
+_KUBECONFIG = "~/.kube/config"
 
 
 class Kubectl(NamedTuple):
     kubeconfig: str = ""
     context: str = ""
 
-    def run(self, *words: str, seconds: float) -> "subprocess.CompletedProcess[str]":
+    def start(self, *words: str) -> "subprocess.Popen[str]":
         flags = [f"--{name}={value}" for name, value in self._asdict().items() if value]
         try:
-            return subprocess.run(
+            return subprocess.Popen(
                 ["kubectl", *flags, *words],
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
-                timeout=seconds,
-                check=False,
             )
         except OSError as error:
             raise Unavailable(f"cannot run kubectl: {error.strerror}") from None
+
+    def run(self, *words: str, seconds: float) -> "subprocess.CompletedProcess[str]":
+        with self.start(*words) as process:
+            try:
+                return wait_for(process, seconds)
+            finally:
+                process.kill()
+
+    def is_configured(self) -> bool:
+        """Whether kubectl is installed and has a kubeconfig. Without one, it would try localhost:8080."""
+        has_config = self.kubeconfig or os.environ.get("KUBECONFIG") or os.path.exists(os.path.expanduser(_KUBECONFIG))
+        return bool(has_config and shutil.which("kubectl"))
 
     def output(self, *words: str) -> str:
         try:
@@ -48,6 +62,12 @@ class Kubectl(NamedTuple):
     def namespace(self) -> str:
         """The current context's namespace."""
         return self.output("config", "view", "--minify", "-o", "jsonpath={..namespace}").strip() or "default"
+
+
+def wait_for(process: "subprocess.Popen[str]", seconds: float) -> "subprocess.CompletedProcess[str]":
+    """After TimeoutExpired the process still runs, and can be waited for again."""
+    stdout, stderr = process.communicate(timeout=seconds)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def last_line(text: str) -> str:

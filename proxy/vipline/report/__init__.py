@@ -1,6 +1,6 @@
 """What `diff`, `explain` and `status` show: as data for `-o json`, and as text made from that same data."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -23,3 +23,11 @@ def some(names: Iterable[object], most: int = 5) -> str:
     listed = list(map(str, names))
     more = len(listed) - most
     return ", ".join(listed[:most]) + f" and {more:,} more" * (more > 0)
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> Iterator[Styled]:
+    """The columns whose indexes are in `numeric` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    for number, row in enumerate([headings, *rows]):
+        cells = (cell.rjust(widths[at]) if at in numeric else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        yield Styled("  ".join(cells).rstrip(), "" if number else "bold")

@@ -1,6 +1,6 @@
 """What the checks yield, and the report that is made of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -19,10 +19,14 @@ class Finding(Struct):
     services: list[str] = []
     # The `EndpointProbe.target` that the finding is about, if it comes from a probe.
     endpoint: str | None = None
+    # The clients that were seen to fail.
+    clients: list[str] = []
 
     def text(self, *more_evidence: str) -> Iterator[Styled]:
         yield Styled(f"{self.check}: {self.summary}", "red")
         yield from (Styled(f"    {line}") for line in (*more_evidence, *self.evidence))
+        if self.clients:
+            yield Styled(f"    Clients: {some(self.clients)}.")
         if self.services:
             yield Styled(f"    Affects {some(self.services)}.")
         yield Styled(f"    Fix: {self.fix}", "bold")
@@ -45,7 +49,14 @@ Results = Iterator[Finding | Note]
 # ok: it accepts connections or, for UDP, its address answers.
 # silent: it does not answer, but its node does or is not known. node-silent: neither does.
 # mtu: it answers only small packets. slow: it is much slower to connect than its peers.
-ProbeState = Literal["ok", "refused", "silent", "node-silent", "mtu", "slow"]
+# rejected: a firewall answers with ICMP. hung, closing: the kernel accepts, and the server stalls or closes at once.
+ProbeState = Literal["ok", "refused", "silent", "node-silent", "mtu", "slow", "rejected", "hung", "closing"]
+
+
+def no_findings(checked: Sequence[str], *not_checked: str) -> Styled:
+    """A bare "No findings" would be read as "no outage", which a Service proxy cannot know."""
+    beyond = ", ".join(["what servers reply (such as HTTP 503)", "DNS names", *not_checked])
+    return Styled(f"No findings. Checked: {', '.join(checked) or 'the nodes'}. Not checked: {beyond}.", "green")
 
 
 class EndpointProbe(Struct, rename="camel"):
@@ -73,6 +84,7 @@ class Diagnosis(Struct):
     findings: list[Finding]
     notes: list[Note]
     endpoints: list[EndpointProbe] = []
+    checked: list[str] = []
 
     @property
     def exit_status(self) -> int:
@@ -87,6 +99,6 @@ class Diagnosis(Struct):
         if self.findings:
             yield Styled(f"{plural(len(self.findings), 'finding')}.", "red")
         elif self.exit_status:
-            yield Styled("Nothing was found, but a check ran out of time: this is no clean bill.", "yellow")
+            yield Styled("Nothing was found, but a check ran out of time, so the result is incomplete.", "yellow")
         else:
-            yield Styled("No findings.", "green")
+            yield no_findings(self.checked, "other nodes")

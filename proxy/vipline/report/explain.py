@@ -1,6 +1,6 @@
 """What happens to a connection, and why. It reads the core's frontends and their reasons, and decides nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -205,15 +205,20 @@ def _unmatched(tracker: Tracker, key: FrontendKey, host: LocalHost) -> Decision:
 
 
 def _origins(rules: FamilyRules, source: str | None, host: LocalHost) -> list[Origin]:
-    detector = rules.pod_detector
     if source is None:
-        return list(Origin)[detector is None :]
+        return list(Origin)[rules.pod_detector is None :]
+    return [origin_of(rules, source, host.addresses, host.source_interface)]
+
+
+def origin_of(rules: FamilyRules, source: str, host_addresses: Set[str], interface: str | None) -> Origin:
+    """The origin that the rules give to a packet from `source` that arrives on `interface`."""
+    detector = rules.pod_detector
     if isinstance(detector, PodInterface):
-        name = host.source_interface or ""
+        name = interface or ""
         is_pod = name.startswith(detector.name) if detector.is_prefix else name == detector.name
     else:
         is_pod = detector is not None and ip_address(source) in detector
-    return [Origin.POD if is_pod else Origin.NODE if source in host.addresses else Origin.OUTSIDE]
+    return Origin.POD if is_pod else Origin.NODE if source in host_addresses else Origin.OUTSIDE
 
 
 def _explain(

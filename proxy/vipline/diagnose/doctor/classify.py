@@ -1,19 +1,30 @@
-"""From what this node measured of some endpoints to the Pod, the node or the path that is at fault."""
+"""From this node's probes and its clients' flows to the Pod, the node or the path that is at fault."""
 
 import shlex
 import statistics
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from vipline.diagnose.doctor.probes import Result, Target
-from vipline.diagnose.doctor.services import list_endpoints
+from vipline.diagnose.doctor.probes import HANG_SECONDS, Result, Target
+from vipline.diagnose.doctor.services import kubectl, list_endpoints
+from vipline.diagnose.traffic.flows import Counts
 from vipline.report import plural, some
 from vipline.report.diagnosis import EndpointProbe, Finding, Note, ProbeState
+from vipline.resolve.health import Verdict
 from vipline.resolve.names import Names
 
 # Both must hold, so that neither another zone nor a peer on this very node makes an endpoint look slow.
 _SLOW_FACTOR = 5
 _SLOW_SECONDS = 0.05
+# This many failed flows back a probe up. Where a policy blocks the probe, it takes more, and healthy peers.
+MIN_FAILED_FLOWS = 3
+_MIN_FLOWS_WITHOUT_PROBE = 5
+_FAILING_SHARE = 0.8
+_HEALTHY_SHARE = 0.1
+# A NetworkPolicy causes these too.
+_UNREACHED = "silent", "node-silent", "rejected"
 
 
 @dataclass
@@ -23,21 +34,46 @@ class Evidence:
     names: Mapping[Target, Names]
     # For the nodes of silent endpoints, where their address is known.
     node_answers: Mapping[str, bool]
-    # Clients' connections that have had no reply.
-    waiting: Mapping[Target, int]
     # What is wrong with this node's route to an address.
-    route_faults: Mapping[str, str]
+    route_faults: Mapping[str, str] = field(default_factory=dict)
     # Without Kubernetes, no policy explains silence.
-    is_from_files: bool
+    is_from_files: bool = False
+    # Whether this node has the rules of a program that enforces NetworkPolicies.
+    has_policies: bool = False
+    # These two cover every endpoint, probed or not.
+    services: Mapping[Target, Collection[str]] = field(default_factory=dict)
+    flows: Mapping[Target, Counts] = field(default_factory=dict)
+    # The endpoints that fail a client whom their peers serve. A policy would deny that client all of them.
+    singled_out: Set[Target] = frozenset()
+    ejections: Mapping[Target, Verdict] = field(default_factory=dict)
 
+    @cached_property
     def _nodes_reached(self) -> set[str | None]:
-        return {self.names[it].node for it, result in self.results.items() if not _is_silent(result)}
+        return {self.names[target].node for target, result in self.results.items() if not _is_silent(result)}
+
+    @cached_property
+    def _by_port(self) -> Mapping[tuple[str, int, str], list[Target]]:
+        groups = defaultdict(list)
+        for target in self.services:
+            groups[self._port_of(target)].append(target)
+        return groups
+
+    def _port_of(self, target: Target) -> tuple[str, int, str]:
+        return min(self.services.get(target, [""])), target[0].port, target[1]
+
+    def _peers(self, target: Target) -> list[Target]:
+        """The other endpoints of the same Service and port, which should behave alike."""
+        return [peer for peer in self._by_port.get(self._port_of(target), ()) if peer != target]
 
     def state(self, target: Target) -> ProbeState:
         result = self.results[target]
         node = self.names[target].node
+        if server_state := self.server_state(target):
+            return server_state
+        if result.failure and result.failure.is_icmp_reject:
+            return "rejected"
         if _is_silent(result):
-            is_node_silent = self.node_answers.get(node or "") is False and node not in self._nodes_reached()
+            is_node_silent = self.node_answers.get(node or "") is False and node not in self._nodes_reached
             return "node-silent" if is_node_silent else "silent"
         if result.failure:
             return "refused"
@@ -46,6 +82,33 @@ class Evidence:
         usual = self._usual_seconds(target) if (result.seconds or 0) > _SLOW_SECONDS else None
         is_slow = usual and result.seconds and result.seconds > max(_SLOW_FACTOR * usual, usual + _SLOW_SECONDS)
         return "slow" if is_slow else "ok"
+
+    def server_state(self, target: Target) -> ProbeState | None:
+        """The state of an endpoint whose kernel accepts connections that its server does not serve.
+
+        Some healthy servers ignore an end of input, or speak first and hang up. So a probe alone decides nothing:
+        the peers must differ, or clients must be failing in the same way.
+        """
+        result = self.results[target]
+        flows = self.flows.get(target, Counts())
+        if result.behaviour in ("hangs", "closes"):
+            peers_serve = any(self.results.get(peer, Result()).behaviour == "serves" for peer in self._peers(target))
+            failed = flows.abandoned if result.behaviour == "hangs" else flows.reset
+            if peers_serve or failed >= MIN_FAILED_FLOWS:
+                return "hung" if result.behaviour == "hangs" else "closing"
+        elif result.failure and (result.failure.is_silence or result.failure.is_icmp_reject) and flows.answered:
+            peers = self._peer_flows(target)
+            if _stands_out(flows.abandoned, flows.ended, peers.abandoned, peers.ended):
+                return "hung"
+            if _stands_out(flows.reset, flows.answered, peers.reset, peers.answered):
+                return "closing"
+        return None
+
+    def _peer_flows(self, target: Target) -> Counts:
+        total = Counts()
+        for peer in self._peers(target):
+            total.add(self.flows.get(peer, Counts()))
+        return total
 
     def _usual_seconds(self, target: Target) -> float | None:
         peers = [
@@ -63,66 +126,113 @@ class Evidence:
         milliseconds = result.seconds and round(1000 * result.seconds, 2)
         passing = result.passing_size if state == "mtu" else None
         probed = EndpointProbe(str(endpoint), protocol, state, names.pod, names.node, milliseconds, passing)
-        if state == "ok":
-            return probed, None
+        ejection = self.ejections.get(target)
         services = sorted(services)
+        subject = f"{probed} of {some(services)}"
+        if state == "ok" and not ejection:
+            text = f"endpoint {subject} closes each connection at once: unless that is its protocol, it may be full"
+            return probed, Note("endpoint", text, endpoint=probed.target) if result.behaviour == "closes" else None
         what, evidence, fix = self._describe(target, state, services[0])
-        subject = f"{probed} of {some(services)} {what}"
-        if state in ("silent", "node-silent"):
-            if not (reasons := self._why_silence_is_a_fault(target, state)):
-                return probed, Note(
-                    "endpoint",
-                    f"endpoint {subject}. A NetworkPolicy may shut out this node alone",
-                    endpoint=probed.target,
-                )
-            evidence = [*filter(None, reasons), *evidence]
+        if state in _UNREACHED:
+            reasons = self._why_no_policy_explains(target, state)
+            if reasons is None:
+                text = f"endpoint {subject} {what}. A NetworkPolicy may shut out this node and some of its clients"
+                return probed, Note("endpoint", text, endpoint=probed.target)
+            evidence = reasons + evidence
+        if ejection:
+            evidence.append(f"It is ejected, which hides the fault from clients: {ejection.reason}.")
         probed.is_finding = True
-        return probed, Finding("endpoint", f"Endpoint {subject}", evidence, fix, services, probed.target)
+        check = "ejected" if ejection else "endpoint"
+        return probed, Finding(check, f"Endpoint {subject} {what}", evidence, fix, services, probed.target)
 
-    def _why_silence_is_a_fault(self, target: Target, state: ProbeState) -> list[str]:
-        """An empty text is a reason that needs no words."""
+    def _why_no_policy_explains(self, target: Target, state: ProbeState) -> list[str] | None:
+        """Evidence that an unreached endpoint is a fault, which may be empty. None if a policy may be the cause."""
+        flows = self.flows.get(target, Counts())
+        node = self.names[target].node
         reasons = []
-        if count := self.waiting.get(target):
-            reasons.append(f"{plural(count, 'connection')} got no reply to the SYN.")
+        is_policy_likely = state == "rejected" or (state == "silent" and self.has_policies)
+        waiting = max(flows.waiting, flows.unanswered)
+        if waiting and (target in self.singled_out or not is_policy_likely):
+            reasons.append(f"{plural(waiting, 'connection')} got no reply to the SYN.")
+        if node == self.own_node:
+            reasons.append("It runs on this node, and a NetworkPolicy always admits a Pod's own node.")
         if fault := self.route_faults.get(target[0].address):
             reasons.append(fault)
-        if others := self._nodes_reached() - {None, self.own_node}:
+        if state != "rejected" and (others := self._nodes_reached - {None, self.own_node}):
             reasons.append(f"Endpoints on {some(sorted(map(str, others)))} answer this node.")
         # A firewall may keep every node's own address silent.
         is_one_node = len(self.node_answers) == 1 or any(self.node_answers.values())
-        if (state == "node-silent" and is_one_node) or (self.is_from_files and not self.names[target].node):
-            reasons.append("")
-        return reasons
+        needs_no_reason = (
+            (state == "node-silent" and is_one_node)
+            or (self.is_from_files and not node)
+            or (target in self.ejections and not is_policy_likely)
+        )
+        return reasons if reasons or needs_no_reason else None
 
     def _describe(self, target: Target, state: ProbeState, service: str) -> tuple[str, list[str], str]:
-        endpoint, _ = target
+        """What the endpoint does, the evidence, and the fix."""
+        endpoint = target[0]
         result = self.results[target]
         names = self.names[target]
+        pod = f"{service.partition('/')[0]}/{names.pod}"
+        look = kubectl(pod, "describe pod") if names.pod else list_endpoints(service)
         seen = [f"From this node, {result.failure.reason}."] if result.failure else []
-        pod = shlex.join(["kubectl", "-n", service.partition("/")[0], "describe", "pod", names.pod or ""])
-        look = pod if names.pod else list_endpoints(service)
-        if state == "refused":
-            hint = f"it must listen on port {endpoint.port}, and not on 127.0.0.1 alone, or the targetPort is wrong"
-            return "refuses connections", seen, f"{look}  # {hint}"
-        if state == "mtu":
-            sizes = f"Packets of {result.passing_size} bytes pass. Those of {result.full_size} vanish, with no error."
-            fix = (
-                f"ip route get {endpoint.address}  # then lower the Pod network's MTU to {result.passing_size} or less"
-            )
-            return "is behind an MTU black hole", [sizes], fix
-        if state == "slow":
-            own, usual = (1000 * (it or 0) for it in (result.seconds, self._usual_seconds(target)))
-            fix = f"{look}  # its backlog may be full, or its node or link overloaded"
-            return "is much slower to connect than its peers", [f"It takes {own:.0f} ms, and they {usual:.1f} ms."], fix
-        if state == "node-silent":
-            return (
-                "never answers, and neither does its node",
-                seen,
-                shlex.join(["kubectl", "describe", "node", str(names.node)]),
-            )
-        is_node_up = self.node_answers.get(names.node or "") or (names.node and names.node in self._nodes_reached())
+        match state:
+            case "ok":
+                fix = f"{look}  # it comes back by itself once it passes"
+                return "is ejected, though it accepts connections from this node now", [], fix
+            case "hung" | "closing":
+                what, evidence, cause = self._describe_server(target, state)
+                return what, evidence, f"{kubectl(pod, 'logs') if names.pod else look}  # {cause}"
+            case "refused":
+                hint = f"it must listen on port {endpoint.port}, and not on 127.0.0.1 alone, or the targetPort is wrong"
+                return "refuses connections", seen, f"{look}  # {hint}"
+            case "rejected":
+                fix = f"{look}  # compare its labels with its peers', and look at its node's firewall"
+                return "is behind a firewall that rejects connections with ICMP", seen, fix
+            case "mtu":
+                sizes = (
+                    f"Packets of {result.passing_size} bytes pass. Those of {result.full_size} vanish, with no error."
+                )
+                hint = f"then lower the Pod network's MTU to {result.passing_size} or less"
+                return "is behind an MTU black hole", [sizes], f"ip route get {endpoint.address}  # {hint}"
+            case "slow":
+                own, usual = (1000 * (it or 0) for it in (result.seconds, self._usual_seconds(target)))
+                times = f"It takes {own:.0f} ms, and they {usual:.1f} ms."
+                fix = f"{look}  # its backlog may be full, or its node or link overloaded"
+                return "is much slower to connect than its peers", [times], fix
+            case "node-silent":
+                fix = shlex.join(["kubectl", "describe", "node", str(names.node)])
+                return "never answers, and neither does its node", seen, fix
+        is_node_up = self.node_answers.get(names.node or "") or (names.node and names.node in self._nodes_reached)
         fix = f"ip route get {endpoint.address}  # then compare: vipline doctor --all-nodes {shlex.quote(service)}"
         return "never answers" + ", though its node does" * bool(is_node_up), seen, fix
+
+    def _describe_server(self, target: Target, state: ProbeState) -> tuple[str, list[str], str]:
+        was_probed = bool(self.results[target].behaviour)
+        flows = self.flows.get(target, Counts())
+        peers = self._peer_flows(target)
+        evidence = []
+        if state == "hung":
+            if was_probed:
+                evidence.append(f"It did not react in {HANG_SECONDS:g} s when a probe closed its connection.")
+            if flows.abandoned:
+                gave_up = f"Clients closed {plural(flows.abandoned, 'connection')} that it never closed"
+                evidence.append(f"{gave_up}. Its peers have {peers.abandoned:,} such, of {peers.answered:,}.")
+            what = "is hung: its kernel accepts connections, and the server does not answer"
+            return what, evidence, "restart it, and give it a readiness probe that needs a reply"
+        if was_probed:
+            evidence.append("It closed a probe's connection before the probe had sent anything.")
+        if flows.reset:
+            resets = f"{flows.reset:,} of its clients' connections were reset"
+            evidence.append(f"{resets}. Its peers have {peers.reset:,} such, of {peers.answered:,}.")
+        what = "accepts connections and closes them at once"
+        return what, evidence, "it may be at its limit of connections, such as Redis's maxclients"
+
+
+def _stands_out(failed: int, total: int, peers_failed: int, peers_total: int) -> bool:
+    has_enough = min(failed, peers_total) >= _MIN_FLOWS_WITHOUT_PROBE
+    return has_enough and failed >= _FAILING_SHARE * total and peers_failed <= _HEALTHY_SHARE * peers_total
 
 
 def _is_silent(result: Result) -> bool:

@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -11,10 +11,14 @@ from vipline.addresses import Family, Network, family_of, parse_address, parse_n
 from vipline.backend import TrafficPath
 from vipline.config.settings import Settings
 from vipline.control.state import ProxyState
+from vipline.diagnose.doctor.rules.listing import Listing, list_tables
 from vipline.diagnose.doctor.rules.ownership import Ownership, installed_ownership
+from vipline.diagnose.traffic.frontends import FrontendMatcher, endpoints_of
+from vipline.diagnose.traffic.watch import Traffic
 from vipline.kernel import host, routing
 from vipline.kernel.routing import Router
-from vipline.model import Endpoint, Forward, Frontend, Kind, Origin, Protocol, one_for_each_range
+from vipline.model import Endpoint, Frontend, Kind, Protocol, one_for_each_range
+from vipline.resolve.names import Names
 from vipline.tracker import Tracker, queries
 
 # Reserved for documentation, so the route to them is the default one. Nothing is sent to them.
@@ -42,8 +46,22 @@ class Context:
     # The one Service to look at, if any. The tracker may then hold little else.
     service: str = ""
 
-    def ready_endpoints(self) -> set[tuple[Endpoint, Protocol]]:
-        return ready_endpoints(self.tracker, self.service)
+    # What this node's clients met while the other checks ran. It is empty until then.
+    traffic: Traffic = field(default_factory=Traffic)
+    _names: dict[str, dict[Endpoint, Names]] = field(default_factory=dict)
+
+    def names_of(self, service: str, endpoint: Endpoint) -> Names:
+        if service not in self._names:
+            self._names[service] = queries.endpoint_names(self.tracker, service)
+        return self._names[service].get(endpoint, Names())
+
+    @cached_property
+    def matcher(self) -> FrontendMatcher:
+        return FrontendMatcher(self.tracker.ruleset, self.addresses, self.service)
+
+    @cached_property
+    def foreign_tables(self) -> Listing:
+        return list_tables(self.ownership)
 
     @cached_property
     def ownership(self) -> Ownership:
@@ -135,8 +153,3 @@ def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Proto
     reasons = queries.reasons(tracker, service).items() if tracker.find_service(service) else ()
     pools = ((key, pool) for key, port in reasons for pool in port.pools.values() if pool.basis != "terminating")
     return {(endpoint, key.protocol) for key, pool in pools for endpoint in (*pool.endpoints, *pool.ejected)}
-
-
-def endpoints_of(frontend: Frontend) -> set[Endpoint]:
-    outcomes = map(frontend.outcome, Origin)
-    return {endpoint for outcome in outcomes if isinstance(outcome, Forward) for endpoint in outcome.endpoints}

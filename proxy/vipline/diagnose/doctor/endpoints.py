@@ -1,17 +1,22 @@
-"""Endpoints that do not answer as they should. Conntrack names suspects, and connections from this node try them."""
+"""Endpoints that do not answer as they should. Clients' flows name suspects, and probes from this node try them."""
 
 import shlex
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from ipaddress import ip_address
+from itertools import islice
 
 from vipline.addresses import family_of, pack, parse_address
-from vipline.diagnose.doctor import probes
-from vipline.diagnose.doctor.classify import Evidence
-from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context, endpoints_of
+from vipline.diagnose.doctor import clients, probes
+from vipline.diagnose.doctor.classify import MIN_FAILED_FLOWS, Evidence
+from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context, ready_endpoints
+from vipline.diagnose.doctor.firewall import enforces_policies
 from vipline.diagnose.doctor.probes import Result, Target
 from vipline.diagnose.doctor.services import list_endpoints
+from vipline.diagnose.traffic.flows import Counts
+from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.kernel import routing
 from vipline.kernel.conntrack.entries import flow_of, identity_of, route_of
 from vipline.kernel.conntrack.table import FlowTable
@@ -19,123 +24,157 @@ from vipline.kube.objects import Node
 from vipline.model import Endpoint, Protocol
 from vipline.report import plural, some
 from vipline.report.diagnosis import EndpointProbe, Finding, Note, Results
-from vipline.resolve.names import Names
-from vipline.tracker import queries
+from vipline.resolve.health import Verdict
 
 _MIN_UDP_FLOWS = 3
+_PILE_UP_FACTOR = 3
+_PEERS_TO_COMPARE = 3
+_MAX_RECHECKED_SERVICES = 20
 FindNodes = Callable[[list[str]], Mapping[str, Node | None]]
+# Gives the endpoints of these Services that are ready a moment from now.
+StillReady = Callable[[list[str]], Collection[Target]]
 
 
-def _entries(
-    context: Context, table: FlowTable, protocol: Protocol, targets: Collection[Endpoint], *, only_waiting: bool = False
-) -> Iterator[tuple[Endpoint, bytes]]:
+class EndpointCheck:
+    """With a Service, every endpoint is probed. Without, only suspects are, and a few peers to compare them with."""
+
+    def __init__(self, context: Context, find_nodes: FindNodes, still_ready: StillReady, *, probes_all: bool) -> None:
+        self.probed: list[EndpointProbe] = []
+        self._context = context
+        self._find_nodes = find_nodes
+        self._still_ready = still_ready
+        self._probes_all = probes_all or bool(context.service)
+        self._ejections: dict[Target, Verdict] = {}
+        self._unhealthy: set[Target] = set()
+        self._services = self._targets()
+        self._flows: dict[Target, Counts] = defaultdict(Counts)
+        for key, counts in context.traffic.flows.items():
+            if key.endpoint:
+                self._flows[key.endpoint, key.protocol].add(counts)
+
+    def _targets(self) -> dict[Target, set[str]]:
+        """The ready endpoints, each with its Services."""
+        context = self._context
+        targets: dict[Target, set[str]] = defaultdict(set)
+        if not context.service:
+            for target, services in context.endpoints.items():
+                # `check_routes` reports those that have no route.
+                if target[1] == "tcp" and context.router.towards(target[0].address):
+                    targets[target] = set(services)
+        unhealthy = {"/".join(key): verdicts for key, verdicts in context.tracker.store.unhealthy.items() if verdicts}
+        for service in [context.service] if context.service else unhealthy:
+            verdicts = unhealthy.get(service, {})
+            for target in ready_endpoints(context.tracker, service):
+                endpoint = target[0]
+                verdict = verdicts.get(endpoint) or verdicts.get(Endpoint(endpoint.address, 0))
+                is_ejected = service not in context.endpoints.get(target, ())
+                if is_ejected:
+                    fallback = next((it for key, it in verdicts.items() if key.address == endpoint.address), None)
+                    if verdict := verdict or fallback:
+                        self._ejections[target] = verdict
+                if verdict:
+                    self._unhealthy.add(target)
+                if verdict or context.service:
+                    targets[target].add(service)
+        return dict(targets)
+
+    def _suspects(self) -> set[Target]:
+        by_service: dict[str, list[Target]] = defaultdict(list)
+        for target, services in self._services.items():
+            by_service[min(services)].append(target)
+        suspects = set(self._unhealthy)
+        for targets in by_service.values():
+            usual_open = statistics.median_low(self._flows[it].open if it in self._flows else 0 for it in targets)
+            for target in filter(self._flows.__contains__, targets):
+                flows = self._flows[target]
+                if flows.waiting or flows.unanswered or flows.refused:
+                    suspects.add(target)
+                # Clients that wait for a hung server pile up, until they give up.
+                piles_up = flows.open >= _PILE_UP_FACTOR * usual_open + MIN_FAILED_FLOWS
+                if piles_up or max(flows.abandoned, flows.reset) >= MIN_FAILED_FLOWS:
+                    peers = (peer for peer in targets if peer != target and peer[0].port == target[0].port)
+                    suspects.update([target, *islice(peers, _PEERS_TO_COMPARE)])
+        return suspects
+
+    def run(self) -> Results:
+        context = self._context
+        suspects = sorted(self._services if self._probes_all else self._suspects())
+        over_tcp = [endpoint for endpoint, protocol in suspects if protocol == "tcp"]
+        with closing(FlowTable()) as table:
+            before = _answered(table, over_tcp)
+            results = probes.each(suspects, probes.probe_thoroughly if context.service else probes.probe_server)
+            failed = [endpoint for endpoint in over_tcp if results.get((endpoint, "tcp"), Result()).failure]
+            # A NetworkPolicy may stop this node and some clients, while other clients get through.
+            alive = {(endpoint, "tcp") for endpoint, _ in _answered(table, failed) - before}
+        evidence = self._gather(results)
+        verdicts = {
+            target: evidence.judge(target, self._services[target])
+            for target in sorted(results)
+            if target not in alive or evidence.server_state(target)
+        }
+        reachable = {it for it in results if it not in verdicts or verdicts[it][0].state == "ok"}
+        for target in self._rolled_out([target for target, (_, result) in verdicts.items() if result]):
+            del verdicts[target]
+        self.probed = [probed for probed, _ in verdicts.values()]
+        yield from (result for _, result in verdicts.values() if result)
+        yield from clients.check_client_paths(context, reachable)
+        unsized = sorted(target[0] for target, it in results.items() if it.full_size and not it.passing_size)
+        if context.service and unsized:
+            yield Note("not-tried", f"the MTU on the way to {some(unsized)} was not tried, since no ping came back")
+        if untried := len(suspects) - len(results):
+            yield Note("endpoint", f"{plural(untried, 'endpoint')} could not be probed in {probes.SECONDS} s", True)
+        if self._services and not self._probes_all:
+            yield Note(
+                "not-tried",
+                "only endpoints whose clients seem to fail were probed. To try all of a Service's, for refusals, "
+                "slowness and MTU too: vipline doctor NAMESPACE/SERVICE",
+            )
+
+    def _rolled_out(self, failing: Collection[Target]) -> list[Target]:
+        """An endpoint that fails, and is no longer ready a moment later, was part of a rollout."""
+        services = sorted({min(self._services[target]) for target in failing})[:_MAX_RECHECKED_SERVICES]
+        ready = self._still_ready(services) if services else set()
+        return [target for target in failing if min(self._services[target]) in services and target not in ready]
+
+    def _gather(self, results: Mapping[Target, Result]) -> Evidence:
+        context = self._context
+        names = {target: context.names_of(min(self._services[target]), target[0]) for target in results}
+        own_node = context.settings.node_name
+        silent = [target for target, result in results.items() if result.failure and result.failure.is_silence]
+        nodes = sorted({names[target].node or own_node for target in silent} - {own_node})
+        addresses = {}
+        for name, node in (self._find_nodes(nodes) if nodes else {}).items():
+            if address := _address_of(node):
+                addresses[name] = address
+        answers = probes.each(set(addresses.values()), probes.answers)
+        return Evidence(
+            own_node,
+            results,
+            names,
+            {name: answers[address] for name, address in addresses.items() if address in answers},
+            {it.address: fault for it, _ in silent if (fault := _route_fault(context, it.address))},
+            is_from_files=bool(context.settings.files),
+            has_policies=bool(silent) and enforces_policies(context),
+            services=self._services,
+            flows=self._flows,
+            singled_out=clients.singled_out(context),
+            ejections=self._ejections,
+        )
+
+
+def _entries(table: FlowTable, protocol: Protocol, targets: Collection[Endpoint]) -> Iterator[tuple[Endpoint, bytes]]:
     """In every mode, the reply tuple of a connection to an endpoint has that endpoint as its source."""
     packed = {(pack(it.address), it.port): it for it in targets}
-    for family in context.families if targets else ():
-        for entry in table.waiting(family) if only_waiting else table.entries(family, protocol):
+    for family in sorted({family_of(it.address) for it in targets}):
+        for entry in table.entries(family, protocol):
             if endpoint := packed.get(route_of(entry)[2:]):
                 yield endpoint, entry
 
 
-def _answered(context: Context, table: FlowTable, targets: Collection[Endpoint]) -> set[tuple[Endpoint, bytes]]:
-    entries = _entries(context, table, "tcp", targets)
-    return {(endpoint, identity_of(entry)) for endpoint, entry in entries if flow_of(entry).is_answered}
-
-
-def _waiting(context: Context, table: FlowTable, targets: Collection[Target]) -> Counter[Target]:
-    """A client's connection was translated, unless the relay made it. Any other may be an earlier probe."""
-    entries = _entries(context, table, "tcp", [it for it, protocol in targets if protocol == "tcp"], only_waiting=True)
-    return Counter(
-        (endpoint, "tcp")
-        for endpoint, entry in entries
-        if context.path.kind == "relayed" or route_of(entry)[:2] != route_of(entry)[2:]
-    )
-
-
-def check_suspects(context: Context, probes_all: bool, find_nodes: FindNodes) -> Results:
-    """Without a Service."""
-    targets = {it: services for it, services in context.endpoints.items() if it[1] == "tcp"}
-    # `check_routes` reports those that have no route.
-    targets = {it: services for it, services in targets.items() if context.router.towards(it[0].address)}
-    yield from _check(context, targets, find_nodes, [], tries_all=probes_all)
-    if targets and not probes_all:
-        yield Note(
-            "not-tried",
-            "only endpoints that have left a client waiting were probed. To try all of a Service's, for refusals, "
-            "slowness and MTU too: vipline doctor NAMESPACE/SERVICE",
-        )
-
-
-def check_service(
-    context: Context, find_nodes: FindNodes, still_ready: Callable[[], Collection[Target]], tried: list[EndpointProbe]
-) -> Results:
-    """It fills `tried`. An endpoint that fails, and has left the pool a moment later, was part of a rollout."""
-    results = list(
-        _check(context, dict.fromkeys(context.ready_endpoints(), (context.service,)), find_nodes, tried, tries_all=True)
-    )
-    if failed := [it for it in tried if it.state != "ok"]:
-        ready = {(str(endpoint), protocol) for endpoint, protocol in still_ready()}
-        for gone in (it for it in failed if (it.endpoint, it.protocol) not in ready):
-            tried.remove(gone)
-            results = [it for it in results if it.endpoint != gone.target]
-    yield from results
-
-
-def _check(
-    context: Context,
-    targets: Mapping[Target, Collection[str]],
-    find_nodes: FindNodes,
-    tried: list[EndpointProbe],
-    *,
-    tries_all: bool,
-) -> Results:
-    with closing(FlowTable()) as table:
-        waiting = _waiting(context, table, targets)
-        suspects = sorted(targets if tries_all else waiting)
-        over_tcp = [it for it, protocol in suspects if protocol == "tcp"]
-        before = _answered(context, table, over_tcp)
-        results = probes.each(suspects, probes.probe_thoroughly if context.service else probes.probe_once)
-        failed = [it for it in over_tcp if results.get((it, "tcp"), Result()).failure]
-        # A NetworkPolicy may stop this node and some clients, while other clients get through.
-        alive = {(endpoint, "tcp") for endpoint, _ in _answered(context, table, failed) - before}
-    evidence = _gather(context, {it: results[it] for it in results.keys() - alive}, targets, waiting, find_nodes)
-    for target in sorted(evidence.results):
-        probed, result = evidence.judge(target, targets[target])
-        tried.append(probed)
-        yield from filter(None, [result])
-    if partly := sorted(it[0] for it in results if it in alive or (it in waiting and not results[it].failure)):
-        yield Note("endpoint", f"some connections to {some(partly)} got no reply, but others do")
-    if context.service and (
-        unsized := sorted(it[0] for it, r in results.items() if r.full_size and not r.passing_size)
-    ):
-        yield Note("not-tried", f"the MTU on the way to {some(unsized)} was not tried, since no ping came back")
-    if untried := len(suspects) - len(results):
-        yield Note("endpoint", f"{plural(untried, 'endpoint')} could not be probed in {probes.SECONDS} s", True)
-
-
-def _gather(
-    context: Context,
-    results: Mapping[Target, Result],
-    services: Mapping[Target, Collection[str]],
-    waiting: Mapping[Target, int],
-    find_nodes: FindNodes,
-) -> Evidence:
-    known = {
-        it: names
-        for service in {min(services[it]) for it in results}
-        for it, names in queries.endpoint_names(context.tracker, service).items()
-    }
-    names = {it: known.get(it[0], Names()) for it in results}
-    own_node = context.settings.node_name
-    silent = [it for it, result in results.items() if result.failure and result.failure.is_silence]
-    nodes = sorted({names[it].node or own_node for it in silent} - {own_node})
-    addresses = {
-        name: address for name, it in (find_nodes(nodes) if nodes else {}).items() if (address := _address_of(it))
-    }
-    answers = probes.each(set(addresses.values()), probes.answers)
-    node_answers = {name: answers[address] for name, address in addresses.items() if address in answers}
-    faults = {it.address: fault for it, _ in silent if (fault := _route_fault(context, it.address))}
-    return Evidence(own_node, results, names, node_answers, waiting, faults, bool(context.settings.files))
+def _answered(table: FlowTable, targets: Collection[Endpoint]) -> set[tuple[Endpoint, int]]:
+    """Each answered flow's endpoint, and a hash that identifies the flow."""
+    entries = _entries(table, "tcp", targets)
+    return {(endpoint, hash(identity_of(entry))) for endpoint, entry in entries if flow_of(entry).is_answered}
 
 
 def _address_of(node: Node | None) -> str | None:
@@ -162,7 +201,7 @@ def check_udp_endpoints(context: Context) -> Results:
     """Many UDP servers never reply, so silence counts only where the other endpoints of the port mostly do."""
     flows: dict[Endpoint, Counter[bool]] = defaultdict(Counter)
     with closing(FlowTable()) as table:
-        for endpoint, entry in _entries(context, table, "udp", [it for it, kind in context.endpoints if kind == "udp"]):
+        for endpoint, entry in _entries(table, "udp", [it for it, kind in context.endpoints if kind == "udp"]):
             flows[endpoint][flow_of(entry).is_answered] += 1
     silent: dict[Endpoint, Endpoint] = {}
     for pool in (sorted(endpoints_of(it)) for it in context.frontends if it.key.protocol == "udp"):
@@ -171,6 +210,6 @@ def check_udp_endpoints(context: Context) -> Results:
     for endpoint, reference in sorted(silent.items()):
         evidence = [f"None of its {flows[endpoint][False]:,} flows has had a reply, while those to {reference} have."]
         services = sorted(context.endpoints[endpoint, "udp"])
-        named = queries.endpoint_names(context.tracker, services[0]).get(endpoint, Names()).after(f"{endpoint}/udp")
+        named = context.names_of(services[0], endpoint).after(f"{endpoint}/udp")
         fix = f"{list_endpoints(services[0])}  # then try it: vipline doctor {shlex.quote(services[0])}"
         yield Finding("endpoint", f"Endpoint {named} of {some(services)} never answers", evidence, fix, services)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.marks import check_marks
-from vipline.diagnose.doctor.rules.listing import list_tables, nft_command
+from vipline.diagnose.doctor.rules.listing import nft_command
 from vipline.diagnose.doctor.rules.model import CT_STATUSES, NFPROTO, BaseChain, ForeignTable, Packet
 from vipline.diagnose.doctor.rules.programs import TOO_SLOW
 from vipline.diagnose.doctor.rules.walk import RuleLocation, Walk
@@ -44,7 +44,7 @@ class _Interference:
 
 
 def check_rules(context: Context) -> Results:
-    tables, warnings = list_tables(context.ownership)
+    tables, warnings = context.foreign_tables
     yield from (Note("firewall", it, TOO_SLOW in it) for it in warnings)
     chains = _base_chains(tables)
     cases: dict[object, _Interference] = {}
@@ -69,6 +69,12 @@ def check_rules(context: Context) -> Results:
             cases[key].services.update([frontend.service] if frontend else [])
     for result in *(_classify(context, case) for case in cases.values()), *check_marks(context, tables):
         yield result if context.has_footprint else _as_uncertain(result, context.settings.mode)
+
+
+def enforces_policies(context: Context) -> bool:
+    """Whether this node has the rules of a known enforcer of NetworkPolicies."""
+    names = (name for table in context.foreign_tables.tables for name in (table.name, *table.chains))
+    return any(map(_NETWORK_POLICY.match, names))
 
 
 def _as_uncertain(result: Finding | Note, mode: str) -> Note:

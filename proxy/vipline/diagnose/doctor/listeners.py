@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vipline.addresses import FAMILIES, Family, host_port, parse_address, unpack
-from vipline.diagnose.doctor.context import Context, endpoints_of
+from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.services import kubectl
+from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.kernel.unix_sockets import process_with_socket
 from vipline.model import NODE_PORT_ADDRESS, FrontendKey, Protocol
 from vipline.report.diagnosis import Finding, Results

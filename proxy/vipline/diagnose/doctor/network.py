@@ -6,7 +6,8 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from vipline.addresses import Family, family_of
-from vipline.diagnose.doctor.context import Context, endpoints_of
+from vipline.diagnose.doctor.context import Context
+from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Kind
 from vipline.report import some

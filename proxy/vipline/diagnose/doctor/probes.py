@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from vipline.daemon.healthcheck.nodes import NODE_PORTS
 from vipline.diagnose.doctor import ping
@@ -28,12 +28,22 @@ _TCPI_OPT_TIMESTAMPS = 1
 _MAX_FRAME = 9216
 
 
+# A server that has closed by then did not wait for a request.
+_GREETING_SECONDS = 0.3
+HANG_SECONDS = 2.0
+_MAX_GREETING_BYTES = 65536
+
+# What a server does with a connection on which nothing is sent. It is empty if that was not tried.
+Behaviour = Literal["", "serves", "closes", "hangs"]
+
+
 class Result(NamedTuple):
     failure: Failure | None = None
     seconds: float | None = None
     # The IP packet of a full segment, and the largest that passes. That is None if pings could not tell.
     full_size: int = 0
     passing_size: int | None = None
+    behaviour: Behaviour = ""
 
 
 def each(subjects: Collection[_K], attempt: Callable[[_K], Awaitable[_T]]) -> dict[_K, _T]:
@@ -66,9 +76,45 @@ async def probe_once(target: Target) -> Result:
         return Result(None, time.monotonic() - started, _full_size(sock))
 
 
+async def probe_server(target: Target) -> Result:
+    """Also find out whether a program serves the connection that the kernel has accepted."""
+    if target[1] != "tcp":
+        return await probe_once(target)
+    started = time.monotonic()
+    if isinstance(sock := await connect(target[0], _CONNECT_SECONDS), Failure):
+        return Result(sock)
+    with sock:
+        return Result(None, time.monotonic() - started, _full_size(sock), behaviour=await _behaviour(sock))
+
+
+async def _behaviour(sock: socket.socket) -> Behaviour:
+    """This needs no protocol: a live server waits for a request, and closes when it reads the end of its input."""
+    loop = asyncio.get_running_loop()
+    received = 0
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GREETING_SECONDS):
+                while received < _MAX_GREETING_BYTES:
+                    if not (data := await loop.sock_recv(sock, _MAX_GREETING_BYTES)):
+                        return "closes"
+                    received += len(data)
+        if received:
+            return "serves"
+        sock.shutdown(socket.SHUT_WR)
+    except OSError:
+        return "closes"
+    try:
+        async with asyncio.timeout(HANG_SECONDS):
+            with suppress(ConnectionError):
+                await loop.sock_recv(sock, 1)
+    except TimeoutError:
+        return "hangs"
+    return "serves"
+
+
 async def probe_thoroughly(target: Target) -> Result:
     """Also measure the connect time and the path MTU."""
-    first = await probe_once(target)
+    first = await probe_server(target)
     if first.seconds is None:
         return first
     later = [await probe_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]

@@ -2,16 +2,24 @@
 
 import asyncio
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from vipline.config.settings import Settings
 from vipline.control import client
 from vipline.control.state import Question
 from vipline.daemon.healthcheck.probe import probe
 from vipline.diagnose.doctor import probes
-from vipline.diagnose.doctor.context import endpoints_of
+from vipline.diagnose.doctor.clients import bypassed_flows
+from vipline.diagnose.doctor.context import Context
+from vipline.diagnose.traffic.flows import FlowCounter
+from vipline.diagnose.traffic.frontends import endpoints_of
+from vipline.diagnose.traffic.watch import Traffic
 from vipline.kernel import netns
-from vipline.model import one_for_each_range
+from vipline.kernel.conntrack.entries import route_of
+from vipline.kernel.conntrack.table import FlowTable
+from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
+from vipline.kernel.routing import Router
+from vipline.model import Forward, one_for_each_range
 from vipline.resolve.annotations import Check
 from vipline.subject import load_offline, subject_of
 
@@ -25,7 +33,8 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
     answer = client.ask(settings.netns, Question(service))
     if answer is None:
         return "no proxy runs"
-    _, tracker = load_offline(subject_of(answer, settings), warn=False)
+    subject = subject_of(answer, settings)
+    backend, tracker = load_offline(subject, warn=False)
     if not tracker.find_service(service):
         return f"there is no Service {service}"
     frontends = one_for_each_range(it for it in tracker.ruleset.frontends.values() if it.service == service)
@@ -41,8 +50,34 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
         targets = [(it, "tcp") for it in health_check.targets if it.address in addresses]
     with netns.inside(settings.netns):
         if asyncio.run(_any_answers(random.sample(targets, min(len(targets), _MAX_TRIED)), check)):
-            return None
+            with Netlink(NETLINK_ROUTE) as netlink:
+                context = Context(
+                    subject.settings, backend.traffic_path(), tracker, None, Router(netlink), True, service
+                )
+                return _why_clients_fail(context)
     return f"no endpoint of {service} answers this host" if targets else f"{service} has no endpoint"
+
+
+def _why_clients_fail(context: Context) -> str | None:
+    """This host's own probes succeed even where the replies to its clients bypass it."""
+    pools = (frontend.outside for frontend in context.frontends)
+    if context.path.kind == "relayed" or all(not isinstance(it, Forward) or it.masquerade for it in pools):
+        return None
+    with closing(FlowTable()) as table:
+        waiting = (route_of(entry) for family in context.families for entry in table.waiting(family))
+        if not any(context.matcher.match_packed(address, "tcp", port) for address, port, _, _ in waiting):
+            return None
+    counter = FlowCounter(context.matcher, is_relayed=False)
+    counter.add_table(0, only_tcp=True)
+    context.traffic = Traffic(counter.totals())
+    # One dead endpoint leaves clients waiting too, but then the others answer theirs.
+    are_clients_served = any(
+        counts.answered_unmasqueraded and key.client not in context.addresses
+        for key, counts in context.traffic.flows.items()
+    )
+    if are_clients_served or not bypassed_flows(context):
+        return None
+    return f"replies to the clients of {context.service} bypass this host: run the proxy with --masquerade-all"
 
 
 async def _any_answers(targets: list[probes.Target], check: Check | None) -> bool:

@@ -12,15 +12,30 @@ from vipline.config.settings import Settings
 from vipline.control import client
 from vipline.control.state import Question
 from vipline.diagnose.comparison import compare
-from vipline.diagnose.doctor import capacity, endpoints, firewall, listeners, network, proxy, reverse_path, services
+from vipline.diagnose.doctor import (
+    balance,
+    capacity,
+    clients,
+    endpoints,
+    firewall,
+    hidden_blocks,
+    listeners,
+    network,
+    proxy,
+    reverse_path,
+    routing_rules,
+    services,
+)
 from vipline.diagnose.doctor.context import Context, ready_endpoints
 from vipline.diagnose.doctor.probes import Target
+from vipline.diagnose.traffic.watch import TrafficWatch
 from vipline.errors import SourceError, Unavailable, ViplineError
 from vipline.kernel import netns
 from vipline.kernel.host import require_net_admin
 from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
 from vipline.kernel.routing import Router
 from vipline.kube.objects import Node
+from vipline.model import Block
 from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, Results
 from vipline.startup import tracker_for
 from vipline.subject import Subject, ask_again, load_offline, read_api, require_service, subject_of
@@ -28,8 +43,10 @@ from vipline.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-# The kernel's counts of drops are watched for at least this long.
-_WATCH_SECONDS = 0.3
+# Traffic and the kernel's counts of drops are watched for at least this long...
+WATCH_SECONDS = 1.0
+# ...or this long on a node that drops some clients, whose only trace is a SYN and its retransmissions.
+WATCH_SECONDS_FOR_DROPS = 3.0
 # A Pod that stops may close its port this long before its slice says so.
 _ROLLOUT_SECONDS = 2.0
 _NO_SERVICES = Note("proxy", "the Services are not known, so most checks were left out")
@@ -40,7 +57,8 @@ class Doctor:
         self.subject = Subject(settings)
         self._probes_all = probes_all
         self._service = service
-        self._tried: list[EndpointProbe] = []
+        self._probed: list[EndpointProbe] = []
+        self._checked = ["the proxy", "sysctls", "conntrack's size"]
         self._results: list[Finding | Note] = []
 
     def run(self, *, asks_proxy: bool) -> Diagnosis:
@@ -59,7 +77,7 @@ class Doctor:
             context = Context(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
             self._check_all(context, lines, knows_services=tracker is not None)
         notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
-        return Diagnosis([it for it in self._results if isinstance(it, Finding)], list(notes), self._tried)
+        return Diagnosis(self._findings(), list(notes), self._probed if self._service else [], self._checked)
 
     def _ask(self) -> bool:
         try:
@@ -111,15 +129,32 @@ class Doctor:
         self._check("lease", partial(proxy.check_lease, context))
         self._check("forwarding", partial(network.check_forwarding, context))
         if knows_services:
-            for name, check in _SERVICE_CHECKS:
-                self._check(name, partial(check, context))
-            self._check("endpoint", partial(self._check_endpoints, context))
+            self._check_services(context)
         else:
             self._results.append(_NO_SERVICES)
-        time.sleep(max(0, started + _WATCH_SECONDS - time.monotonic()))
-        has_silent_endpoints = any(it.check == "endpoint" for it in self._findings())
+        time.sleep(max(0, started + WATCH_SECONDS - time.monotonic()))
+        has_silent_endpoints = any(it.check in ("endpoint", "ejected") for it in self._findings())
         self._check("rp-filter", partial(reverse_path.check_reverse_path, context, path_drops, has_silent_endpoints))
         self._check("conntrack", partial(capacity.check_capacity, conntrack_drops))
+
+    def _check_services(self, context: Context) -> None:
+        is_relayed = context.path.kind == "relayed"
+        with TrafficWatch(context.matcher, context.router, is_relayed=is_relayed, only_failures=True) as watch:
+            for name, check in _CONFIGURATION_CHECKS:
+                self._check(name, partial(check, context))
+            self._checked += "Services", "routes", "firewalls"
+            self._check("traffic", partial(self._finish_watching, context, watch))
+        explained = {service for it in self._findings() if it.check == "no-endpoints" for service in it.services}
+        self._check("blocked", partial(clients.check_blocked, context, explained))
+        self._check("endpoint", partial(self._check_endpoints, context))
+        for name, check in _TRAFFIC_CHECKS:
+            self._check(name, partial(check, context))
+
+    def _finish_watching(self, context: Context, watch: TrafficWatch) -> Results:
+        drops = any(frontend.outside is Block.DROP for frontend in context.frontends)
+        context.traffic = watch.finish(WATCH_SECONDS_FOR_DROPS if drops else WATCH_SECONDS)
+        self._checked.append("clients' TCP flows")
+        yield from (Note("traffic", warning) for warning in context.traffic.warnings)
 
     def _check_endpoints(self, context: Context) -> Results:
         def find_nodes(names: list[str]) -> Mapping[str, Node | None]:
@@ -131,16 +166,23 @@ class Doctor:
                 return read_api(context.settings, lambda api: api.read_nodes(names))
             return {}
 
-        def still_ready() -> set[Target]:
-            if context.settings.files or not self.subject.answer:
-                return context.ready_endpoints()
-            time.sleep(_ROLLOUT_SECONDS)
-            again = ask_again(Subject(context.settings), Question(context.service))
-            return ready_endpoints(load_offline(again, warn=False)[1], context.service)
+        def still_ready(names: list[str]) -> set[Target]:
+            has_updates = self.subject.answer and not context.settings.files
+            if has_updates:
+                time.sleep(_ROLLOUT_SECONDS)
+            ready = set()
+            for name in names:
+                tracker = context.tracker
+                if has_updates:
+                    tracker = load_offline(ask_again(Subject(context.settings), Question(name)), warn=False)[1]
+                ready |= ready_endpoints(tracker, name)
+            return ready
 
-        if context.service:
-            return endpoints.check_service(context, find_nodes, still_ready, self._tried)
-        return endpoints.check_suspects(context, self._probes_all, find_nodes)
+        check = endpoints.EndpointCheck(context, find_nodes, still_ready, probes_all=self._probes_all)
+        yield from check.run()
+        self._probed = check.probed
+        if check.probed:
+            self._checked.append("probes of endpoints")
 
     def _findings(self) -> list[Finding]:
         return [it for it in self._results if isinstance(it, Finding)]
@@ -155,7 +197,9 @@ class Doctor:
             self._results.append(Note(name, f"the check {name} could not be made: {error!r}"))
 
 
-_SERVICE_CHECKS: Sequence[tuple[str, Callable[[Context], Results]]] = (
+_Checks = Sequence[tuple[str, Callable[[Context], Results]]]
+# These run while traffic is being watched.
+_CONFIGURATION_CHECKS: _Checks = (
     ("node-name", proxy.check_node),
     ("stale-rules", proxy.check_leftovers),
     ("firewall", firewall.check_rules),
@@ -163,6 +207,13 @@ _SERVICE_CHECKS: Sequence[tuple[str, Callable[[Context], Results]]] = (
     ("route", network.check_routes),
     ("node-port", listeners.check_listeners),
     ("no-endpoints", services.check_selectors),
+    ("routing-rule", routing_rules.check_routing_rules),
+    ("load-balancer", services.check_load_balancers),
     ("services", services.check_problems),
+)
+# These can read `Context.traffic`.
+_TRAFFIC_CHECKS: _Checks = (
+    ("hidden-reject", hidden_blocks.check_hidden_blocks),
+    ("balance", balance.check_balance),
     ("endpoint", endpoints.check_udp_endpoints),
 )

@@ -3,7 +3,8 @@
 import shlex
 from collections import defaultdict
 
-from vipline.diagnose.doctor.context import Context, endpoints_of
+from vipline.diagnose.doctor.context import Context
+from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.model import Frontend, Kind
 from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
@@ -41,6 +42,23 @@ def check_selectors(context: Context) -> Results:
         yield Finding("no-endpoints", f"Service {service} has no endpoint: {reason}", evidence, fix, [service])
 
 
+def check_load_balancers(context: Context) -> Results:
+    waiting = []
+    for name in [context.service] if context.service else context.tracker.services():
+        service = context.tracker.find_service(name)
+        if service and service.spec and service.spec.type == "LoadBalancer" and not service.spec.external_ips:
+            status = service.status and service.status.load_balancer
+            if not (status and status.ingress):
+                waiting.append(name)
+    if waiting:
+        evidence = [
+            "status.loadBalancer.ingress is empty. A Service proxy neither assigns nor announces addresses.",
+            "A cloud's controller must do that or, on bare metal, something such as MetalLB or kube-vip.",
+        ]
+        fix = kubectl(waiting[0], "describe service", "  # with no Events, no such controller is at work")
+        yield Finding("load-balancer", f"LoadBalancer Service {some(waiting)} has no address", evidence, fix, waiting)
+
+
 def check_problems(context: Context) -> Results:
     others = set()
     for problem in context.tracker.problems():
@@ -48,12 +66,8 @@ def check_problems(context: Context) -> Results:
         if context.service not in ("", service):
             continue
         if problem.kind == "ejected":
-            fix = f"vipline doctor {shlex.quote(service)}  # it comes back by itself once it answers"
-            if context.service:
-                yield Note("ejected", problem.message)
-                continue
-            yield Finding("ejected", f"Service {service} has an ejected endpoint", [problem.message], fix, [service])
-        elif problem.kind == "conflict":
+            continue  # `EndpointCheck` probes it.
+        if problem.kind == "conflict":
             summary = f"Service {service} claims what another Service has"
             yield Finding("conflict", summary, [problem.message], kubectl(service, "edit service"), [service])
         elif context.service:

@@ -7,8 +7,9 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from vipline.addresses import Family, family_of, pack
-from vipline.diagnose.doctor.context import Client, Context, endpoints_of
+from vipline.diagnose.doctor.context import Client, Context
 from vipline.diagnose.doctor.rules.model import CT_STATES, CT_STATUSES, NFPROTO, TCP_FLAGS, Packet
+from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.model import PROTOCOL_NUMBERS, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin
 
 _CLIENT_PORT = 49152
@@ -41,14 +42,14 @@ def _number(address: str | None) -> int | None:
 
 class Tracer:
     def __init__(self, context: Context) -> None:
-        self._scene = context
+        self._context = context
         self._external_client = cache(context.external_client)
         self._node_port_address = cache(self._choose_node_port_address)
         self._pods = cache(self._pods_of)
 
     def __iter__(self) -> Iterator[Trace]:
         """Every frontend comes once before any comes twice, since there may not be time for all."""
-        context = self._scene
+        context = self._context
         # An address that is bound here, as by a node-local DNS cache, is meant to get round our rules.
         frontends = [
             frontend
@@ -73,15 +74,32 @@ class Tracer:
         for frontend in frontends:
             yield from self._to(frontend, slice(1, None))
 
+    def blocked(self, family: int) -> Iterator[Trace]:
+        """Connections that our rules should reject or drop. Nothing translates them."""
+        for frontend in self._context.frontends:
+            key = frontend.key
+            if key.family != family or key.is_node_port:
+                continue
+            clients: dict[Origin, Client | None] = {Origin.NODE: None}
+            if self._context.serves_others:
+                clients[Origin.POD] = next(iter(self._pods(key.family)), Client(None, None))
+                if frontend.kind is not Kind.CLUSTER_IP:
+                    clients[Origin.OUTSIDE] = self._external_client(key.family)
+            for origin, client in clients.items():
+                if not isinstance(frontend.outcome(origin), Forward):
+                    legs = self._connection(client, key, Endpoint(key.address, key.port), is_translated=False)
+                    if legs:
+                        yield Trace(frontend, f"a connection from {_ORIGINS[origin]} to {key}", legs)
+
     def _pods_of(self, family: Family) -> list[Client]:
         return (
-            [it for it in self._scene.pods if family_of(it.address or "") == family]
-            if self._scene.serves_others
+            [it for it in self._context.pods if family_of(it.address or "") == family]
+            if self._context.serves_others
             else []
         )
 
     def _choose_node_port_address(self, family: Family) -> str | None:
-        context = self._scene
+        context = self._context
         uplink = self._external_client(family).interface
         return min(
             (it for it in context.tracker.ruleset.node_port_addresses(family) if not ip_address(it).is_loopback),
@@ -92,7 +110,7 @@ class Tracer:
     def _to(self, frontend: Frontend, which: slice) -> Iterator[Trace]:
         family = frontend.key.family
         allowed = frontend.allowed_sources
-        if self._scene.serves_others and frontend.kind is not Kind.CLUSTER_IP:
+        if self._context.serves_others and frontend.kind is not Kind.CLUSTER_IP:
             client = self._external_client(family)
             if allowed is None:
                 yield from self._from(client, Origin.OUTSIDE, frontend, which)
@@ -101,14 +119,14 @@ class Tracer:
                 yield from self._from(client._replace(address=inside), Origin.OUTSIDE, frontend, which)
         if allowed is None:
             # Without a route to a Pod of this node, we still know that it has some address and interface.
-            for pod in self._pods(family)[:1] or [Client(None, None)] * self._scene.serves_others:
+            for pod in self._pods(family)[:1] or [Client(None, None)] * self._context.serves_others:
                 yield from self._from(pod, Origin.POD, frontend, which)
             yield from self._from(None, Origin.NODE, frontend, which)
 
     def _from(self, client: Client | None, origin: Origin, frontend: Frontend, which: slice) -> Iterator[Trace]:
         key = frontend.key
         pool = frontend.outcome(origin)
-        path = self._scene.path
+        path = self._context.path
         address = self._node_port_address(key.family) if key.is_node_port else key.address
         if not isinstance(pool, Forward) or address is None:
             return
@@ -135,8 +153,8 @@ class Tracer:
         masquerades: bool = False,
     ) -> list[list[HookVisit]]:
         """A connection's first packet and its reply. With no `client`, the node itself connects."""
-        context = self._scene
-        path = self._scene.path
+        context = self._context
+        path = self._context.path
         first_route = context.router.towards(key.address)
         route = context.router.towards(target.address)
         if route is None or not (client or first_route):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vipline.diagnose.doctor.rules import from_netlink
 from vipline.diagnose.doctor.rules.child import PLAIN_NAME
@@ -28,8 +28,14 @@ _MAX_CHILDREN = 4
 _FEW_CHAINS = 100
 
 
-def list_tables(ownership: Ownership) -> tuple[list[ForeignTable], list[str]]:
-    """The tables, and a warning for each that was not read in full. Threads inherit our network namespace."""
+class Listing(NamedTuple):
+    tables: list[ForeignTable]
+    # One for each table that was not read in full.
+    warnings: list[str]
+
+
+def list_tables(ownership: Ownership) -> Listing:
+    """Threads inherit our network namespace."""
     native = [it for it in _nftables_tables() if it.name not in ownership.tables]
     legacy = list(_legacy_tables())
     ipsets = Ipsets()
@@ -42,7 +48,7 @@ def list_tables(ownership: Ownership) -> tuple[list[ForeignTable], list[str]]:
     for table in tables:
         for name in table.chains.keys() & ownership.accepting_chains:
             table.chains[name] = [rule for rule in table.chains[name] if rule.verdict == "accept"]
-    return tables, warnings
+    return Listing(tables, warnings)
 
 
 def nft_command(verb: str, table: ForeignTable, chain: str, rest: str) -> str:

@@ -81,16 +81,16 @@ class ForeignTable:
 
     # Matches the names of the chains that are a proxy's, whose rules are not read.
     unread_chains: re.Pattern[str] | None = None
-    _indexes: dict[str, "_Index"] = field(default_factory=dict)
+    indexes: dict[str, "_Index"] = field(default_factory=dict)
 
     def rules_for(self, chain: str, packet: Packet) -> Sequence[ForeignRule]:
         """The chain's rules, without most of those that are about other addresses or ports."""
         rules = self.chains.get(chain, ())
         if len(rules) <= _MAX_LINEAR_SCAN:
             return rules
-        if chain not in self._indexes:
-            self._indexes[chain] = _Index(rules)
-        return [rules[place] for place in self._indexes[chain].places_for(packet)]
+        if chain not in self.indexes:
+            self.indexes[chain] = _Index(rules)
+        return [rules[place] for place in self.indexes[chain].places_for(packet)]
 
     def is_left_unread(self, chain: str) -> bool:
         return bool(self.unread_chains and self.unread_chains.fullmatch(chain))

@@ -21,6 +21,8 @@ class Ownership(NamedTuple):
     unread_chains: re.Pattern[str]
     accepting_chains: frozenset[str]
     routing_protocols: frozenset[int]
+    # How the names of vipline's chains start.
+    chain_prefixes: tuple[str, ...]
 
     @classmethod
     def of(cls, footprints: Iterable[Footprint]) -> "Ownership":
@@ -35,6 +37,7 @@ class Ownership(NamedTuple):
             re.compile(f"(?!({'|'.join(map(re.escape, accepting))})$)({'|'.join(owned)})"),
             accepting,
             frozenset(number for footprint in known for number in footprint.routing_protocols),
+            tuple(prefix for footprint in known for prefix in footprint.chain_prefixes),
         )
 
 

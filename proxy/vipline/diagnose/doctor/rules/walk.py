@@ -36,6 +36,9 @@ class Walk:
     unmarked_at: RuleLocation | None = None
     # A drop that the packet may meet.
     risk: RuleLocation | None = None
+    # The first accept that is sure to match if the packet gets that far, and the first that may.
+    accepted_at: RuleLocation | None = None
+    maybe_accepted_at: RuleLocation | None = None
     _may_have_left: bool = False
     _chains: int = 0
 
@@ -48,6 +51,11 @@ class Walk:
             self.end = place
         elif not place.rule or place.rule.verdict in ("drop", "reject"):
             self.risk = self.risk or place
+
+    def _accept(self, location: RuleLocation, is_sure: bool) -> None:
+        self.maybe_accepted_at = self.maybe_accepted_at or location
+        if is_sure:
+            self.accepted_at = self.accepted_at or location
 
     def _chain(self, path: tuple[str, ...], is_certain: bool) -> bool:
         """Walk one chain. Returns whether a packet that enters it is sure to get a final verdict."""
@@ -67,6 +75,7 @@ class Walk:
             if verdict in ("jump", "goto"):
                 is_final = self._chain((*path, rule.target), is_sure)
             elif verdict in ("accept", "queue"):
+                self._accept(RuleLocation(self.table, path, rule), is_sure and verdict == "accept")
                 self._may_have_left = True
             elif verdict and verdict != "return":
                 self._stop(RuleLocation(self.table, path, rule), is_sure)

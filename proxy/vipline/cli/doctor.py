@@ -1,23 +1,23 @@
-"""`doctor` and `connections`, which inspect the host and change nothing."""
+"""`vipline doctor`."""
 
 import click
 
 from vipline.cli.all_nodes import NodeSelection, finish, node_flags
 from vipline.cli.flags import Command, switch, were_settings_given
-from vipline.cli.subject import ASKS, SHOWN, choose_subject, show_with_origin
+from vipline.cli.subject import ASKS, SHOWN, show_with_origin
 from vipline.config.settings import Settings
 from vipline.report.terminal import output_option, progress
 
 
 @click.command(cls=Command, shown=SHOWN, epilog=ASKS)
 @click.argument("service", metavar="[NAMESPACE/SERVICE]", required=False)
-@switch("--probe", "Connect to every TCP endpoint, and not only to those that have left a client waiting.")
+@switch("--probe", "Connect to every TCP endpoint, and not only to those whose clients seem to fail.")
 @output_option
 @node_flags
 def doctor(settings: Settings, service: str | None, probe: bool, output: str, nodes: NodeSelection) -> None:
     """Say what harms Service traffic, and how to fix it.
 
-    With a Service, it looks at that one alone, and probes its endpoints. It exits with 0 if it finds nothing, 1 if it
+    With a Service, it looks at that one alone and probes its endpoints. It exits with 0 if it finds nothing, 1 if it
     finds something, and 2 on an error or if it ran out of time.
 
     \b
@@ -39,29 +39,3 @@ def doctor(settings: Settings, service: str | None, probe: bool, output: str, no
         diagnosis = runner.run(asks_proxy=not were_settings_given())
     show_with_origin(diagnosis, runner.subject, output)
     click.get_current_context().exit(diagnosis.exit_status)
-
-
-@click.command(cls=Command, shown=SHOWN, epilog=ASKS)
-@click.argument("service", metavar="NAMESPACE/SERVICE")
-@output_option
-@node_flags
-def connections(settings: Settings, service: str, output: str, nodes: NodeSelection) -> None:
-    """Count a Service's flows through this node, by endpoint and state.
-
-    \b
-    Example:
-      sudo vipline connections shop/web
-    """
-    service = nodes.qualified(settings, service)
-    if nodes.all_nodes:
-        from vipline.fleet.connections import count_connections
-
-        finish(count_connections(nodes.fleet(settings), service), output)
-
-    from vipline.control.state import Question
-    from vipline.diagnose.connections import report_connections
-
-    with progress("Counting"):
-        subject = choose_subject(settings, Question(service))
-        report = report_connections(subject, service)
-    show_with_origin(report, subject, output)
