@@ -127,9 +127,9 @@ def test_an_ipv6_health_check_port_is_protected_too():
 
 
 def test_a_load_balancer_yields_once_its_address_is_known_to_be_the_nodes():
-    tracker = tracked(older(31000, ingress=[NODE]), victim(node_port=31000), host=HOST)
+    tracker = tracked(older(31000, ingress=[NODE]), victim(node_port=31000), node(addresses=[VIRTUAL_IP]), host=HOST)
     assert served_by(tracker, NODE, 31000) == "older"
-    feed(tracker, node(addresses=[NODE]))
+    feed(tracker, node(addresses=[VIRTUAL_IP, NODE]))
     tracker.collect()
     assert served_by(tracker, NODE, 31000) == "victim"
 
