@@ -70,14 +70,22 @@ def test_an_endpoint_that_is_its_frontend_meets_only_the_blocks_that_are_meant_f
         *own("cluster", at.r, at.r, 8080),
         *own("remote", at.cluster + "2", at.s, 8080, ingress=[at.s], externalTrafficPolicy="Local"),
         *own("here", at.cluster + "3", at.node, 8081, ingress=[at.node], loadBalancerSourceRanges=ranges),
-        *serving("same-number", at.cluster + "4", [], node_port=8081),
     )
     for origin in "client", "node":
         assert [lab.reached(it, 8080, origin=origin, times=1) for it in (at.r, at.s)] == [{at.r}, {at.s}]
     assert lab.reached(at.r, 8081, times=1) == {REFUSED}
     assert lab.reached(at.s, 8080, origin="outside", times=1) == {SILENT}
     assert lab.reached(at.node, 8081, origin="node", times=1) == {at.node}
-    assert lab.reached("10.244.1.1" if at is V4 else "fd00:244:1::1", 8081, times=1) == {REFUSED}
+    # On the node's own address, a node port of that number wins. So the load balancer gets another of its addresses.
+    gateway, bits = ("10.244.1.1", 32) if at is V4 else ("fd00:244:1::1", 128)
+    proxy.serve(
+        *own(
+            "here", at.cluster + "3", gateway, 8081, ingress=[gateway], loadBalancerSourceRanges=[f"{gateway}/{bits}"]
+        ),
+        *serving("same-number", at.cluster + "4", [], node_port=8081),
+    )
+    assert lab.reached(gateway, 8081, origin="node", times=1) == {gateway}
+    assert lab.reached(at.node, 8081, times=1) == {REFUSED}
 
 
 def test_a_change_rewrites_only_its_own_chain(proxy):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from lab.network import V4
-from lab.others import leave_kube_proxy_rules
+from lab.others import iptables, leave_kube_proxy_rules
 from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, NFTABLES, USERSPACE
 from support.commands import VIPLINE, vipline
 from support.manifests import annotated, serving
@@ -142,3 +142,22 @@ def test_a_clean_up_that_gives_up_fails_and_removes_nothing(lab, page, reason):
 def test_a_wait_that_makes_no_sense_is_refused(lab, flags):
     result = vipline("cleanup", f"--netns={lab.name()}", *flags)
     assert (result.returncode, result.stderr.startswith("error: --wait-for-kube-proxy")) == (1, True), result.stderr
+
+
+@pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
+def test_a_drop_policy_fails_preflight_where_it_would_cut_traffic_and_is_named_at_start(lab, mode):
+    program = iptables(lab, mode.variant)
+    lab.sh(f"{program} -P FORWARD DROP; {program} -A FORWARD -s 10.244.1.0/24 -j ACCEPT")
+    old, new = lab.proxy(mode), lab.proxy(NFTABLES)
+    old.write(*serving("edge", "10.96.0.2", [V4.r], node_port=30002))
+    assert new.command("preflight").returncode == 0  # Nothing passes now either.
+    assert "policy drop" not in old.command("run", "--once").stderr
+    assert lab.reached(V4.node, 30002, origin="outside", times=1) == {V4.r}
+    assert old.command("preflight").returncode == 0
+    result = new.command("preflight", "-o", "json")
+    (error,) = json.loads(result.stdout)["obstacles"]
+    assert (result.returncode, error.startswith("chain FORWARD of")) == (1, True)
+    lab.sh(error.partition("first run: ")[2])
+    assert new.command("preflight").returncode == 0
+    assert new.command("run", "--once").stderr.count("chain FORWARD of") == 1
+    assert lab.reached(V4.node, 30002, origin="outside", times=1) == {V4.r}

@@ -14,6 +14,7 @@ from vipline.config.settings import Settings
 from vipline.daemon.conntrack.cleaner import FlowCleaner
 from vipline.daemon.conntrack.markers import mark_deleted
 from vipline.daemon.conntrack.sysctls import tune_conntrack
+from vipline.daemon.firewall import warn_of_drop_policies
 from vipline.daemon.handover import Handover
 from vipline.daemon.healthcheck.prober import Prober
 from vipline.daemon.host_watcher import watching_host
@@ -121,6 +122,7 @@ async def _started(settings: Settings, backend: AnyBackend, handover: Handover) 
         try:
             await worker.call(enter_and_check, settings, backend)
             _log_start(settings, backend)
+            await worker.call(warn_of_drop_policies, backend)
             if not settings.dry_run:
                 await worker.call(_tune, settings, backend)
                 await worker.call(backend.start)

@@ -6,6 +6,7 @@ from vipline.backend import load_backend
 from vipline.config.load import load_settings
 from vipline.config.settings import Settings
 from vipline.daemon.takeover import find_removable
+from vipline.diagnose.firewall_impact import newly_dropped
 from vipline.diagnose.migration import KUBE_PROXY_MODES, Difference, differences
 from vipline.diagnose.preflight_report import PreflightReport
 from vipline.errors import SourceError, Unavailable
@@ -39,6 +40,8 @@ def inspect_node(settings: Settings) -> PreflightReport:
     else:
         checked = [service for service, probes in delta.probes.items() if probes]
         found = differences(tracker, checked, kube_proxy)
+        path_now = load_backend(kube_proxy.mode, kube_proxy).traffic_path() if removable else backend.traffic_path()
+        obstacles += newly_dropped(settings, backend, tracker, path_now)
         if tracker.node is None and not settings.files:
             obstacles.append(f"there is no Node named {settings.node_name!r}: check --hostname-override")
     return PreflightReport(

@@ -17,18 +17,20 @@ from vipline_backends.iptables.tables import RulesRefused
 
 _LOCK_SECONDS = 5.0
 # A program is killed after this long, and is given more time for a long input.
-TIMEOUT_SECONDS, _SECONDS_PER_LINE = 30.0, 0.001
-_SYSTEM_FOLDERS = ":/usr/sbin:/sbin"
+TIMEOUT_SECONDS = 30.0
+_SECONDS_PER_LINE = 0.001
+_SYSTEM_DIRECTORIES = ":/usr/sbin:/sbin"
 
 
 def find(program: str) -> str | None:
-    return shutil.which(program, path=os.environ.get("PATH", os.defpath) + _SYSTEM_FOLDERS)
+    return shutil.which(program, path=os.environ.get("PATH", os.defpath) + _SYSTEM_DIRECTORIES)
 
 
 def _run(
     family: Family, verb: str, *arguments: str, lines: Sequence[str] = (), lock: int | None = None
 ) -> subprocess.CompletedProcess[str]:
-    name, timeout = f"{program_of(family)}-legacy-{verb}", TIMEOUT_SECONDS + len(lines) * _SECONDS_PER_LINE
+    name = f"{program_of(family)}-legacy-{verb}"
+    timeout = TIMEOUT_SECONDS + len(lines) * _SECONDS_PER_LINE
     program = find(name)
     if program is None:
         raise Unavailable(f"{name} is missing: install the iptables package")
@@ -42,7 +44,7 @@ def _run(
                 stdin=source,
                 capture_output=True,
                 errors="surrogateescape",
-                # It inherits the real lock from us, and is told to take one that nobody else wants.
+                # The child inherits the real xtables lock from us, so point it at a file that nobody else locks.
                 env=None if lock is None else os.environ | {"XTABLES_LOCKFILE": "/proc/self/status"},
                 pass_fds=() if lock is None else (lock,),
                 timeout=timeout,
@@ -64,7 +66,7 @@ def version() -> tuple[int, ...]:
 
 
 def save(family: Family, table: str) -> Chains:
-    """The table must exist already, or this creates it."""
+    """List a table's chains. Call it only for a table that exists, since listing would create one."""
     result = _run(family, "save", "-t", table)
     if result.returncode:
         raise Unavailable(_error_message(result))
@@ -88,7 +90,7 @@ def restore(family: Family, script: Sequence[str], lock: int) -> None:
 
 @contextlib.contextmanager
 def locked() -> Iterator[int]:
-    """Keep other writers out, since each replaces a whole table. It yields the lock's file descriptor."""
+    """Hold the xtables lock, since each writer replaces a whole table. Yields the lock's file descriptor."""
     path = os.environ.get("XTABLES_LOCKFILE", "/run/xtables.lock")
     lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from vipline.addresses import Family
 from vipline.errors import Unavailable
+from vipline.kernel import xtables
 from vipline_backends.iptables import accepts
 from vipline_backends.iptables.legacy import programs, raw
 from vipline_backends.iptables.legacy.watch import Watch
@@ -12,8 +13,8 @@ from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.syntax import BUILT_IN, FILTER, INPUT, NAT, TABLES, ChainId, Chains, hooked_chain
 from vipline_backends.iptables.tables import Held, Selector, Tables
 
-# Older ones are not tested, and before 1.8.6 they cannot be told which lock file to take.
-_OLDEST_VERSION = (1, 8, 7)
+# Older versions of iptables are not tested, and before 1.8.6 they cannot be told which lock file to take.
+_MIN_VERSION = (1, 8, 7)
 
 
 class LegacyTables(Tables):
@@ -23,9 +24,9 @@ class LegacyTables(Tables):
         self._watch: Watch | None = None
 
     def check(self) -> None:
-        if (found := programs.version()) < _OLDEST_VERSION:
-            oldest, have = (".".join(map(str, it)) for it in (_OLDEST_VERSION, found))
-            raise Unavailable(f"iptables-legacy is version {have or 'unknown'}, and must be {oldest} or later")
+        if (found := programs.version()) < _MIN_VERSION:
+            minimum, installed = (".".join(map(str, version)) for version in (_MIN_VERSION, found))
+            raise Unavailable(f"iptables-legacy is version {installed or 'unknown'}, and must be {minimum} or later")
 
     def close(self) -> None:
         self._watch = None
@@ -59,7 +60,7 @@ class LegacyTables(Tables):
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:
         # A writer replaces the table, and only then puts the old counts back.
         with programs.locked():
-            copy = raw.fetch(family, NAT)
+            copy = xtables.fetch(family, NAT)
         return {name: count for name, count in raw.first_packet_counts(copy) if name in names}
 
     def write(self, plan: FamilyPlan) -> None:
@@ -70,17 +71,21 @@ class LegacyTables(Tables):
 
     def unhook(self, family: Family, is_selected: Selector) -> None:
         held = self.read(family, is_selected).chains
-        self.write(FamilyPlan(family, {it: Rewrite(rules, None) for it, rules in held.items() if it.name in BUILT_IN}))
+        self.write(
+            FamilyPlan(family, {chain: Rewrite(rules, None) for chain, rules in held.items() if chain.name in BUILT_IN})
+        )
 
     def delete(self, family: Family, is_selected: Selector, *, with_hooks: bool = False) -> None:
         """A legacy table always has all of its built-in chains, and cannot be deleted."""
         chains, pinned = self.read(family, is_selected)
-        rewrites = {it: Rewrite(rules, () if it in pinned else None) for it, rules in chains.items()}
-        self.write(FamilyPlan(family, {chain: it for chain, it in rewrites.items() if it.old != it.new}))
+        rewrites = {chain: Rewrite(rules, () if chain in pinned else None) for chain, rules in chains.items()}
+        self.write(
+            FamilyPlan(family, {chain: rewrite for chain, rewrite in rewrites.items() if rewrite.old != rewrite.new})
+        )
 
 
 def _accept_positions(plan: FamilyPlan) -> dict[str, int]:
-    """Call it under the lock, since a position is a rule number."""
+    """Where to insert the jumps to our accepts. Hold the xtables lock, since a position is a rule number."""
     hooks = [chain for chain in plan.rewrites if chain.name in BUILT_IN and chain.table == FILTER]
     saved = programs.save(plan.family, FILTER) if hooks else {}
     positions = {}

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.marks import check_marks
@@ -69,6 +69,25 @@ def check_rules(context: Context) -> Results:
             cases[key].services.update([frontend.service] if frontend else [])
     for result in *(_classify(context, case) for case in cases.values()), *check_marks(context, tables):
         yield result if context.has_footprint else _as_uncertain(result, context.settings.mode)
+
+
+class DroppedConnection(NamedTuple):
+    chain: str
+    text: str
+    accept_command: str
+
+
+def dropped_connections(context: Context) -> Iterator[DroppedConnection]:
+    """The traced connections that a firewall surely drops or rejects. NetworkPolicies are left out."""
+    chains = _base_chains(context.foreign_tables.tables)
+    deadline = time.monotonic() + _SECONDS
+    for trace in Tracer(context) if chains else ():
+        if time.monotonic() > deadline:
+            return
+        for effect, place, packet in _follow(trace, chains, context.path.masquerade_mark):
+            if effect == "stopped" and not any(map(_NETWORK_POLICY.match, (place.table.name, *place.path))):
+                command = _accept_command(context, _Interference(effect, place, trace, packet))
+                yield DroppedConnection(f"chain {place.path[-1]} of {place.table}", trace.text, command)
 
 
 def enforces_policies(context: Context) -> bool:
