@@ -29,7 +29,7 @@ def test_the_takeover_stops_as_its_removals_end(monkeypatch, turns):
             return []
 
         monkeypatch.setattr(takeover, "remove_rules", remove_rules)
-        monkeypatch.setattr(takeover, "_bundled_in_turn", lambda _: None)
+        monkeypatch.setattr(takeover, "_bundled_in_removal_order", lambda _: None)
         monkeypatch.setattr(takeover.instance, "announce_ready", lambda _: contextlib.nullcontext())
         observer = takeover.Takeover(Settings(), [])
         observer.synced(SimpleNamespace(ruleset=SimpleNamespace(frontends={})))

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from vipline_backends.iptables.syntax import PREFIX, is_ours, target_of
 
-INPUT_ACCEPT, FORWARD_ACCEPT = f"{PREFIX}INPUT-ACCEPT", f"{PREFIX}FORWARD-ACCEPT"
+INPUT_ACCEPT = f"{PREFIX}INPUT-ACCEPT"
+FORWARD_ACCEPT = f"{PREFIX}FORWARD-ACCEPT"
 
 # Any other program's chain may enforce NetworkPolicy. These are known to be a host firewall's: ufw's and firewalld's.
 _HOST_FIREWALL_CHAIN = re.compile("ufw6?-|(INPUT|FORWARD)_")

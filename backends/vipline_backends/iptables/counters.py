@@ -11,13 +11,14 @@ from vipline.backend import Action, ConnectionCounters
 from vipline.model import FrontendKey
 from vipline_backends.iptables.tables import Tables
 
-# It says what each counting chain counts, by the chain's name.
+# The frontend and action that each counting chain counts, by the chain's name.
 Counted = Mapping[str, tuple[FrontendKey, Action]]
 
 
 class ChainCounters(ConnectionCounters):
     def __init__(self, tables: Tables, counted: Callable[[Family], Counted]) -> None:
-        self._tables, self._counted = tables, counted
+        self._tables = tables
+        self._counted = counted
 
     def read(self) -> dict[tuple[FrontendKey, Action], int]:
         totals: dict[tuple[FrontendKey, Action], int] = {}

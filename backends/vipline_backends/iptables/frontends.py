@@ -47,7 +47,8 @@ from vipline_backends.kit.slots import pool_slots, slots
 
 # A frontend with more endpoints gets a chain of its own, or it would slow the lookups of the leaf's other frontends.
 _MAX_ENDPOINTS_IN_LEAF = 8
-_RETURN, _DROP = "-j RETURN", "-j DROP"
+_RETURN = "-j RETURN"
+_DROP = "-j DROP"
 _COUNTER_SUFFIXES: Mapping[Action, str] = {"forward": "FWD", "reject": "REJ", "drop": "DRP"}
 
 
@@ -76,15 +77,17 @@ def _digest(text: str) -> str:
 
 
 def counting_chains(key: FrontendKey) -> dict[Action, str]:
-    """A chain's name has 28 characters at most."""
+    """The name of the counting chain for each action. A chain's name has 28 characters at most."""
     digest = _digest(str(key))[:12]
     return {action: f"{PREFIX}SVC-{digest}-{suffix}" for action, suffix in _COUNTER_SUFFIXES.items()}
 
 
 class Translator:
     def __init__(self, family: Family, family_rules: FamilyRules, options: Options) -> None:
-        self._family, self._detector = family, family_rules.pod_detector
-        self._mark, self._counts = set_mark(options.masquerade_mark), options.counts_connections
+        self._family = family
+        self._detector = family_rules.pod_detector
+        self._mark = set_mark(options.masquerade_mark)
+        self._counts = options.counts_connections
         self._host_length = address_bits(family)
         self._whole_address = whole_address_mask(family)
 
@@ -92,32 +95,49 @@ class Translator:
         return f"-d {cluster_ip}/{self._host_length} {comment(service)} -g {OTHER_PORTS}"
 
     def translate(self, frontend: Frontend) -> FrontendRules:
-        key, internal, differs = frontend.key, frontend.pod, outside_differs(frontend)
+        key = frontend.key
+        internal = frontend.pod
+        differs = outside_differs(frontend)
         destination = "" if key.is_node_port else f"-d {key.address}/{self._host_length}"
-        port, note = f"-p {key.protocol} -m {key.protocol} --dport {key.port}", comment(frontend.service)
+        port = f"-p {key.protocol} -m {key.protocol} --dport {key.port}"
+        service_comment = comment(frontend.service)
         # A packet that matches one of these tests is from an allowed source.
-        allowed = [""] if frontend.allowed_sources is None else [f"-s {cidr(it)}" for it in frontend.allowed_sources]
+        allowed = (
+            [""]
+            if frontend.allowed_sources is None
+            else [f"-s {cidr(network)}" for network in frontend.allowed_sources]
+        )
 
-        def spell(rules: list[_Rule], destination: str = destination, port: str = port) -> Rules:
+        def format_rules(rules: list[_Rule], destination: str = destination, port: str = port) -> Rules:
             return tuple(
-                words(rule.source, destination, rule.interface, port, "" if index else note, rule.matches, rule.action)
+                words(
+                    rule.source,
+                    destination,
+                    rule.interface,
+                    port,
+                    "" if index else service_comment,
+                    rule.matches,
+                    rule.action,
+                )
                 for index, rule in enumerate(rules)
             )
 
-        blocks = spell(list(self._filter_steps(frontend, allowed)))
-        skip_node_port = spell([_Rule(_RETURN)])[0] if blocks and destination else ""
+        blocks = format_rules(list(self._filter_steps(frontend, allowed)))
+        skip_node_port = format_rules([_Rule(_RETURN)])[0] if blocks and destination else ""
         steps = list(self._nat_steps(frontend, differs))
         if not steps:
             return FrontendRules((), blocks, skip_node_port)
         # `nft.encode` relies on a DNAT rule that names its destination being a ClusterIP's.
         is_external = frontend.kind in (Kind.EXTERNAL_IP, Kind.LOAD_BALANCER)
         if _fits_in_leaf(internal) and not differs and not is_external and frontend.allowed_sources is None:
-            return FrontendRules(spell(steps), blocks, skip_node_port)
+            return FrontendRules(format_rules(steps), blocks, skip_node_port)
         name = own_chain(key)
         entries = [_Rule(f"-g {name}", source) for source in allowed]
         if self._counts and frontend.allowed_sources is not None:
             entries.append(_count(key, Block.DROP))
-        return FrontendRules(spell(entries), blocks, skip_node_port, name, spell(steps, "", f"-p {key.protocol}"))
+        return FrontendRules(
+            format_rules(entries), blocks, skip_node_port, name, format_rules(steps, "", f"-p {key.protocol}")
+        )
 
     def _filter_steps(self, frontend: Frontend, allowed: list[str]) -> Iterator[_Rule]:
         if frontend.pod is Block.DROP:
@@ -150,7 +170,8 @@ class Translator:
         """The source, interface and matches of a rule for one of the groups of `masquerade_tests`."""
         if len(origins) == len(Origin):
             return "", "", ""
-        negation, detector = "" if Origin.POD in origins else "! ", self._detector
+        negation = "" if Origin.POD in origins else "! "
+        detector = self._detector
         local = {(Origin.NODE,): "-m addrtype --src-type LOCAL", (Origin.OUTSIDE,): "-m addrtype ! --src-type LOCAL"}
         matches = local.get(origins[:1], "") if len(origins) == 1 else ""
         if isinstance(detector, PodInterface):
@@ -168,10 +189,11 @@ class Translator:
             yield _Rule(f"-j DNAT --to-destination {endpoint}", source, interface, matches)
 
     def _recent(self, pool: Forward, endpoint: Endpoint, verb: str) -> str:
-        """The kernel keeps a list of clients for as long as any rule names it, so the names must never change."""
+        """The xt_recent match for affinity. A list lives only while a rule names it, so its name must be stable."""
         if not pool.affinity:
             return ""
-        group, range_group = pool.affinity.group, pool.affinity.range_group
+        group = pool.affinity.group
+        range_group = pool.affinity.range_group
         name = PREFIX + _digest(f"{range_group} {endpoint.address}" if range_group else f"{group} {endpoint}")
         return f"-m recent {verb} --name {name} --mask {self._whole_address} --rsource"
 
@@ -181,7 +203,7 @@ def own_chain(key: FrontendKey) -> str:
 
 
 def _fits_in_leaf(outcome: Outcome) -> bool:
-    """Round robin would start again whenever another frontend of the leaf changed."""
+    """Whether the rules can share a leaf chain. Round robin cannot: any change to the leaf would reset its counters."""
     return (
         isinstance(outcome, Forward)
         and len(outcome.endpoints) <= _MAX_ENDPOINTS_IN_LEAF
@@ -198,9 +220,11 @@ def _count(key: FrontendKey, outcome: Outcome, *origin_test: str) -> _Rule:
 def _shares(pool: Forward) -> list[tuple[Endpoint, str]]:
     """The endpoint of each rule, and the match that gives it its share of the packets that earlier rules have left."""
     if pool.scheduler is Scheduler.ROUND_ROBIN:
-        turns = pool_slots(pool)
-        return [(it, _first_of(len(turns) - place)) for place, it in enumerate(turns)]
-    weights, shares, total = dict(zip(pool.endpoints, pool.weights, strict=False)), [], 0
+        order = pool_slots(pool)
+        return [(endpoint, _first_of(len(order) - place)) for place, endpoint in enumerate(order)]
+    weights = dict(zip(pool.endpoints, pool.weights, strict=False))
+    shares = []
+    total = 0
     for endpoint in slots(pool.endpoints):
         weight = weights.get(endpoint, 1)
         total += weight

@@ -15,7 +15,8 @@ from vipline_backends.kit.rules import held_pool
 _FROM_OUTSIDE = "! --src-type LOCAL"
 _DESTINATION = re.compile(r"--to-destination \[?([0-9a-f:.]+?)\]?:([0-9]+)$")
 _CHANCE = re.compile(r"--probability ([0-9.]+)|--every ([1-9][0-9]*)")
-_SOURCE, _ADDRESS = re.compile(r"^-s (\S+)"), re.compile(r"-d ([^/ ]+)")
+_SOURCE = re.compile(r"^-s (\S+)")
+_ADDRESS = re.compile(r"-d ([^/ ]+)")
 
 
 def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
@@ -33,10 +34,12 @@ def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
         own_chains = dict.fromkeys(name for rule in listed if "-SVC-" in (name := target_of(rule)))
         steps = [*listed, *(rule for name in own_chains for rule in chains.get(ChainId(NAT, name), ()))]
         block = Block.REJECT if any("-j REJECT" in rule for rule in listed) else Block.DROP
-        internal: Outcome = held_pool(_shares(it for it in steps if _FROM_OUTSIDE not in it)) or block
+        internal: Outcome = held_pool(_shares(rule for rule in steps if _FROM_OUTSIDE not in rule)) or block
         drops = [_FROM_OUTSIDE in rule for rule in listed if target_of(rule) == "DROP"]
         outside = (
-            Block.DROP if any(drops) else held_pool(_shares(it for it in steps if _FROM_OUTSIDE in it)) or internal
+            Block.DROP
+            if any(drops)
+            else held_pool(_shares(rule for rule in steps if _FROM_OUTSIDE in rule)) or internal
         )
         # Where not every packet is dropped, a last rule that drops the rest belongs to source ranges.
         ranges = (parse_network(found[1]) for rule in listed if (found := _SOURCE.match(rule)))
@@ -49,14 +52,16 @@ def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
 
 def first_turn(chains: Chains, frontend: Frontend, is_outside: bool) -> Endpoint | None:
     rules = chains.get(ChainId(NAT, own_chain(frontend.key)), ())
-    return next(iter(_shares(it for it in rules if (_FROM_OUTSIDE in it) == is_outside)), None)
+    return next(iter(_shares(rule for rule in rules if (_FROM_OUTSIDE in rule) == is_outside)), None)
 
 
 def _shares(rules: Iterable[str]) -> Counter[Endpoint]:
     """Each rule takes its share of the packets that those before it have left."""
-    shares, left = Counter[Endpoint](), float(MOST_WEIGHT)
+    shares = Counter[Endpoint]()
+    left = float(MOST_WEIGHT)
     for rule in rules:
-        destination, chance = _DESTINATION.search(rule), _CHANCE.search(rule)
+        destination = _DESTINATION.search(rule)
+        chance = _CHANCE.search(rule)
         if destination and "--update" not in rule and (address := parse_address(destination[1])):
             taken = left if not chance else left * float(chance[1]) if chance[1] else left / int(chance[2])
             shares[Endpoint(address, int(destination[2]))] += max(1, round(taken))

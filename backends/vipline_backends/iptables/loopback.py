@@ -19,7 +19,7 @@ _COMMENT = re.compile(r'-m comment --comment (?:"[^"]*"|\S+) ')
 
 
 class RouteLocalnet(NamedTuple):
-    """The defaults are those of a host that has not been looked at."""
+    """The state of the sysctl. The defaults are for a plan that is made without a host, as by `render`."""
 
     is_on: bool = False
     is_writable: bool = True
@@ -42,7 +42,7 @@ def turn_on() -> None:
 
 
 def turn_off() -> bool:
-    """It stays off when the process puts back its other sysctls at exit, since the guard will be gone."""
+    """Turn the sysctl off for good. It is not restored at exit like our other sysctls, as the guard will be gone."""
     return set_sysctl(ROUTE_LOCALNET, 0, is_final=True)
 
 
@@ -52,18 +52,18 @@ def is_guarded(tables: Tables, guards: Iterable[ChainId]) -> bool:
     held = tables.read(4, chains.__contains__).chains if chains else {}
 
     def has(chain: ChainId, rule: str) -> bool:
-        return rule in (_COMMENT.sub("", it) for it in held.get(chain, ()))
+        return rule in (_COMMENT.sub("", listed) for listed in held.get(chain, ()))
 
     return any(has(_HOOK, f"-j {chain.name}") and has(chain, LOOPBACK_GUARD) for chain in chains)
 
 
 def add_guard(tables: Tables, *, alone: bool = False) -> None:
-    """Put the guard in without a sync. With `alone`, it replaces the other rules of its chain."""
+    """Add the guard rule without a sync. With `alone`, it replaces the other rules of its chain."""
     held = tables.read(4, INPUT.__eq__).chains
     old = held.get(INPUT)
     others = () if alone else tuple(rule for rule in old or () if rule != LOOPBACK_GUARD)
     rewrites = {INPUT: Rewrite(old, (LOOPBACK_GUARD, *others)), _HOOK: Rewrite(held.get(_HOOK), (f"-j {INPUT.name}",))}
-    tables.write(FamilyPlan(4, {chain: it for chain, it in rewrites.items() if it.old != it.new}))
+    tables.write(FamilyPlan(4, {chain: rewrite for chain, rewrite in rewrites.items() if rewrite.old != rewrite.new}))
 
 
 def add_direct_guard(tables: Tables, actual: Chains) -> bool:

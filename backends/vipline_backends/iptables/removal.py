@@ -26,7 +26,7 @@ from vipline_backends.iptables.variant import VARIANTS
 
 log = logging.getLogger(__name__)
 
-# Chains of its iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and KUBE-MARK-MASQ is shared.
+# Chains of kube-proxy's iptables and IPVS modes. KUBE-FIREWALL is the kubelet's too, and KUBE-MARK-MASQ is shared.
 _KUBE_PROXY_CHAIN = re.compile(
     "KUBE-(SERVICES|EXTERNAL-SERVICES|POSTROUTING|FORWARD|NODEPORTS|NODE-PORT|LOAD-BALANCER|PROXY-FIREWALL"
     "|PROXY-CANARY|SOURCE-RANGES-FIREWALL|IPVS-FILTER|IPVS-OUT-FILTER|(SVC|SVL|EXT|FW|SEP|XLB)-[A-Z2-7]{16})"
@@ -48,7 +48,7 @@ VIPLINE = Owner("vipline", is_ours, POSTROUTING)
 KUBE_PROXY = Owner("kube-proxy", _is_kube_proxys, ChainId(NAT, "KUBE-POSTROUTING"))
 
 
-class _Find(NamedTuple):
+class _OwnedChains(NamedTuple):
     """The owner's chains in one variant and family."""
 
     tables: Tables
@@ -63,53 +63,56 @@ def _opened() -> Iterator[list[Tables]]:
 
 
 class Remover:
-    """It removes one owner's chains from the given variants. `successor` is that of `Backend`."""
+    """Removes one owner's chains from the given variants. `successor` is `Backend.successor`."""
 
     def __init__(self, owner: Owner, variants: Sequence[str], successor: str, masquerade_mark: int) -> None:
-        self._owner, self._variants, self._successor, self._mark = owner, variants, successor, masquerade_mark
+        self._owner = owner
+        self._variants = variants
+        self._successor = successor
+        self._mark = masquerade_mark
         self._spares_guard = False
 
     def describe(self) -> list[str]:
         with _opened() as variants:
             return [
                 f"{self._owner.name}'s {len(chains):,} IPv{family} chain{'s' * (len(chains) > 1)}"
-                f" in iptables-{tables.variant}, such as {_best_known(chains)}"
+                f" in iptables-{tables.variant}, such as {_example_name(chains)}"
                 for tables, family, chains in self._find(variants)
             ]
 
     def remove(self) -> None:
-        """Stale rules stop serving everywhere before the slow work begins. A failure in one place stops no other."""
+        """Unhook the chains everywhere first, since deleting them is slow. One failure does not stop the rest."""
         with _opened() as variants:
-            # Our guard is about to go, so that comes first. kube-proxy's stays, so looking for it can wait.
+            # Protect loopback before our guard rule goes. kube-proxy's guard stays, so that check can come last.
             if self._owner is VIPLINE:
                 self._protect_loopback(variants, self._find(variants))
             failures: list[Exception] = []
-            for tables, family in self._places(variants):
+            for tables, family in self._variants_and_families(variants):
                 with _collecting_errors(failures):
                     # Every built-in chain's jump to KUBE-SERVICES is kube-proxy's, even while we have that chain.
                     tables.unhook(family, self._selector(family, owns_entry_chain=self._owner is KUBE_PROXY))
-            finds = self._find(variants)
-            for find in finds:
+            owned_chains = self._find(variants)
+            for owned in owned_chains:
                 with _collecting_errors(failures):
-                    self._delete(find)
+                    self._delete(owned)
             if self._owner is KUBE_PROXY:
-                self._protect_loopback(variants, finds)
+                self._protect_loopback(variants, owned_chains)
             if failures:
                 raise failures[0]
 
-    def _places(self, variants: list[Tables]) -> list[tuple[Tables, Family]]:
+    def _variants_and_families(self, variants: list[Tables]) -> list[tuple[Tables, Family]]:
         return [(tables, family) for tables in variants if tables.variant in self._variants for family in FAMILIES]
 
-    def _find(self, variants: list[Tables]) -> list[_Find]:
-        finds = []
-        for tables, family in self._places(variants):
+    def _find(self, variants: list[Tables]) -> list[_OwnedChains]:
+        owned_chains = []
+        for tables, family in self._variants_and_families(variants):
             listed = tables.chains(family)
             chains = {chain for chain in listed if self._owner.owns_name(chain.name)} - {ENTRY_CHAIN}
             if ENTRY_CHAIN in listed and self._entry_chain_owner(tables, family, listed) is self._owner:
                 chains.add(ENTRY_CHAIN)
             if chains:
-                finds.append(_Find(tables, family, chains))
-        return finds
+                owned_chains.append(_OwnedChains(tables, family, chains))
+        return owned_chains
 
     def _entry_chain_owner(self, tables: Tables, family: Family, listed: Collection[ChainId]) -> Owner:
         """A removal of kube-proxy's rules can only empty the chain while ours jump to it. It then goes with ours."""
@@ -119,9 +122,9 @@ class Remover:
         is_abandoned = not rules and self._successor != KUBE_PROXY.name
         return VIPLINE if rules == ENTRY_RULES or is_abandoned else KUBE_PROXY
 
-    def _protect_loopback(self, variants: list[Tables], finds: list[_Find]) -> None:
+    def _protect_loopback(self, variants: list[Tables], owned_chains: list[_OwnedChains]) -> None:
         """route_localnet may stay on only if some guard stays too. Whoever has one may be relying on the sysctl."""
-        first = next((it.tables for it in finds if it.family == 4), None)
+        first = next((owned.tables for owned in owned_chains if owned.family == 4), None)
         if first is None or not loopback.is_on():
             return
         for tables in variants:
@@ -141,30 +144,31 @@ class Remover:
 
         return is_selected
 
-    def _delete(self, find: _Find) -> None:
-        tables, family, chains = find
+    def _delete(self, owned: _OwnedChains) -> None:
+        tables, family, chains = owned
         tables.delete(
             family, self._selector(family, owns_entry_chain=ENTRY_CHAIN in chains), with_hooks=not self._successor
         )
         if self._owner.masquerade_chain not in chains:
             return
         if self._successor not in ("", KUBE_PROXY.name):
-            self._hand_over_mark_chain(find)
+            self._hand_over_mark_chain(owned)
         elif not self._successor and self._owner is VIPLINE and MARK_CHAIN_WAS_FOUND not in chains:
             # We made KUBE-MARK-MASQ, and no proxy follows us. It goes unless another program's rule jumps to it.
             held = tables.read(family, MARK_CHAIN.__eq__)
             if held.chains.keys() == {MARK_CHAIN} and not held.pinned:
                 tables.delete(family, MARK_CHAIN.__eq__, with_hooks=True)
 
-    def _hand_over_mark_chain(self, find: _Find) -> None:
-        """Our masquerade acts on the mark from now on, and our bit may not be the one that it sets."""
-        old, new = find.tables.read(find.family, MARK_CHAIN.__eq__).chains.get(MARK_CHAIN), (set_mark(self._mark),)
+    def _hand_over_mark_chain(self, owned: _OwnedChains) -> None:
+        """Make KUBE-MARK-MASQ set our masquerade bit, which may differ from the last proxy's."""
+        old = owned.tables.read(owned.family, MARK_CHAIN.__eq__).chains.get(MARK_CHAIN)
+        new = (set_mark(self._mark),)
         if old != new:
-            find.tables.write(FamilyPlan(find.family, {MARK_CHAIN: Rewrite(old, new)}))
+            owned.tables.write(FamilyPlan(owned.family, {MARK_CHAIN: Rewrite(old, new)}))
 
 
-def _best_known(chains: set[ChainId]) -> str:
-    return min((it.name for it in chains), key=lambda name: (name.partition("-")[2] != "SERVICES", name))
+def _example_name(chains: set[ChainId]) -> str:
+    return min((chain.name for chain in chains), key=lambda name: (name.partition("-")[2] != "SERVICES", name))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from vipline_backends.kit.labels import label, service_of
 PREFIX = "VIPLINE-"
 # In the order of the kernel's numbers for their hooks.
 BUILT_IN = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
-NAT, FILTER = "nat", "filter"
+NAT = "nat"
+FILTER = "filter"
 # We write nothing to mangle, but kube-proxy leaves a chain there.
 TABLES = (NAT, FILTER, "mangle")
 # The kernel keeps a probability as a share of this number.
@@ -72,13 +73,14 @@ def address_bits(family: Family) -> int:
 
 
 def top_bit(family: Family) -> int:
-    """Every mask of ours includes it. iptables-nft 1.8.7 cannot load a mask that begins with a zero byte."""
+    """The address's top bit. Every mask includes it, as iptables-nft 1.8.7 cannot load a leading zero byte."""
     return 1 << address_bits(family) - 1
 
 
 def masked(family: Family, value: int, mask: int) -> str:
     """An address with a mask that need not be a prefix."""
-    bits, length = address_bits(family), mask.bit_count()
+    bits = address_bits(family)
+    length = mask.bit_count()
     is_prefix = mask == (1 << bits) - (1 << bits - length)
     return f"{unpack(value.to_bytes(bits // 8))}/{length if is_prefix else unpack(mask.to_bytes(bits // 8))}"
 

@@ -1,4 +1,4 @@
-"""What the backend needs of a variant of iptables."""
+"""The operations that both variants of iptables, nft and legacy, provide."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Set
@@ -17,7 +17,7 @@ class Held(NamedTuple):
 
     # A built-in chain is here only if it jumps to a selected chain, and then with just those rules.
     chains: Chains
-    # Some other chain jumps to each of these, so it can be emptied but not deleted.
+    # The chains that another program's chain jumps to. They can be flushed, but not deleted.
     pinned: Set[ChainId] = frozenset()
 
 
@@ -52,7 +52,7 @@ class Tables(ABC):
 
     @abstractmethod
     def write(self, plan: FamilyPlan) -> None:
-        """Each chain changes in one step, and none is jumped to before it is complete."""
+        """Apply the plan. Each chain changes atomically, and is complete before any rule jumps to it."""
 
     @abstractmethod
     def unhook(self, family: Family, is_selected: Selector) -> None:
@@ -67,8 +67,8 @@ class Tables(ABC):
 
     @abstractmethod
     def watch(self) -> None:
-        """From now on, look out for other programs' changes to our chains."""
+        """Start watching for other programs' changes to our chains."""
 
     @abstractmethod
     def drifted(self) -> bool:
-        """Whether there may have been one since the last call of `watch`."""
+        """Whether another program may have changed our chains since the last call of `watch`."""

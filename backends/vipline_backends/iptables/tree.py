@@ -13,7 +13,8 @@ from vipline.addresses import Family, pack
 from vipline.model import FrontendKey, Protocol
 from vipline_backends.iptables.syntax import PREFIX, masked, top_bit
 
-ADDRESSES, NODE_PORTS = f"{PREFIX}IP", f"{PREFIX}PORT"
+ADDRESSES = f"{PREFIX}IP"
+NODE_PORTS = f"{PREFIX}PORT"
 _ADDRESS_BITS = (4, 7, 10)
 _PORT_SPANS = (256, 16)
 
@@ -38,7 +39,9 @@ def path_to(key: FrontendKey) -> Path:
 @cache
 def _address_path(family: Family, is_high: bool, low_bits: int) -> Path:
     """A mask has to include the top bit, so the addresses in which that is set have a subtree of their own."""
-    path, parent, top = [], ADDRESSES, top_bit(family)
+    path = []
+    parent = ADDRESSES
+    top = top_bit(family)
     for digits, bits in enumerate(_ADDRESS_BITS, 1):
         mask = (1 << bits) - 1
         child = f"{ADDRESSES}-{'H' * is_high}{low_bits & mask:0{digits}x}"
@@ -50,7 +53,8 @@ def _address_path(family: Family, is_high: bool, low_bits: int) -> Path:
 
 @cache
 def _port_path(protocol: Protocol, port: int) -> Path:
-    path, parent = [], NODE_PORTS
+    path = []
+    parent = NODE_PORTS
     for span in _PORT_SPANS:
         first = port - port % span
         child = f"{NODE_PORTS}-{protocol}-{first}+{span}"

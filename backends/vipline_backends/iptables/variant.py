@@ -26,7 +26,7 @@ def _legacy_has_hint(family: Family) -> bool:
 
 
 def choose_variant(setting: str) -> tuple[str, str]:
-    """The variant, and the reason for it. Our own rules never count: they would make a wrong choice last."""
+    """The variant, and the reason for it. Our own rules are ignored, or a wrong choice would persist."""
     if setting != "auto":
         return setting, "--iptables-variant says so"
     for variant, has_hint in ("nft", _nft_has_hint), ("legacy", _legacy_has_hint):

@@ -13,7 +13,8 @@ from vipline_backends.kit.routes import DummyDevice
 DEVICE = DummyDevice(KUBE_IPVS_DEVICE)
 _RTM_DELLINK, _RTM_DELADDR, _RTM_GETADDR = 17, 21, 22
 # Both struct ifaddrmsg and struct ifinfomsg have the interface's index here.
-_IFADDRMSG, _IFINFOMSG = struct.Struct("=4xI"), struct.Struct("=4xi8x")
+_IFADDRMSG = struct.Struct("=4xI")
+_IFINFOMSG = struct.Struct("=4xi8x")
 _DELETIONS_PER_CALL = 100
 
 
@@ -22,18 +23,20 @@ def exists() -> bool:
 
 
 def bound_addresses() -> set[str]:
-    """The kernel's own link-local address does not count."""
+    """The device's addresses, except the link-local one that the kernel assigns."""
     index = interface_index(DEVICE.name)
     found = interface_addresses() if index else ()
-    return {it.address for it in found if it.interface_index == index and not it.address.startswith("fe80:")}
+    return {
+        bound.address for bound in found if bound.interface_index == index and not bound.address.startswith("fe80:")
+    }
 
 
 def unbind_addresses() -> None:
-    """Making a new device instead would have Calico restart twice, and apply no policy to Services in between."""
+    """Remove the addresses but keep the device. Recreating it would restart Calico twice, with no policy between."""
     index = interface_index(DEVICE.name)
     with Netlink(NETLINK_ROUTE) as netlink:
         listed = netlink.request(_RTM_GETADDR, NLM_F_DUMP, bytes(_IFADDRMSG.size))
-        deletions = [message(_RTM_DELADDR, 0, it) for it in listed if _IFADDRMSG.unpack_from(it)[0] == index]
+        deletions = [message(_RTM_DELADDR, 0, reply) for reply in listed if _IFADDRMSG.unpack_from(reply)[0] == index]
         for start in range(0, len(deletions), _DELETIONS_PER_CALL):
             netlink.write(b"".join(deletions[start : start + _DELETIONS_PER_CALL]))
 

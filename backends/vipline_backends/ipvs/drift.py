@@ -1,4 +1,4 @@
-"""Comparing IPVS with what we believe it holds, since it sends no notification of a change."""
+"""Polling IPVS for drift, since it sends no notifications."""
 
 import time
 
@@ -6,7 +6,7 @@ from vipline_backends.ipvs.planner import Planner
 from vipline_backends.ipvs.servers import OURS, ServerId
 from vipline_backends.ipvs.wire import Ipvs
 
-# These hold for each check, of which there are two a second.
+# The CPU budget of one drift check, and the fewest virtual servers that it reads. Checks run twice a second.
 _CPU_SECONDS = 0.0015
 _MIN_SERVERS = 8
 
@@ -24,26 +24,30 @@ class DriftScanner:
         self._foreign_servers = foreign_servers
 
     def finds_drift(self, ipvs: Ipvs) -> bool:
-        """As it goes, it also notes which draining servers have become idle."""
-        believed = self._planner.believed
-        if (count := ipvs.count()) != len(believed) + self._foreign_servers:
+        """Compare some virtual servers with the last plan, and note which draining real servers have become idle."""
+        expected = self._planner.expected
+        if (count := ipvs.count()) != len(expected) + self._foreign_servers:
             ours = {server for server, options in ipvs.virtual_servers().items() if options.flags & OURS}
             self._foreign_servers = count - len(ours)
-            if ours != believed.keys():
+            if ours != expected.keys():
                 return True
         self._unread_draining = self._unread_draining or list(self._planner.draining)
-        self._unread = self._unread or list(believed)
+        self._unread = self._unread or list(expected)
         return self._scan(ipvs, self._unread_draining) or self._scan(ipvs, self._unread)
 
     def _scan(self, ipvs: Ipvs, waiting: list[ServerId]) -> bool:
-        deadline, seen = time.thread_time() + _CPU_SECONDS, 0
+        deadline = time.thread_time() + _CPU_SECONDS
+        seen = 0
         while waiting and (seen < _MIN_SERVERS or time.thread_time() < deadline):
-            server, seen = waiting.pop(), seen + 1
-            if believed := self._planner.believed.get(server):
-                if ipvs.options(server) != believed.options:
+            server = waiting.pop()
+            seen = seen + 1
+            if expected := self._planner.expected.get(server):
+                if ipvs.options(server) != expected.options:
                     return True
-                held = ipvs.with_real_servers(server, believed.options)
-                if held.weights != believed.weights:
+                held = ipvs.with_real_servers(server, expected.options)
+                if held.weights != expected.weights:
                     return True
-                believed.idle = frozenset(it for it in held.idle if not held.weights[it]) or believed.idle
+                expected.idle = (
+                    frozenset(endpoint for endpoint in held.idle if not held.weights[endpoint]) or expected.idle
+                )
         return False

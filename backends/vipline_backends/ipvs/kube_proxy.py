@@ -36,7 +36,7 @@ def kube_proxy_leftovers(excluded: Sequence[Network]) -> list[str]:
 
 
 def remove_kube_proxy(excluded: Sequence[Network], *, keeps_device: bool) -> None:
-    """Its iptables rules must be gone already. The addresses go last, since they tell a retry that there is work."""
+    """Call after removing kube-proxy's iptables rules. Its addresses go last, since a retry looks for those."""
     bound = device.bound_addresses()
     if not bound:
         return
@@ -54,11 +54,11 @@ def remove_kube_proxy(excluded: Sequence[Network], *, keeps_device: bool) -> Non
 
 
 def _virtual_servers(bound: Collection[str], sets: Sequence[str], excluded: Sequence[Network]) -> list[ServerId]:
-    """kube-proxy's are those on the addresses that it has bound to its device, and those in its ipsets."""
+    """kube-proxy's virtual servers: those on an address of its dummy device, and those listed in its ipsets."""
     script = "".join(f"save {name}\n" for name in sets if "HEALTH" not in name and "LOOP" not in name)
     members = [line.split()[1:3] for line in _ipset("restore", script=script).splitlines() if line.startswith("add ")]
     # A member is an address, a protocol and a port, or the port alone for a node port.
-    listed = {it if "," in it else f"{name[-3:].lower()}:{it}" for name, it in members}
+    listed = {member if "," in member else f"{name[-3:].lower()}:{member}" for name, member in members}
     host_addresses = read_addresses()
 
     def is_kube_proxys(key: FrontendKey) -> bool:

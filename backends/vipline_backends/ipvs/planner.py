@@ -1,4 +1,4 @@
-"""Working out the steps from the servers that the kernel holds to those that frontends call for."""
+"""Working out the steps from the actual virtual and real servers to the desired ones."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,22 +13,23 @@ from vipline_backends.kit.rules import outside_differs
 _DRAIN_CHECK_SECONDS = 0.4
 
 
-class _WantedServer(NamedTuple):
+class _DesiredServer(NamedTuple):
     frontend: Frontend
     # None for a server that stays only until its connections are over.
     outcome: Outcome | None
 
 
 class Planner:
-    """`believed` is what the kernel holds once the last plan has been applied."""
+    """`expected` is what the kernel holds once the last plan has been applied."""
 
     def __init__(self, settings: Settings, pool_mark: Callable[[FrontendKey], int | None]) -> None:
-        self.believed: dict[ServerId, Server] = {}
+        self.expected: dict[ServerId, Server] = {}
         # The times at which real servers that left their pool must go.
         # A full plan keeps them, so that repairs put nothing off.
         self.draining: dict[ServerId, dict[Endpoint, float]] = {}
         self.missing_schedulers: set[str] = set()
-        self._settings, self._pool_mark = settings, pool_mark
+        self._settings = settings
+        self._pool_mark = pool_mark
         self._node_port_addresses: Mapping[int, list[str]] = {}
         self._owners: dict[ServerId, Frontend] = {}
         self._marks: dict[FrontendKey, Mark] = {}
@@ -41,10 +42,12 @@ class Planner:
         held: dict[ServerId, Server],
         last_owners: Mapping[FrontendKey, str],
     ) -> list[Step]:
-        self.believed, self._node_port_addresses = held, node_port_addresses
-        self._owners, self._marks = {}, {}
+        self.expected = held
+        self._node_port_addresses = node_port_addresses
+        self._owners = {}
+        self._marks = {}
         servers = {server for frontend in desired.frontends.values() for server in self._servers_of(frontend)}
-        self.draining = {server: it for server, it in self.draining.items() if server in held}
+        self.draining = {server: deadlines for server, deadlines in self.draining.items() if server in held}
         names: dict[ServerId, str | None] = {
             server: last_owners.get(server) for server in held if isinstance(server, FrontendKey)
         }
@@ -56,12 +59,15 @@ class Planner:
         self, desired: Ruleset, node_port_addresses: Mapping[int, list[str]], changes: Iterable[Change]
     ) -> list[Step]:
         touched: set[ServerId] = set()
-        # Not for each change, since in a rollout many servers drain.
+        # Check draining servers on a timer and not at each change, since many drain during a rollout.
         if time.monotonic() > self._next_drain_check:
             self._next_drain_check = time.monotonic() + _DRAIN_CHECK_SECONDS
             touched.update(self.draining)
         if node_port_addresses != self._node_port_addresses:
-            changes = [*changes, *(Change(it, it) for key, it in desired.frontends.items() if key.is_node_port)]
+            changes = [
+                *changes,
+                *(Change(frontend, frontend) for key, frontend in desired.frontends.items() if key.is_node_port),
+            ]
         changes = list(changes)
         for old in filter(None, (change.old for change in changes)):
             touched.update(self._addressed_servers(old.key))
@@ -85,37 +91,39 @@ class Planner:
             self._owners[mark] = frontend
             yield mark
 
-    def _wanted_server(self, server: ServerId, desired: Ruleset) -> _WantedServer | None:
+    def _desired_server(self, server: ServerId, desired: Ruleset) -> _DesiredServer | None:
         if isinstance(server, Mark):
             owner = self._owners.get(server)
             if owner is None or self._marks.get(owner.key) != server:
                 return None
-            return _WantedServer(
+            return _DesiredServer(
                 owner, owner.outside if outside_differs(owner) and isinstance(owner.outside, Forward) else None
             )
         has_node_ports = server.address in self._node_port_addresses.get(server.family, ())
         frontend = match_frontend(desired.frontends, server, has_node_ports=has_node_ports)
-        return _WantedServer(frontend, frontend.pod) if frontend else None
+        return _DesiredServer(frontend, frontend.pod) if frontend else None
 
     def owner(self, server: ServerId) -> Frontend | None:
         return self._owners.get(server)
 
     def _reconcile(self, server: ServerId, desired: Ruleset, last_owner: str | None = None) -> list[Step]:
-        want, held = self._wanted_server(server, desired), self.believed.pop(server, None)
-        if want is None:
+        target = self._desired_server(server, desired)
+        held = self.expected.pop(server, None)
+        if target is None:
             owner = self._owners.pop(server, None)
             self.draining.pop(server, None)
             return [Step("D", server, owner.service if owner else last_owner)] if held else []
-        self._owners[server], service = want.frontend, want.frontend.service
-        pool = want.outcome if isinstance(want.outcome, Forward) else None
+        self._owners[server] = target.frontend
+        service = target.frontend.service
+        pool = target.outcome if isinstance(target.outcome, Forward) else None
         options = server_options(pool, self._settings.ipvs_scheduler, self.missing_schedulers)
         weights = real_server_weights(pool, options) if pool else {}
         if held:
-            weights |= dict.fromkeys(self._still_draining(server, held, weights, want.frontend), 0)
-        if want.outcome is None and not weights:
+            weights |= dict.fromkeys(self._still_draining(server, held, weights, target.frontend), 0)
+        if target.outcome is None and not weights:
             return [Step("D", server, service)] if held else []
 
-        self.believed[server] = Server(options, weights)
+        self.expected[server] = Server(options, weights)
         before = held.weights if held else {}
         steps = [] if held and held.options == options else [Step("E" if held else "A", server, service, options)]
         # The weights of 0 come last, so that new connections always have somewhere to go.
@@ -134,7 +142,8 @@ class Planner:
         A UDP flow has no end to wait for, so it may stay only while its endpoint still serves. An SCTP peer
         reconnects from the same port, and would get its old real server, so that goes with its endpoint.
         """
-        now, known = time.monotonic(), self.draining.pop(server, {})
+        now = time.monotonic()
+        known = self.draining.pop(server, {})
         # The drain timeout spares endpoints that are annotated with weight 0. A virtual server that outside clients
         # no longer use has no pool to name those, so their deadlines are put off here.
         drained = frontend.outside.drained if isinstance(server, Mark) and isinstance(frontend.outside, Forward) else ()

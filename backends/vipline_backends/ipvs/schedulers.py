@@ -12,7 +12,7 @@ from vipline_backends.ipvs.servers import (
 )
 from vipline_backends.kit.slots import slots_for_each
 
-# The kernel has no scheduler that picks by chance.
+# The kernel has no scheduler that picks at random.
 BY_ANNOTATION = {
     Scheduler.ROUND_ROBIN: "wrr",
     Scheduler.SOURCE_HASH: "mh",
@@ -20,25 +20,27 @@ BY_ANNOTATION = {
     Scheduler.LEAST_CONNECTIONS: "wlc",
 }
 _FOLLOW_WEIGHTS = "wrr", "wlc", "mh", "sed", "nq", "twos"
-# These stand in where the default would not follow a pool's weights. sh has only 256 buckets to share out.
+# These replace a default scheduler that would not follow a pool's weights. sh has only 256 buckets to share out.
 _WITH_WEIGHTS = {"lc": "wlc", "sh": "mh"}
 # Flags that the kernel keeps and never reads. One marks a server that has the default in place of a missing scheduler,
-# so that a command which only looks can plan as the running proxy did.
-_STANDS_IN_FOR = {"wrr": 1 << 28, "mh": 1 << 29, "wlc": 1 << 30}
+# so that a read-only command can plan as the running proxy did.
+_FALLBACK_FLAGS = {"wrr": 1 << 28, "mh": 1 << 29, "wlc": 1 << 30}
 
 
 def server_options(pool: Forward | None, default: str, missing: Collection[str]) -> Options:
     """`missing` are the schedulers that this kernel lacks. The default serves in their place."""
     name, hashes_port = default, default == "mh"  # kube-proxy, too, puts the source port into that hash.
     if pool and pool.scheduler:
-        name, hashes_port = BY_ANNOTATION[pool.scheduler], pool.scheduler is Scheduler.FLOW_HASH
+        name = BY_ANNOTATION[pool.scheduler]
+        hashes_port = pool.scheduler is Scheduler.FLOW_HASH
         if name == "wrr" and not pool.weights and default == "rr":
-            name = default  # It keeps its place when the pool changes, where wrr starts again.
+            name = default  # rr keeps its position when the pool changes, whereas wrr starts again.
     elif pool and pool.weights and default not in _FOLLOW_WEIGHTS:
         name = _WITH_WEIGHTS.get(default, "wrr")
-    flags, seconds = OURS, pool.affinity.seconds if pool and pool.affinity else 0
+    flags = OURS
+    seconds = pool.affinity.seconds if pool and pool.affinity else 0
     if name in missing:
-        name, flags = default, flags | _STANDS_IN_FOR[name]
+        name, flags = default, flags | _FALLBACK_FLAGS[name]
     if name in ("sh", "mh"):
         # Without the fallback, a client that hashes to a server of weight 0 is turned away.
         flags |= IP_VS_SVC_F_SCHED_SH_FALLBACK | (IP_VS_SVC_F_SCHED_SH_PORT if hashes_port else 0)
@@ -48,7 +50,7 @@ def server_options(pool: Forward | None, default: str, missing: Collection[str])
 def stood_in_for(held: Iterable[Options]) -> set[str]:
     """The schedulers that the writer of these servers found missing."""
     flags = {options.flags for options in held}
-    return {name for name, flag in _STANDS_IN_FOR.items() if any(it & flag for it in flags)}
+    return {name for name, flag in _FALLBACK_FLAGS.items() if any(bits & flag for bits in flags)}
 
 
 def real_server_weights(pool: Forward, options: Options) -> dict[Endpoint, int]:

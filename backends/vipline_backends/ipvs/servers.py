@@ -10,7 +10,7 @@ from vipline.model import Endpoint, FrontendKey
 IP_VS_SVC_F_PERSISTENT, IP_VS_SVC_F_HASHED = 0x1, 0x2
 # The scheduler mh reads the same two bits, as IP_VS_SVC_F_SCHED_MH_FALLBACK and IP_VS_SVC_F_SCHED_MH_PORT.
 IP_VS_SVC_F_SCHED_SH_FALLBACK, IP_VS_SVC_F_SCHED_SH_PORT = 0x8, 0x10
-# The kernel keeps IP_VS_SVC_F_SCHED3, and no scheduler reads it. It tells our virtual servers from other programs'.
+# The kernel keeps IP_VS_SVC_F_SCHED3, and no scheduler reads it. We set it to mark a virtual server as ours.
 OURS = 0x20
 _FLAG_NAMES = {IP_VS_SVC_F_SCHED_SH_FALLBACK: "flag-1", IP_VS_SVC_F_SCHED_SH_PORT: "flag-2", OURS: "flag-3"}
 # This stands for the weight of a real server whose other settings somebody has changed.

@@ -29,8 +29,10 @@ class HeldIpvs(Snapshot):
         addressed = set(self.frontend_keys())
         # A node port has a virtual server for each address of the host, and they are all alike.
         servers: dict[ServerId, Server] = {
-            it.as_node_port() if isinstance(it, FrontendKey) and it not in addressed else it: server
-            for it, server in self.servers.items()
+            server_id.as_node_port()
+            if isinstance(server_id, FrontendKey) and server_id not in addressed
+            else server_id: server
+            for server_id, server in self.servers.items()
         }
 
         def pool(key: FrontendKey, side: str) -> Counter[Endpoint]:

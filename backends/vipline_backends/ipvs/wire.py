@@ -54,7 +54,8 @@ _IPVS_DEST_ATTR_ADDR, _IPVS_DEST_ATTR_PORT, _IPVS_DEST_ATTR_FWD_METHOD, _IPVS_DE
 _IPVS_DEST_ATTR_U_THRESH, _IPVS_DEST_ATTR_L_THRESH = 5, 6
 _IPVS_DEST_ATTR_ACTIVE_CONNS, _IPVS_DEST_ATTR_INACT_CONNS = 7, 8
 _NLA_F_NESTED = 0x8000
-_U16, _U32 = struct.Struct("=H").pack, struct.Struct("=I").pack
+_U16 = struct.Struct("=H").pack
+_U32 = struct.Struct("=I").pack
 _ZERO = bytes(4)
 _WHOLE_MASKS = {4: b"\xff" * 4, 6: _U32(128)}
 # With these at zero, a real server is reached by NAT and has no limit on its connections.
@@ -121,7 +122,7 @@ def _payload(step: Step) -> bytes:
 
 
 def listed_servers() -> dict[ServerId, Options]:
-    """Every virtual server, anybody's. Unlike a request, this does not load the module."""
+    """All programs' virtual servers. Unlike a request, this does not load the module."""
     if not os.path.exists("/proc/thread-self/net/ip_vs"):
         return {}
     with contextlib.closing(Ipvs()) as ipvs:
@@ -145,12 +146,12 @@ class Ipvs:
         self._netlink = Netlink(NETLINK_GENERIC)
         self._family_id = self._look_up_family()
         if not self._family_id:
-            complaint = _load_module()
+            error = _load_module()
             self._family_id = self._look_up_family()
             if not self._family_id:
                 self.close()
                 raise Unavailable(
-                    f"this kernel has no IPVS, and ip_vs cannot be loaded from here ({complaint}): list it in the "
+                    f"this kernel has no IPVS, and ip_vs cannot be loaded from here ({error}): list it in the "
                     "host's /etc/modules-load.d, run privileged with /lib/modules mounted, or use --proxy-mode nftables"
                 )
 
@@ -177,11 +178,13 @@ class Ipvs:
 
     def set_timeouts(self, *seconds: int) -> None:
         """The timeouts are for TCP, TCP after a FIN, and UDP. Zero leaves one as it is."""
-        fields = b"".join(attribute(kind, _U32(it)) for kind, it in enumerate(seconds, _IPVS_CMD_ATTR_TIMEOUT_TCP))
+        fields = b"".join(
+            attribute(kind, _U32(timeout)) for kind, timeout in enumerate(seconds, _IPVS_CMD_ATTR_TIMEOUT_TCP)
+        )
         list(self._netlink.request(self._family_id, 0, _command(_IPVS_CMD_SET_CONFIG) + fields))
 
     def count(self) -> int:
-        """The number of virtual servers, anybody's. Only the older socket interface tells it without listing them."""
+        """The number of all programs' virtual servers. Only getsockopt gives it without a dump."""
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
             return _number(handle.getsockopt(socket.IPPROTO_IP, _IP_VS_SO_GET_INFO, 12)[8:])
 
@@ -214,7 +217,8 @@ class Ipvs:
                 yield FrontendKey(address, protocol, int.from_bytes(fields[_IPVS_SVC_ATTR_PORT])), options
 
     def with_real_servers(self, server: ServerId, options: Options) -> Server:
-        weights, idle = {}, []
+        weights = {}
+        idle = []
         request = _command(_IPVS_CMD_GET_DEST) + nested(_IPVS_CMD_ATTR_SERVICE, _identity(server))
         for reply in self._netlink.request(self._family_id, NLM_F_DUMP, request):
             fields = attributes(attributes(reply, 4)[_IPVS_CMD_ATTR_DEST])

@@ -8,7 +8,8 @@ class Ids:
     """A name's number is its hash, and so the same after a restart, unless two names collide."""
 
     def __init__(self, fixed_bits: int, free_bits: int) -> None:
-        self._fixed_bits, self._free_bits = fixed_bits, free_bits
+        self._fixed_bits = fixed_bits
+        self._free_bits = free_bits
         self.numbers: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self._uses: Counter[str] = Counter()

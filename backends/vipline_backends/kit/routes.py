@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 PROTOCOL = 118
 LOCAL_TABLE = RT_TABLE_LOCAL
-_RT_SCOPE_HOST, _RT_SCOPE_NOWHERE, _LOOPBACK_IFINDEX = 254, 255, 1
+_RT_SCOPE_HOST = 254
+_RT_SCOPE_NOWHERE = 255
+_LOOPBACK_IFINDEX = 1
 # Ahead of the rules of the common network plug-ins.
 _RULE_PRIORITY = 8
 
@@ -26,7 +28,7 @@ class Route(NamedTuple):
     length: int
     kind: int = RTN_LOCAL
 
-    def spelled(self, verb: str) -> str:
+    def command(self, verb: str) -> str:
         kind = "local " if self.kind == RTN_LOCAL else ""
         prefix = f"{self.address}/{self.length}"
         return f"ip -{self.family} route {verb} {kind}{prefix} dev lo table {self.table} proto {PROTOCOL}"
@@ -44,7 +46,7 @@ class MarkRule(NamedTuple):
     mask: int
     priority: int = _RULE_PRIORITY
 
-    def spelled(self, verb: str) -> str:
+    def command(self, verb: str) -> str:
         return (
             f"ip -{self.family} rule {verb} fwmark {self.mark:#x}/{self.mask:#x} "
             f"table {self.table} priority {self.priority} protocol {PROTOCOL}"
@@ -58,7 +60,7 @@ class MarkRule(NamedTuple):
 class DummyDevice(NamedTuple):
     name: str
 
-    def spelled(self, verb: str) -> str:
+    def command(self, verb: str) -> str:
         return f"ip link {verb} {self.name} type dummy"
 
     def write(self, iproute: "IPRoute", verb: str) -> None:
@@ -69,30 +71,41 @@ Steering = Route | MarkRule | DummyDevice
 
 
 def _our_routes(table: int) -> list[Route]:
-    return [Route(it.family, it.table, it.address, it.length, it.type) for it in list_routes(table, PROTOCOL)]
+    return [
+        Route(route.family, route.table, route.address, route.length, route.type)
+        for route in list_routes(table, PROTOCOL)
+    ]
 
 
 def _our_rules() -> list[MarkRule]:
     return [
-        MarkRule(it.family, it.table, it.mark, it.mask, it.priority) for it in list_rules() if it.protocol == PROTOCOL
+        MarkRule(rule.family, rule.table, rule.mark, rule.mask, rule.priority)
+        for rule in list_rules()
+        if rule.protocol == PROTOCOL
     ]
 
 
 def read_steering(table: int) -> set[Steering]:
     """Our routes in this table, and our rules that lead to it."""
-    return {*(it for it in _our_routes(table) if it.table == table), *(it for it in _our_rules() if it.table == table)}
+    return {
+        *(route for route in _our_routes(table) if route.table == table),
+        *(rule for rule in _our_rules() if rule.table == table),
+    }
 
 
 def read_steering_by_mark() -> set[Route | MarkRule]:
     """Our rules, and the routes that deliver what they select, whichever table an earlier run was told to use."""
-    return {*_our_rules(), *(it for it in _our_routes(RT_TABLE_UNSPEC) if it.kind == RTN_LOCAL and not it.length)}
+    return {
+        *_our_rules(),
+        *(route for route in _our_routes(RT_TABLE_UNSPEC) if route.kind == RTN_LOCAL and not route.length),
+    }
 
 
 def foreign_use(table: int) -> str | None:
     """How another program uses this table, if one does. Our route would take all that its rule sends there."""
-    uses = [f"a route to {it.address}/{it.length}" for it in list_routes(table) if it.protocol != PROTOCOL]
-    rules = (it for it in list_rules() if it.protocol != PROTOCOL and it.table == table)
-    uses += (f"an IPv{it.family} rule at priority {it.priority}" for it in rules)
+    uses = [f"a route to {route.address}/{route.length}" for route in list_routes(table) if route.protocol != PROTOCOL]
+    rules = (rule for rule in list_rules() if rule.protocol != PROTOCOL and rule.table == table)
+    uses += (f"an IPv{rule.family} rule at priority {rule.priority}" for rule in rules)
     return uses[0] if uses else None
 
 
@@ -106,8 +119,8 @@ class SteeringPlan:
         return cls(sorted({*held} - {*desired}, key=repr), sorted({*desired} - {*held}, key=repr))
 
     def lines(self) -> Iterator[Line]:
-        yield from (Line(None, "+", it.spelled("add")) for it in self.added)
-        yield from (Line(None, "-", it.spelled("del")) for it in self.removed)
+        yield from (Line(None, "+", step.command("add")) for step in self.added)
+        yield from (Line(None, "-", step.command("del")) for step in self.removed)
 
     def script(self) -> Document:
         return Document("routes", "sh -e", "".join(f"{line.text}\n" for line in self.lines()))
@@ -119,7 +132,7 @@ class SteeringPlan:
         _write("del", self.removed)
 
     def apply(self) -> None:
-        """Additions come first, so that no packet finds neither the old way nor the new."""
+        """Additions come first, so that no packet finds neither the old route nor the new."""
         self.add()
         self.remove()
 
@@ -135,7 +148,7 @@ def _write(verb: str, steps: Collection[Steering]) -> None:
                 step.write(iproute, verb)
             except NetlinkError as error:
                 hint = " (is the dummy module loaded?)" if isinstance(step, DummyDevice) else " (is lo up?)"
-                raise WriteFailed(f"{step.spelled(verb)}: {os.strerror(error.code)}{hint * (verb == 'add')}") from None
+                raise WriteFailed(f"{step.command(verb)}: {os.strerror(error.code)}{hint * (verb == 'add')}") from None
 
 
 def remove_steering(table: int) -> None:

@@ -1,4 +1,4 @@
-"""What every rule-based translation shares."""
+"""Helpers for all backends that translate frontends into rules."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,8 @@ from vipline.model import Endpoint, Forward, Frontend, Origin
 
 def outside_differs(frontend: Frontend) -> bool:
     """Whether outside clients get other endpoints, or another block, than pods and the node."""
-    internal, outside = frontend.pod, frontend.outside
+    internal = frontend.pod
+    outside = frontend.outside
     if isinstance(internal, Forward) and isinstance(outside, Forward):
         return internal.affinity != outside.affinity or internal.endpoints != outside.endpoints
     return internal is not outside
@@ -18,11 +19,13 @@ def outside_differs(frontend: Frontend) -> bool:
 def held_pool(weights: Mapping[Endpoint, int]) -> Forward | None:
     """For `Snapshot.frontends`: the pool that the kernel holds, if any."""
     endpoints = tuple(sorted(weights))
-    return Forward(endpoints, weights=tuple(weights[it] for it in endpoints)) if endpoints else None
+    return Forward(endpoints, weights=tuple(weights[endpoint] for endpoint in endpoints)) if endpoints else None
 
 
 def masquerade_flags(frontend: Frontend) -> tuple[bool, bool, bool]:
-    pod, node, outside = frontend.pod, frontend.node, frontend.outside
+    pod = frontend.pod
+    node = frontend.node
+    outside = frontend.outside
     return (
         isinstance(pod, Forward) and pod.masquerade,
         isinstance(node, Forward) and node.masquerade,
@@ -43,13 +46,15 @@ def masquerade_tests(pod: bool, node: bool, outside: bool, detects_pods: bool) -
 
 
 def changed_rules(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[Literal["+", "-"], int]]:
-    """The places of the rules that leave a chain, then of those that join it. If they moved, all of them."""
+    """The indexes of a chain's removed rules, then of its added ones. If the order changed, all rules count."""
     if old == new:
         return
     kept = Counter(old) & Counter(new)
 
     def split(rules: Sequence[str]) -> tuple[list[str], list[int]]:
-        left, staying, places = kept.copy(), [], []
+        left = kept.copy()
+        staying = []
+        places = []
         for place, rule in enumerate(rules):
             left[rule] -= 1
             if left[rule] >= 0:
@@ -58,6 +63,7 @@ def changed_rules(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[Lite
                 places.append(place)
         return staying, places
 
-    (before, gone), (after, come) = split(old), split(new)
+    (before, gone) = split(old)
+    (after, come) = split(new)
     yield from (("-", place) for place in (gone if before == after else range(len(old))))
     yield from (("+", place) for place in (come if before == after else range(len(new))))

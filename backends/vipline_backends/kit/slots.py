@@ -12,7 +12,8 @@ from vipline.model import Endpoint, Forward, Hashing, Scheduler
 from vipline_backends.kit.hashing import hash_table, table_size
 
 # Weights that add up to more are rounded, to a tenth of a percent or to a tenth of an average endpoint's share.
-_MAX_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT = 1000, 10
+_MAX_WEIGHTED_SLOTS = 1000
+_SLOTS_PER_ENDPOINT = 10
 # CRCs of neighbouring addresses are related, and a multiplication by this hides that.
 _MIXER = 0x9E3779B97F4A7C15
 
@@ -28,7 +29,7 @@ def slot_count(pool: Forward) -> int:
 
 
 def pool_slots(pool: Forward) -> Sequence[Endpoint]:
-    """An endpoint with a larger weight is in more of them."""
+    """The endpoint in each slot. An endpoint with a larger weight gets more slots."""
     if is_hashed(pool):
         return list(map(pool.endpoints.__getitem__, table_of(pool)))
     in_order = _slots_in_order(pool)
@@ -56,13 +57,15 @@ def _slots_in_order(pool: Forward) -> Sequence[Endpoint]:
     if pool.scheduler is Scheduler.ROUND_ROBIN:
         return list(map(pool.endpoints.__getitem__, weighted_turns(pool.weights)))
     counts = zip(pool.endpoints, slots_for_each(pool.weights), strict=True)
-    copies = [(it, copy) for it, count in counts for copy in range(count)]
-    return _placed([(crc32(it.address.encode(), it.port + (copy << 16)), it) for it, copy in copies])
+    copies = [(endpoint, copy) for endpoint, count in counts for copy in range(count)]
+    return _placed(
+        [(crc32(endpoint.address.encode(), endpoint.port + (copy << 16)), endpoint) for endpoint, copy in copies]
+    )
 
 
 @lru_cache(64)
 def weighted_turns(weights: tuple[int, ...]) -> list[int]:
-    """A round of turns, as places in the pool. Each endpoint's turns are spread evenly over it."""
+    """One cycle of weighted round robin, as indexes into the pool. Each endpoint is spread evenly over it."""
     counts = enumerate(slots_for_each(weights))
     turns = [((turn + 0.5) / count, place) for place, count in counts for turn in range(count)]
     return [place for _, place in sorted(turns)]
@@ -70,29 +73,32 @@ def weighted_turns(weights: tuple[int, ...]) -> list[int]:
 
 @lru_cache(64)
 def slots_for_each(weights: tuple[int, ...]) -> tuple[int, ...]:
-    total, most = sum(weights), max(_MAX_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT * len(weights))
-    return weights if total <= most else tuple(max(1, round(weight * most / total)) for weight in weights)
+    total = sum(weights)
+    limit = max(_MAX_WEIGHTED_SLOTS, _SLOTS_PER_ENDPOINT * len(weights))
+    return weights if total <= limit else tuple(max(1, round(weight * limit / total)) for weight in weights)
 
 
 @lru_cache(64)
 def slots(endpoints: tuple[Endpoint, ...]) -> list[Endpoint]:
     """One slot for each endpoint."""
-    return _placed([(crc32(it.address.encode(), it.port), it) for it in endpoints])
+    return _placed([(crc32(endpoint.address.encode(), endpoint.port), endpoint) for endpoint in endpoints])
 
 
 def _placed(hashed: list[tuple[int, Endpoint]]) -> list[Endpoint]:
-    """In sorted order, one new endpoint would move all that follow it.
+    """Assign slots so that a change moves few endpoints. In sorted order, a new one would move all after it.
 
-    Here each takes the first free slot of its own probe sequence, folded as in linear hashing, and a change moves
+    Each endpoint takes the first free slot of its own probe sequence, folded as in linear hashing, and a change moves
     about 2 ln n of them.
     """
     count = len(hashed)
     size = 1 << (count - 1).bit_length()
-    mask, fold = size - 1, size >> 1
+    mask = size - 1
+    fold = size >> 1
     taken: dict[int, Endpoint] = {}
     for digest, endpoint in sorted(hashed):
         mixed = digest * _MIXER
-        probe, step = mixed >> 32, (mixed >> 48) | 1
+        probe = mixed >> 32
+        step = (mixed >> 48) | 1
         while True:
             slot = probe & mask
             if slot >= count:

@@ -1,7 +1,7 @@
-"""Where round robin starts after a change. The kernel counts a new rule's turns from the first.
+"""Where round robin starts after a change. The kernel's counter restarts whenever its rule is rewritten.
 
-With few connections between changes, the same few endpoints would get them all. So each change moves the start on.
-Like affinity, that is never drift: a plan from the kernel's state keeps the start that it finds.
+With few connections between changes, the same few endpoints would get them all. So each change advances the offset.
+The offset is never drift: a plan from the kernel's state keeps the one that it finds.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,30 +15,30 @@ from vipline_backends.kit.slots import pool_slots
 # Its multiples lie evenly over the round, also if only every second or third change sees a connection.
 _GOLDEN_RATIO = 0.6180339887
 
-# It gives the endpoint with the first turn in the kernel, for a frontend's outside clients or for its others.
-HeldFirst = Callable[[Frontend, bool], Endpoint | None]
+# Gives the endpoint that round robin starts at in the kernel, for a frontend's outside clients (True) or its others.
+ActualFirstEndpoint = Callable[[Frontend, bool], Endpoint | None]
 
 
-def takes_turns(frontend: Frontend) -> bool:
+def is_round_robin(frontend: Frontend) -> bool:
     pool = frontend.pod if isinstance(frontend.pod, Forward) else frontend.outside
     return isinstance(pool, Forward) and pool.scheduler is Scheduler.ROUND_ROBIN
 
 
 class FirstTurns:
     def __init__(self) -> None:
-        # For each frontend with a start of its own: the number of its changes, and itself as it was planned.
+        # For each frontend that has an offset: how often it has changed, and the frontend as it was last planned.
         self._planned: dict[FrontendKey, tuple[int, Frontend]] = {}
 
-    def adopt(self, frontends: Iterable[Frontend], held_first: HeldFirst) -> list[Frontend]:
+    def adopt(self, frontends: Iterable[Frontend], actual_first: ActualFirstEndpoint) -> list[Frontend]:
         def adopted(frontend: Frontend) -> Frontend:
-            return self._start(frontend, 0, lambda _, is_outside: held_first(frontend, is_outside))
+            return self._start(frontend, 0, lambda _, is_outside: actual_first(frontend, is_outside))
 
-        return [adopted(it) if takes_turns(it) else it for it in frontends]
+        return [adopted(frontend) if is_round_robin(frontend) else frontend for frontend in frontends]
 
     def advance(self, change: Change) -> Change:
         old, new = change
         count, old = self._planned.pop(old.key, (0, old)) if old else (0, None)
-        if not (old and new and takes_turns(new)):
+        if not (old and new and is_round_robin(new)):
             return change if old is change.old else Change(old, new)
 
         def first(pool: Forward, is_outside: bool) -> Endpoint | None:
@@ -56,7 +56,8 @@ class FirstTurns:
                 return pool
             return replace(pool, first_turn=endpoint)
 
-        pod, node = started(frontend.pod, False), started(frontend.node, False)
+        pod = started(frontend.pod, False)
+        node = started(frontend.node, False)
         frontend = replace(frontend, pod=pod, node=node, outside=started(frontend.outside, outside_differs(frontend)))
         self._planned[frontend.key] = count, frontend
         return frontend

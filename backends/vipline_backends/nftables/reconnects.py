@@ -21,7 +21,8 @@ def declaration(family: Family) -> Set:
 
 def rule(family: Family) -> Rule:
     """For a hook after DNAT and before masquerade."""
-    syn, ack = datatypes.TCP_FLAGS["syn"], datatypes.TCP_FLAGS["ack"]
+    syn = datatypes.TCP_FLAGS["syn"]
+    ack = datatypes.TCP_FLAGS["ack"]
     key = values.concatenate(values.SADDR[family], values.SPORT, values.DADDR[family], values.DPORT)
     return (
         matches.is_protocol("tcp"),
@@ -35,5 +36,6 @@ def rule(family: Family) -> Rule:
 def read(nftables: Nftables, table: Table) -> Iterator[Reconnect]:
     for packed in nftables.changing_elements(table, _SET_NAME):
         if key := elements.key_of(packed):
-            client, endpoint = key[: len(key) // 2], key[len(key) // 2 :]
+            client = key[: len(key) // 2]
+            endpoint = key[len(key) // 2 :]
             yield Reconnect(elements.unpack_endpoint(client), elements.unpack_endpoint(endpoint))

@@ -21,10 +21,11 @@ _HANDSHAKE_SECONDS = 0.1
 
 
 class Handover(Observer):
-    """It keeps the last ruleset that was served, so a process that never synced leaves what it found."""
+    """Remembers the last ruleset that was served. A process that never synced leaves the kernel as it found it."""
 
     def __init__(self, settings: Settings, backend: AnyBackend) -> None:
-        self._settings, self._mode = settings, backend.hands_over_to
+        self._settings = settings
+        self._mode = backend.hands_over_to
         self._ruleset: Ruleset | None = None
 
     def synced(self, report: SyncReport) -> None:
@@ -34,7 +35,7 @@ class Handover(Observer):
         self._mode = None
 
     def write_rules(self) -> None:
-        """Call it on the running backend's thread, just before that backend's `stop`."""
+        """Write the other mode's rules. Call it on the backend's thread, just before `stop`."""
         mode = self._mode
         if mode is None or self._ruleset is None or not self._ruleset.frontends:
             return

@@ -39,7 +39,7 @@ class Leftover(NamedTuple):
 
 
 def removals(mode: str, *, keep_mode: str = "", keep_kube_proxy: bool = False) -> list[Removal]:
-    """What is asked of each installed backend, in order."""
+    """The removals to run on one installed backend, in order."""
     own: Removal = "leftovers" if mode == keep_mode else "cleanup"
     return [own] if keep_kube_proxy else ["kube-proxy", own]
 
@@ -47,10 +47,10 @@ def removals(mode: str, *, keep_mode: str = "", keep_kube_proxy: bool = False) -
 async def remove_rules(
     settings: Settings, modes: Sequence[str] = (), *, keep_mode: str = "", keep_kube_proxy: bool = False
 ) -> list[Failure]:
-    """Ask these backends, or all that are installed. Each has a thread of its own, and one failure stops no other."""
+    """Run the removals of these backends, or of all. Each has its own thread, and one failure stops no other."""
     successor = keep_mode or ("kube-proxy" if keep_kube_proxy else "")
 
-    async def ask(mode: str) -> Failure | None:
+    async def remove_mode(mode: str) -> Failure | None:
         desired = removals(mode, keep_mode=keep_mode, keep_kube_proxy=keep_kube_proxy)
         try:
             async with Worker(f"remove-{mode}") as worker, asyncio.timeout(_REMOVAL_SECONDS):
@@ -60,19 +60,19 @@ async def remove_rules(
 
     names = modes or backend_names()
     async with Worker("import") as worker:
-        in_turn = await worker.call(_bundled_in_turn, settings)
-    results = [await ask(mode) for mode in in_turn if mode in names]
-    results += await asyncio.gather(*(ask(mode) for mode in names if mode not in in_turn))
+        in_order = await worker.call(_bundled_in_removal_order, settings)
+    results = [await remove_mode(mode) for mode in in_order if mode in names]
+    results += await asyncio.gather(*(remove_mode(mode) for mode in names if mode not in in_order))
     return list(filter(None, results))
 
 
-def _bundled_in_turn(settings: Settings) -> list[str]:
-    """Imports them too. One that cannot be loaded is left out here, and reported when it is asked to remove."""
-    turns = {}
+def _bundled_in_removal_order(settings: Settings) -> list[str]:
+    """Import the bundled backends and sort them. One that fails to load is left out, and reported by its removal."""
+    order = {}
     for mode in bundled_backend_names():
         with contextlib.suppress(Exception):
-            turns[mode] = load_backend(mode, settings).removal_turn
-    return sorted(turns, key=turns.__getitem__)
+            order[mode] = load_backend(mode, settings).removal_turn
+    return sorted(order, key=order.__getitem__)
 
 
 def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor: str) -> Failure | None:
@@ -99,13 +99,18 @@ def find_leftovers(
     settings: Settings, desired: Callable[[str], Sequence[Removal]]
 ) -> tuple[list[Leftover], list[Failure]]:
     """What the removals that are `desired` of each installed mode would find now."""
-    found, failures = list[Leftover](), []
+    found = list[Leftover]()
+    failures = []
     for mode in backend_names():
         try:
             with netns.inside(settings.netns):
                 backend = load_backend(mode, settings)
                 try:
-                    found += (Leftover(mode, kind, it) for kind in desired(mode) for it in backend.removable(kind))
+                    found += (
+                        Leftover(mode, kind, description)
+                        for kind in desired(mode)
+                        for description in backend.removable(kind)
+                    )
                 finally:
                     backend.stop()
         except (ViplineError, OSError) as error:
@@ -116,12 +121,12 @@ def find_leftovers(
 
 
 def find_removable(settings: Settings, removal: Removal) -> tuple[list[Leftover], list[str]]:
-    """The same for one kind of removal. A broken plug-in is only logged, since a removal would pass over it too."""
+    """`find_leftovers` for one kind of removal. A broken plug-in is only logged, since the removal would skip it."""
     found, failures = find_leftovers(settings, lambda _: [removal])
     for failure in failures:
         if not failure.is_transient:
             log.warning("%s", failure.message)
-    return found, [it.message for it in failures if it.is_transient]
+    return found, [failure.message for failure in failures if failure.is_transient]
 
 
 def _broken(mode: str, error: BaseException) -> Failure:
@@ -135,10 +140,11 @@ def _method(backend: AnyBackend, removal: Removal) -> Callable[[], None]:
 
 
 class Takeover(Observer):
-    """Once our rules are in, it removes those of every other mode, and then tells `vipline ready`."""
+    """After the first sync, removes the rules of kube-proxy and every other mode, and then tells `vipline ready`."""
 
     def __init__(self, settings: Settings, observers: Sequence[Observer]) -> None:
-        self._settings, self._observers = settings, observers
+        self._settings = settings
+        self._observers = observers
         self._has_synced = asyncio.Event()
 
     def synced(self, report: SyncReport) -> None:
@@ -149,7 +155,7 @@ class Takeover(Observer):
     async def run(self) -> None:
         # Stale rules can win over ours until they are gone, so the code that removes them is imported beforehand.
         async with Worker("import") as worker:
-            await worker.call(_bundled_in_turn, self._settings)
+            await worker.call(_bundled_in_removal_order, self._settings)
         # A kube-proxy that still runs would put its rules back, and they would go stale when it stops.
         await wait_until_only_proxy(self._settings)
         await self._has_synced.wait()
@@ -167,7 +173,7 @@ class Takeover(Observer):
         await self._remove_others()
 
     async def _remove_others(self, modes: Sequence[str] = ()) -> list[str]:
-        """Returns the modes that are worth another try."""
+        """Reorder the modes that are worth another try."""
         failures = await remove_rules(self._settings, modes, keep_mode=self._settings.mode)
         for failure in failures:
             log.warning("%s", failure.message)

@@ -15,7 +15,8 @@ NFTA_RULE_COMPAT_PROTO, NFTA_RULE_COMPAT_FLAGS = 1, 2
 # A rule's user data is a list of records, each a type, a length and a value. iptables and nft skip types that they
 # do not know. In this one we keep the rule's text, which spares a restart the decoding. The kernel never changes a
 # rule in place, and no tool copies the record to a rule that it writes, so the text cannot go stale.
-TEXT_RECORD, MAX_TEXT = ord("v"), 250
+TEXT_RECORD = ord("v")
+MAX_TEXT = 250
 
 VERDICTS = "DROP", "ACCEPT", "RETURN"
 JUMPS: Mapping[str, str] = {"-j": "jump", "-g": "goto"}

@@ -1,9 +1,9 @@
 """From nf_tables expressions to the text of a rule, whichever version of iptables-nft or vipline wrote them.
 
-It knows only what our rules use. Anything else is named in brackets, so that it equals no rule of ours.
+The decoder knows only what our rules use. Anything else is named in brackets, so that it equals no rule of ours.
 
 A clause is one test, match or target. Most clauses of a large ruleset differ only in their last bytes, which hold an
-address or an extension's structure. So the part before those is parsed once, into a function that spells them.
+address or an extension's structure. So the part before those is parsed once, into a function that formats them.
 """
 
 import struct
@@ -36,15 +36,16 @@ from vipline_backends.iptables.nft import constants as nf
 from vipline_backends.iptables.nft.extensions import EXTENSIONS, spell_mark_test, spell_ports
 from vipline_backends.iptables.syntax import address_bits, masked
 
-# It takes the last bytes of a clause, and returns the clause's text.
-Speller = Callable[[bytes], str]
+# A function from the last bytes of a clause to the clause's text.
+Formatter = Callable[[bytes], str]
 
 # The length of an expression, and the start of its name, which the kernel puts first.
 _EXPRESSION_START = struct.Struct("=H6x4s").unpack_from
 _LENGTH = struct.Struct("=H").unpack_from
 _LOADS = frozenset({b"payl", b"meta", b"bitw"})  # These prepare a register for the comparison that follows them.
 # In a comparison, this is where the attribute with the value is. In a match or target, it is where the name is.
-_CMP_VALUE_AT, _MATCH_NAME_AT = 36, 20
+_CMP_VALUE_AT = 36
+_MATCH_NAME_AT = 20
 # iptables-save prints these first and in this order, wherever they are in the rule. The rest keep their order.
 _PLACES = {option: place for place, option in enumerate(("-s", "-d", "-i", "-o", "-p"))}
 # A native test of a port does not name its protocol, which is known only once the whole rule is.
@@ -62,7 +63,7 @@ def text_of_rule(rule: Fields, family: Family) -> str:
 
 
 def decode_rule(expressions: bytes, family: Family) -> str:
-    """It takes the value of NFTA_RULE_EXPRESSIONS."""
+    """The text of a rule, from the value of its NFTA_RULE_EXPRESSIONS."""
     clauses = [""] * len(_PLACES)
     start = end = 0
     size = len(expressions)
@@ -94,7 +95,7 @@ def _clause(packed: bytes, last_length: int, family: Family) -> tuple[int | None
             at = last + _MATCH_NAME_AT + (_LENGTH(packed, last + _MATCH_NAME_AT)[0] + 3 & ~3) + 8
         else:
             return None, _verdict_or_range(packed)
-        text = _speller(packed[: at + 4], family)(packed[at + 4 : at + _LENGTH(packed, at)[0]])
+        text = _formatter(packed[: at + 4], family)(packed[at + 4 : at + _LENGTH(packed, at)[0]])
     except _UNKNOWN:
         return None, f"[{' '.join(_parse(packed)[0])}]"
     return _PLACES.get(text[2:4] if text[0] == "!" else text[:2]), text
@@ -102,8 +103,8 @@ def _clause(packed: bytes, last_length: int, family: Family) -> tuple[int | None
 
 def _parse(packed: bytes) -> tuple[list[str], list[Expression]]:
     """The names of the expressions, and the expressions."""
-    listed = [Expression.parse(*it) for it in split_expressions(packed)]
-    return [it.name for it in listed], listed
+    listed = [Expression.parse(*expression) for expression in split_expressions(packed)]
+    return [expression.name for expression in listed], listed
 
 
 def _value(expression: Expression, field: str) -> bytes:
@@ -122,16 +123,19 @@ def _verdict_or_range(packed: bytes) -> str:
             return f"-j {verb.upper()}" if verb.upper() in nf.VERDICTS else f"{_JUMP_OPTIONS[verb]} {chain}"
         case [_, "range"], [load, test]:
             if _loaded(load) == nf.DESTINATION_PORT and test.number("op") == NFT_RANGE_EQ:
-                return _PORT_MATCH + spell_ports(*(int.from_bytes(_value(test, it)) for it in ("from_data", "to_data")))
+                return _PORT_MATCH + spell_ports(
+                    *(int.from_bytes(_value(test, field)) for field in ("from_data", "to_data"))
+                )
     raise LookupError
 
 
 @lru_cache(256)
-def _speller(packed: bytes, family: Family) -> Speller:
-    """It takes a clause without its last bytes."""
+def _formatter(packed: bytes, family: Family) -> Formatter:
+    """The formatter for all clauses that start with these bytes."""
     match _parse(packed):
         case ["match" | "target" as kind], [extension]:
-            name, revision = text_of(extension.fields["name"]), extension.number("rev")
+            name = text_of(extension.fields["name"])
+            revision = extension.number("rev")
             return partial(_extension, "-m" if kind == "match" else "-j", name, revision, family)
         case [_, "cmp"], [load, test]:
             return _comparison(_loaded(load), None, test, family)
@@ -149,14 +153,15 @@ def _extension(option: str, name: str, revision: int, family: Family, info: byte
     return f"{option} {name} [other options]"
 
 
-def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, family: Family) -> Speller:
+def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, family: Family) -> Formatter:
     negation = {NFT_CMP_EQ: "", NFT_CMP_NEQ: "! "}[test.number("op")]
     for option, offset in nf.ADDRESS_OFFSETS[family].items():
         if loaded[:2] == (NFT_PAYLOAD_NETWORK_HEADER, offset):
             # iptables loads only the first bytes of an address if its prefix ends with one of them.
             size = address_bits(family) // 8
             bits = int.from_bytes((mask or b"\xff" * loaded[2]).ljust(size, b"\0"))
-            start, end = f"{negation}{option} ", masked(family, 0, bits).partition("/")[2]
+            start = f"{negation}{option} "
+            end = masked(family, 0, bits).partition("/")[2]
             return lambda value: start + unpack(value.ljust(size, b"\0")) + "/" + end
     if mask is not None and loaded == (NFT_META_MARK,):
         number = partial(int.from_bytes, byteorder=sys.byteorder)

@@ -42,9 +42,10 @@ _NUMBERS = {str(name): code for name, code in PROTOCOL_NUMBERS.items()}
 
 def encode_rule(rule: str, family: Family) -> bytes:
     """The attributes of NFT_MSG_NEWRULE that follow the name of the chain."""
-    clauses, protocol = _split_clauses(rule), _PROTOCOL.search(rule)
+    clauses = _split_clauses(rule)
+    protocol = _PROTOCOL.search(rule)
     has_native_port = clauses[0].startswith("-d ") and clauses[-1].startswith("-j DNAT ")
-    packed = b"".join([_clause(it, family, has_native_port) for it in clauses])
+    packed = b"".join([_clause(clause, family, has_native_port) for clause in clauses])
     return attribute(NFTA_RULE_EXPRESSIONS, packed) + (_compat(protocol[1]) if protocol else b"") + _text_record(rule)
 
 
@@ -98,7 +99,7 @@ def _extension(kind: str, name: str, options: list[str], family: Family) -> byte
 
 @cache
 def _extension_header(kind: str, name: str, size: int) -> bytes:
-    """All that comes before the structure. It is kept, since there is one DNAT target for every endpoint."""
+    """All that comes before the structure. Cached, since there is one DNAT target for every endpoint."""
     return _expression(kind, name=name.encode() + b"\0", rev=EXTENSIONS[name].revision, info=bytes(size))[:-size]
 
 
@@ -121,7 +122,7 @@ def _compare(operator: int, data: bytes) -> bytes:
 
 @cache
 def _compare_header(operator: int, size: int) -> bytes:
-    """All that comes before the value. It is kept, since every frontend has an address to compare."""
+    """All that comes before the value. Cached, since every frontend has an address to compare."""
     whole = _expression("cmp", sreg=_FIRST, op=operator, data=pack_value(bytes(size)))
     return whole[: -(size + 3 & ~3)]
 

@@ -75,7 +75,8 @@ _XT_ADDRTYPE_LOCAL, _XT_ADDRTYPE_INVERT_SOURCE, _XT_ADDRTYPE_INVERT_DEST = 0x4, 
 
 
 def _pack_addrtype(words: list[str], _: Family) -> bytes:
-    is_inverted, kind = words[0] == "!", {"LOCAL": _XT_ADDRTYPE_LOCAL}[words[-1]]
+    is_inverted = words[0] == "!"
+    kind = {"LOCAL": _XT_ADDRTYPE_LOCAL}[words[-1]]
     if words[-2] == "--src-type":
         return _XT_ADDRTYPE_INFO_V1.pack(kind, 0, is_inverted * _XT_ADDRTYPE_INVERT_SOURCE)
     return _XT_ADDRTYPE_INFO_V1.pack(0, kind, is_inverted * _XT_ADDRTYPE_INVERT_DEST)
@@ -147,12 +148,17 @@ def _spell_statistic(info: bytes, _: Family) -> str:
 _XT_RECENT_MTINFO_V1 = struct.Struct("=I4xBx200sBx16s")  # seconds, check_set, name, side, mask
 _XT_RECENT_SET, _XT_RECENT_UPDATE, _XT_RECENT_REMOVE, _XT_RECENT_REAP = 0x02, 0x04, 0x08, 0x20
 _RECENT_VERBS = {_XT_RECENT_SET: "--set", _XT_RECENT_REMOVE: "--remove"}
-_RECENT_FLAGS = {"--update": _XT_RECENT_UPDATE, "--reap": _XT_RECENT_REAP} | {it: n for n, it in _RECENT_VERBS.items()}
+_RECENT_FLAGS = {"--update": _XT_RECENT_UPDATE, "--reap": _XT_RECENT_REAP} | {
+    verb: n for n, verb in _RECENT_VERBS.items()
+}
 
 
 def _pack_recent(words: list[str], _: Family) -> bytes:
-    value_of, flags = dict(itertools.pairwise(words)), sum(_RECENT_FLAGS.get(it, 0) for it in words)
-    seconds, name, mask = int(value_of.get("--seconds", 0)), value_of["--name"].encode(), pack(value_of["--mask"])
+    value_of = dict(itertools.pairwise(words))
+    flags = sum(_RECENT_FLAGS.get(word, 0) for word in words)
+    seconds = int(value_of.get("--seconds", 0))
+    name = value_of["--name"].encode()
+    mask = pack(value_of["--mask"])
     return _XT_RECENT_MTINFO_V1.pack(seconds, flags, name, "--rdest" in words, mask)
 
 
@@ -174,10 +180,8 @@ _MASQUERADE_RANDOM_FULLY = {
 
 def _pack_dnat(words: list[str], family: Family) -> bytes:
     host, _, number = words[1].rpartition(":")
-    address, port = (
-        inet_pton(AF_INET, host) if family == 4 else inet_pton(AF_INET6, host[1:-1]),
-        int(number).to_bytes(2),
-    )
+    address = inet_pton(AF_INET, host) if family == 4 else inet_pton(AF_INET6, host[1:-1])
+    port = int(number).to_bytes(2)
     return _NF_NAT_RANGE2.pack(_NF_NAT_RANGE_MAP_IPS | _NF_NAT_RANGE_PROTO_SPECIFIED, address, address, port, port)
 
 

@@ -26,7 +26,7 @@ def steps(plan: FamilyPlan, hook_changes: Step) -> Iterator[Step]:
     branch of the tree before its leaves. Old chains go last, which keeps the lists of session affinity in use.
     """
     family = plan.family
-    rewrites = sorted((chain, it) for chain, it in plan.rewrites.items() if chain.name not in BUILT_IN)
+    rewrites = sorted((chain, rewrite) for chain, rewrite in plan.rewrites.items() if chain.name not in BUILT_IN)
     created = [(chain, new) for chain, (old, new) in rewrites if old is None and new is not None]
     deleted = [chain for chain, (_, new) in rewrites if new is None]
     for table in sorted({chain.table for chain, _ in created}):
@@ -57,7 +57,7 @@ def _about_rules(family: Family, chain: ChainId) -> bytes:
 
 
 def new_built_in_chain(family: Family, chain: ChainId) -> Request:
-    """It names no policy, so that it cannot undo one that somebody has set just now."""
+    """The request sets no policy, so it cannot undo one that another program has just set."""
     nat_priority = _NF_IP_PRI_NAT_DST if chain.name in ("PREROUTING", "OUTPUT") else _NF_IP_PRI_NAT_SRC
     hook = nl.hook_attribute(chain.name.lower(), nat_priority if chain.table == NAT else _NF_IP_PRI_FILTER)
     payload = _about_chain(family, chain) + hook + string(nl.NFTA_CHAIN_TYPE, chain.table)
@@ -65,7 +65,8 @@ def new_built_in_chain(family: Family, chain: ChainId) -> Request:
 
 
 def add_rules(family: Family, chain: ChainId, rules: Iterable[str]) -> list[Request]:
-    head, flags = _about_rules(family, chain), NLM_F_CREATE | nl.NLM_F_APPEND
+    head = _about_rules(family, chain)
+    flags = NLM_F_CREATE | nl.NLM_F_APPEND
     return [Request(nl.NFT_MSG_NEWRULE, flags, head + encode_rule(rule, family), rule) for rule in rules]
 
 

@@ -44,7 +44,8 @@ _LISTING_ATTEMPTS = 3
 # A larger write is cut into transactions of this size, since it is held in memory twice and stalls other writers.
 _BATCH_BYTES = 2 << 20
 # A removal pauses after so many chains, to let the running proxy write and keep up with the notifications.
-_REMOVAL_BATCH, _REMOVAL_PAUSE_SECONDS = 500, 0.02
+_REMOVAL_BATCH = 500
+_REMOVAL_PAUSE_SECONDS = 0.02
 
 
 class NftTables(Tables):
@@ -79,13 +80,13 @@ class NftTables(Tables):
             return {}
         listed = self._nftables.dump_family(nl.NFT_MSG_GETCHAIN, nl.NFPROTO[family])
         return {
-            ChainId(table, text_of(it[nl.NFTA_CHAIN_NAME])): it
-            for it in listed
-            if (table := text_of(it[nl.NFTA_TABLE_NAME])) in TABLES
+            ChainId(table, text_of(fields[nl.NFTA_CHAIN_NAME])): fields
+            for fields in listed
+            if (table := text_of(fields[nl.NFTA_TABLE_NAME])) in TABLES
         }
 
-    def _listed_whole(self, listing: Callable[[], dict[_Key, _Value]]) -> dict[_Key, _Value]:
-        """A commit in the middle of a listing can make it skip an entry, but hardly the same one each time."""
+    def _complete_dump(self, listing: Callable[[], dict[_Key, _Value]]) -> dict[_Key, _Value]:
+        """Repeat an interrupted dump and merge the results. A concurrent commit can make a dump skip an entry."""
         found: dict[_Key, _Value] = {}
         for _ in range(_LISTING_ATTEMPTS):
             self._nftables.was_interrupted = False
@@ -98,15 +99,15 @@ class NftTables(Tables):
         """The rules, by their handles. Only a commit to this very chain can disturb the listing."""
         selector = string(nl.NFTA_TABLE_NAME, chain.table) + string(nl.NFTA_RULE_CHAIN, chain.name)
         listed = self._nftables.dump_family(nl.NFT_MSG_GETRULE, nl.NFPROTO[family], selector)
-        return {it[nl.NFTA_RULE_HANDLE]: text_of_rule(it, family) for it in listed}
+        return {fields[nl.NFTA_RULE_HANDLE]: text_of_rule(fields, family) for fields in listed}
 
     def _hooks(self, family: Family, chain: ChainId, is_selected: Selector) -> dict[bytes, str]:
         """The rules of a built-in chain that jump to selected chains. Others may be editing that chain just now."""
-        rules = self._listed_whole(lambda: self._rules(family, chain))
+        rules = self._complete_dump(lambda: self._rules(family, chain))
         return {handle: rule for handle, rule in rules.items() if is_selected(hooked_chain(chain.table, rule))}
 
     def read(self, family: Family, is_selected: Selector) -> Held:
-        listed = self._listed_whole(lambda: self.chains(family))
+        listed = self._complete_dump(lambda: self.chains(family))
         chains: Chains = {}
         for chain in listed:
             if is_selected(chain):
@@ -124,7 +125,7 @@ class NftTables(Tables):
         return Held(chains, pinned)
 
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:
-        """Each chain is asked for by itself, since a listing of the table would be mostly of other rules."""
+        """Dump each chain separately, since a dump of the table would mostly be of other rules."""
         return {
             name: Expression.parse(*expression).number("packets")
             for name in names
@@ -134,18 +135,18 @@ class NftTables(Tables):
         }
 
     def write(self, plan: FamilyPlan) -> None:
-        def with_room(step: requests.Step) -> int:
+        def checked_size(step: requests.Step) -> int:
             if (size := requests.size_of(step)) > self._nftables.largest_write:
-                self._make_room(step, size)
+                self._enlarge_socket_buffer(step, size)
             return size
 
         steps = requests.steps(plan, self._hook_changes(plan))
-        in_batches = batches(steps, with_room, min(_BATCH_BYTES, self._nftables.largest_write))
+        in_batches = batches(steps, checked_size, min(_BATCH_BYTES, self._nftables.largest_write))
         transactions = ([request for step in batch for request in step] for batch in in_batches)
         commit_each(transactions, self._commit, self._monitor.deaf if self._monitor else nullcontext)
 
-    def _make_room(self, step: requests.Step, size: int) -> None:
-        """One chain cannot be cut in two, and that of a Service with very many endpoints outgrows the socket."""
+    def _enlarge_socket_buffer(self, step: requests.Step, size: int) -> None:
+        """Enlarge the socket buffer for a very long chain, which must be written in one transaction."""
         enlarge_buffers(self._nftables.socket, size)
         if size > self._nftables.largest_write:
             problem = f"a chain of {len(step)} rules is too large to write in a user namespace: raise net.core.wmem_max"
@@ -153,7 +154,7 @@ class NftTables(Tables):
 
     def _hook_changes(self, plan: FamilyPlan) -> list[Request]:
         changes = []
-        for chain, (old, new) in sorted(it for it in plan.rewrites.items() if it[0].name in BUILT_IN):
+        for chain, (old, new) in sorted(item for item in plan.rewrites.items() if item[0].name in BUILT_IN):
             held = self._nftables.chain(Table(plan.family, chain.table), chain.name)
             if held is None:
                 changes += [requests.new_built_in_chain(plan.family, chain)] if new else []
@@ -163,7 +164,9 @@ class NftTables(Tables):
                 )
             elif old:
                 hooks = self._hooks(plan.family, chain, lambda target: is_ours(target.name))
-                changes += (requests.delete_rule(plan.family, chain, it) for it, rule in hooks.items() if rule in old)
+                changes += (
+                    requests.delete_rule(plan.family, chain, handle) for handle, rule in hooks.items() if rule in old
+                )
             for rule in reversed(new or ()):
                 after = self._rule_before_accepts(plan.family, chain) if accepts.is_accept_jump(rule) else None
                 changes.append(requests.insert_rule(plan.family, chain, rule, after))
@@ -175,7 +178,7 @@ class NftTables(Tables):
         def rules_of(name: str) -> list[str]:
             return list(self._rules(family, ChainId(chain.table, name)).values())
 
-        rules = self._listed_whole(lambda: self._rules(family, chain))
+        rules = self._complete_dump(lambda: self._rules(family, chain))
         count = accepts.position(list(rules.values()), rules_of)
         return list(rules)[count - 1] if count else None
 
@@ -184,13 +187,15 @@ class NftTables(Tables):
             return
         index, number = next(iter(errors.items()))
         # After an edit by somebody else, a rule may have been refused through no fault of its own.
-        rules = [] if self.drifted() else [batch[it].subject for it in errors if it >= 0]
+        rules = [] if self.drifted() else [batch[failed].subject for failed in errors if failed >= 0]
         raise RulesRefused(requests.describe_refusal(batch[index] if index >= 0 else None, number), rules)
 
     def unhook(self, family: Family, is_selected: Selector) -> None:
         deletions: list[Request] = []
         for chain in map(ChainId._make, itertools.product(TABLES, BUILT_IN)) if self._nftables.is_supported() else ():
-            deletions += (requests.delete_rule(family, chain, it) for it in self._hooks(family, chain, is_selected))
+            deletions += (
+                requests.delete_rule(family, chain, handle) for handle in self._hooks(family, chain, is_selected)
+            )
         self._commit_deletions(deletions)
 
     def delete(self, family: Family, is_selected: Selector, *, with_hooks: bool = False) -> None:
@@ -198,28 +203,28 @@ class NftTables(Tables):
         # A long listing may skip chains. It gets shorter as they go, and so the next one finds the rest.
         for _ in range(_LISTING_ATTEMPTS):
             listed = self.chains(family)
-            if not (left := [it for it in listed if is_selected(it) and it not in done]):
+            if not (left := [chain for chain in listed if is_selected(chain) and chain not in done]):
                 break
             for deletion in requests.flush_chain, requests.delete_chain:
                 for start in range(0, len(left), _REMOVAL_BATCH):
                     time.sleep(_REMOVAL_PAUSE_SECONDS if start else 0)
-                    self._commit_deletions([deletion(family, it) for it in left[start : start + _REMOVAL_BATCH]])
-            done |= {it: listed[it] for it in left}
-        for table in {it.table for it in done} if with_hooks else ():
-            first = min(fields[nl.NFTA_CHAIN_HANDLE] for it, fields in done.items() if it.table == table)
+                    self._commit_deletions([deletion(family, chain) for chain in left[start : start + _REMOVAL_BATCH]])
+            done |= {chain: listed[chain] for chain in left}
+        for table in {chain.table for chain in done} if with_hooks else ():
+            first = min(fields[nl.NFTA_CHAIN_HANDLE] for chain, fields in done.items() if chain.table == table)
             nl.delete_if_empty(Table(family, table), _hooks_made_after(first, table, listed))
 
     def _commit_deletions(self, deletions: list[Request]) -> None:
-        """What has gone already is left out, and so is a chain that some rule still jumps to."""
+        """Commit the deletions, skipping objects that are already gone and chains that a rule still jumps to."""
         while deletions and (errors := self._nftables.attempt(deletions, commits=True)):
             for index, number in errors.items():
                 if index < 0 or number not in (errno.ENOENT, errno.EBUSY):
                     raise WriteFailed(requests.describe_refusal(deletions[index] if index >= 0 else None, number))
-            deletions = [it for index, it in enumerate(deletions) if index not in errors]
+            deletions = [deletion for index, deletion in enumerate(deletions) if index not in errors]
 
 
 def _hooks_made_after(handle: bytes, table: str, listed: dict[ChainId, Fields]) -> Iterable[str]:
-    """A built-in chain is made for its first rule. One that is older than a proxy's chains is somebody else's."""
+    """The built-in chains that were created for a proxy's rules. Any older than its chains is another program's."""
     for chain, fields in listed.items():
         is_newer_hook = chain.table == table and chain.name in BUILT_IN and fields[nl.NFTA_CHAIN_HANDLE] > handle
         if is_newer_hook and fields.get(nl.NFTA_CHAIN_POLICY) != VERDICT_CODES["drop"].to_bytes(4):
@@ -230,7 +235,7 @@ _OUR_TABLES: Collection[Table] = [Table(family, name) for family in nl.NFPROTO f
 
 
 def _concerns_us(kind: int, payload: bytes) -> bool:
-    """Deleting a table is announced chain by chain too, so only chains and rules need a look."""
+    """Whether a notification may mean drift. A deleted table is also announced chain by chain."""
     if not any(table.is_subject_of(payload) for table in _OUR_TABLES):
         return False
     fields = attributes(payload, nl.NFGENMSG_SIZE)

@@ -1,22 +1,23 @@
-"""Cutting a write into transactions, and preparing the next while the kernel takes one."""
+"""Cutting a write into transactions."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from itertools import islice
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, islice
 from typing import TypeVar
 
 _T = TypeVar("_T")
 
 
-def batches(things: Iterable[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[list[_T]]:
+def batches(items: Iterable[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[list[_T]]:
     batch: list[_T] = []
     room = limit
-    for thing in things:
-        size = size_of(thing)
+    for item in items:
+        size = size_of(item)
         if batch and size > room:
             yield batch
-            batch, room = [], limit
-        batch.append(thing)
+            batch = []
+            room = limit
+        batch.append(item)
         room -= size
     if batch:
         yield batch
@@ -25,21 +26,8 @@ def batches(things: Iterable[_T], size_of: Callable[[_T], int], limit: int) -> I
 def commit_each(
     transactions: Iterator[_T], commit: Callable[[_T], None], around_large: Callable[[], AbstractContextManager[None]]
 ) -> None:
-    """A commit lets go of the interpreter's lock, so another thread can advance `transactions` on another core.
-
-    Most changes are one transaction, and pay for no thread.
-    """
-    ready = list(islice(transactions, 2))
-    if len(ready) < 2:
-        return commit(ready[0]) if ready else None
-
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1, "preparing") as thread:
-        while ready:
-            upcoming = thread.submit(lambda: list(islice(transactions, 1)))
-            for transaction in ready:
-                with around_large():
-                    commit(transaction)
-            ready = upcoming.result()
-    return None
+    """`around_large` wraps each commit, unless there is only one, as for most changes."""
+    first_two = list(islice(transactions, 2))
+    for transaction in chain(first_two, transactions):
+        with around_large() if len(first_two) > 1 else nullcontext():
+            commit(transaction)

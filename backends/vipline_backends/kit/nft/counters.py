@@ -14,7 +14,8 @@ from vipline_backends.kit.nft.statements import Dynset, Rule
 
 _COUNTED: Mapping[Action, str] = {"forward": "counted-forward", "reject": "counted-reject", "drop": "counted-drop"}
 # A frontend has a counter only while it has connections. The core reads it every minute, and keeps the totals.
-_COUNTER_SECONDS, _MAX_COUNTERS = 3600, 1 << 20
+_COUNTER_SECONDS = 3600
+_MAX_COUNTERS = 1 << 20
 
 
 def counter_sets(family: Family) -> Iterator[Set]:
@@ -28,7 +29,8 @@ def count(family: Family, action: Action, is_node_port: bool) -> Rule:
 
 class TableCounters(ConnectionCounters):
     def __init__(self, table_name: str) -> None:
-        self._table_name, self._nftables = table_name, Nftables()
+        self._table_name = table_name
+        self._nftables = Nftables()
 
     def read(self) -> dict[tuple[FrontendKey, Action], int]:
         totals = {}

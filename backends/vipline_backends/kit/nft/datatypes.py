@@ -79,7 +79,7 @@ TCP_FLAG = Datatype("tcp_flag", 0, 1, _bits(TCP_FLAGS), is_bitmask=True)
 # The type of a key or of a map's value: one part, or a concatenation of several.
 Type = tuple[Datatype, ...]
 _TYPE_BITS = 6
-_BY_NUMBER = {it.number: it for it in (*ADDRESS.values(), PROTOCOL, PORT, MARK, CLASSID)}
+_BY_NUMBER = {datatype.number: datatype for datatype in (*ADDRESS.values(), PROTOCOL, PORT, MARK, CLASSID)}
 
 
 def type_number(parts: Type) -> int:

@@ -24,18 +24,20 @@ from vipline_backends.kit.nft.values import Bitwise, Constant, Field, Key, Mappe
 
 def decompile(held: HeldRule, family: Family) -> Rule:
     """A result counts only if it compiles to the same expressions again, so nothing can hide in what we skip."""
-    expressions = [Expression.parse(*it) for it in held.expressions]
+    expressions = [Expression.parse(*expression) for expression in held.expressions]
     try:
         rule = tuple(_Registers(family).run(expressions))
-        if [it.normalized() for it in statements.compile_rule(rule)] == [it.normalized() for it in expressions]:
+        if [expression.normalized() for expression in statements.compile_rule(rule)] == [
+            expression.normalized() for expression in expressions
+        ]:
             return rule
     except (LookupError, ValueError, OverflowError):
         pass
-    return (statements.Unknown(held.handle, tuple(it.name for it in expressions)),)
+    return (statements.Unknown(held.handle, tuple(expression.name for expression in expressions)),)
 
 
 def _selector(expression: Expression) -> tuple[object, ...]:
-    """It tells which field an expression loads or sets, whatever the register and the length."""
+    """Identifies the field that an expression loads or sets, whatever the register and the length."""
     return expression.name, *(expression.number(name) for name in ("base", "offset", "key", "direction", "flags"))
 
 
@@ -54,84 +56,102 @@ def _field(expression: Expression, family: Family) -> Field:
 
 
 class _Registers:
-    """It runs a rule with values in place of data. What it cannot follow raises LookupError or ValueError."""
+    """Runs a rule symbolically. An expression that it does not know raises LookupError or ValueError."""
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        self._held: dict[int, Value] = {}
+        self._values: dict[int, Value] = {}
 
     def run(self, expressions: list[Expression]) -> Iterator[Statement]:
         for expression in expressions:
             if expression.number("dreg") == VERDICT_REGISTER:
                 yield self._statement(expression)
             else:
-                self._held[word_of(expression.number("dreg"))] = self._value(expression)
+                self._values[word_of(expression.number("dreg"))] = self._value(expression)
 
     def _take(self, expression: Expression, register: str = "sreg") -> Value:
-        return self._held.pop(word_of(expression.number(register)))
+        return self._values.pop(word_of(expression.number(register)))
 
     def _take_key(self, expression: Expression, register: str = "sreg") -> Key:
-        word, parts = word_of(expression.number(register)), []
-        while isinstance(part := self._held.pop(word, None), Field | Bitwise):
+        word = word_of(expression.number(register))
+        parts = []
+        while isinstance(part := self._values.pop(word, None), Field | Bitwise):
             parts.append(part)
             word += part.words
         return values.concatenate(*parts)
 
-    def _value(self, it: Expression) -> Value:
-        match it.name:
+    def _value(self, expression: Expression) -> Value:
+        match expression.name:
             case "immediate":
-                return Constant(datatypes.MARK, unpack_value(it.fields["data"]))  # Its user knows the real type.
+                return Constant(
+                    datatypes.MARK, unpack_value(expression.fields["data"])
+                )  # Its user knows the real type.
             case "numgen":
-                return values.Numgen(values.NUMGEN_MODES[it.number("type")], it.number("modulus"), it.number("offset"))
+                return values.Numgen(
+                    values.NUMGEN_MODES[expression.number("type")],
+                    expression.number("modulus"),
+                    expression.number("offset"),
+                )
             case "hash":
-                return values.Jhash(self._take_key(it), it.number("modulus"), it.number("offset"), it.number("seed"))
+                return values.Jhash(
+                    self._take_key(expression),
+                    expression.number("modulus"),
+                    expression.number("offset"),
+                    expression.number("seed"),
+                )
             case "lookup":
-                return Mapped(self._take_key(it), text_of(it.fields["set"]))
-            case "bitwise" if isinstance(field := self._take(it), Field):
-                mask, xor = unpack_value(it.fields["mask"]), unpack_value(it.fields["xor"])
+                return Mapped(self._take_key(expression), text_of(expression.fields["set"]))
+            case "bitwise" if isinstance(field := self._take(expression), Field):
+                mask = unpack_value(expression.fields["mask"])
+                xor = unpack_value(expression.fields["xor"])
                 if len(mask) != field.type.size:
                     raise ValueError
                 return Bitwise(field, "^" if min(mask) == 0xFF else "|", xor) if any(xor) else Bitwise(field, "&", mask)
-        field = _field(it, self._family)
-        if it.name == "payload" and it.number("len") < field.type.size:
-            return Bitwise(field, "&", (b"\xff" * it.number("len")).ljust(field.type.size, b"\0"))
+        field = _field(expression, self._family)
+        if expression.name == "payload" and expression.number("len") < field.type.size:
+            return Bitwise(field, "&", (b"\xff" * expression.number("len")).ljust(field.type.size, b"\0"))
         return field
 
-    def _statement(self, it: Expression) -> Statement:
-        match it.name:
-            case "cmp" if isinstance(value := self._take(it), Field | Bitwise):
-                data = unpack_value(it.fields["data"])
+    def _statement(self, expression: Expression) -> Statement:
+        match expression.name:
+            case "cmp" if isinstance(value := self._take(expression), Field | Bitwise):
+                data = unpack_value(expression.fields["data"])
                 data = data.ljust(len(value.operand), b"\0") if isinstance(value, Bitwise) else data
-                return statements.Match(value, data, it.number("op") == NFT_CMP_NEQ)
-            case "lookup" if "dreg" in it.fields:
-                return statements.VerdictMap(self._take_key(it), text_of(it.fields["set"]))
+                return statements.Match(value, data, expression.number("op") == NFT_CMP_NEQ)
+            case "lookup" if "dreg" in expression.fields:
+                return statements.VerdictMap(self._take_key(expression), text_of(expression.fields["set"]))
             case "lookup":
-                return statements.InSet(self._take_key(it), text_of(it.fields["set"]), bool(it.number("flags")))
+                return statements.InSet(
+                    self._take_key(expression), text_of(expression.fields["set"]), bool(expression.number("flags"))
+                )
             case "immediate":
-                return statements.Verdict(*unpack_verdict(it.fields["data"]))
+                return statements.Verdict(*unpack_verdict(expression.fields["data"]))
             case "meta" | "payload":
-                field, assigned = _field(it, self._family), self._take(it)
+                field = _field(expression, self._family)
+                assigned = self._take(expression)
                 is_constant = isinstance(assigned, Constant)
                 return statements.Assign(field, replace(assigned, type=field.type) if is_constant else assigned)
             case "nat":
-                return statements.Dnat(self._family, self._nat_target(it))
+                return statements.Dnat(self._family, self._nat_target(expression))
             case "masq":
                 return statements.Masquerade()
             case "reject":
-                return statements.Reject(self._family, it.number("type") == statements.NFT_REJECT_TCP_RST)
+                return statements.Reject(self._family, expression.number("type") == statements.NFT_REJECT_TCP_RST)
             case "counter":
                 return statements.Counter()
             case "dynset":
-                stored = self._take(it, "sreg_data") if "sreg_data" in it.fields else None
-                operation, name = statements.DYNSET_OPERATIONS[it.number("op")], text_of(it.fields["set_name"])
-                key, seconds = self._take_key(it, "sreg_key"), it.number("timeout") / 1000
-                return statements.Dynset(operation, name, key, stored, seconds, "expr" in it.fields)
+                stored = self._take(expression, "sreg_data") if "sreg_data" in expression.fields else None
+                operation = statements.DYNSET_OPERATIONS[expression.number("op")]
+                name = text_of(expression.fields["set_name"])
+                key = self._take_key(expression, "sreg_key")
+                seconds = expression.number("timeout") / 1000
+                return statements.Dynset(operation, name, key, stored, seconds, "expr" in expression.fields)
         raise ValueError
 
-    def _nat_target(self, it: Expression) -> Mapped | Endpoint | Field:
-        address = self._take(it, "reg_addr_min")
+    def _nat_target(self, expression: Expression) -> Mapped | Endpoint | Field:
+        address = self._take(expression, "reg_addr_min")
         if isinstance(address, Mapped | Field):
             return address
-        if isinstance(address, Constant) and isinstance(port := self._take(it, "reg_proto_min"), Constant):
+        if isinstance(address, Constant) and isinstance(port := self._take(expression, "reg_proto_min"), Constant):
             return Endpoint(unpack(address.data), int.from_bytes(port.data))
         raise ValueError

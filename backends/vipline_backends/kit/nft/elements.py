@@ -20,7 +20,8 @@ NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_DATA, NFTA_SET_ELEM_FLAGS, NFTA_SET_ELEM_TIMEOU
 NFTA_SET_ELEM_EXPIRATION, NFTA_SET_ELEM_USERDATA, NFTA_SET_ELEM_EXPR = 5, 6, 7
 _NFT_SET_ELEM_CATCHALL = (2).to_bytes(4)
 _NFTNL_UDATA_SET_ELEM_COMMENT = 0
-_TWO_HEADERS, _THREE_HEADERS = struct.Struct("=4H").pack, struct.Struct("=6H").pack
+_TWO_HEADERS = struct.Struct("=4H").pack
+_THREE_HEADERS = struct.Struct("=6H").pack
 _KEY_OFFSET = 12
 _PROTOCOL_AND_PORT = struct.Struct("!B3xH2x")
 _PORT = struct.Struct("!H2x").pack
@@ -90,7 +91,7 @@ def _slot_parts(key_size: int, first_slot: int, count: int) -> tuple[bytes, list
 
 
 def key_of(packed: bytes) -> bytes:
-    """Empty for a catch-all element."""
+    """The element's key, which is empty for a catch-all element."""
     if packed[6] != NFTA_SET_ELEM_KEY and packed[7] != NFTA_SET_ELEM_KEY:
         return b""
     return packed[_KEY_OFFSET : 4 + int.from_bytes(packed[4:6], sys.byteorder)]
@@ -109,18 +110,23 @@ def comment_of(packed: bytes) -> str:
 
 
 def identity(packed: bytes) -> bytes:
-    """This much of an element names it in a deletion."""
+    """The part of an element that identifies it in a deletion."""
     key = key_of(packed)
     return element(key) if key else attribute(NFTA_LIST_ELEM, attribute(NFTA_SET_ELEM_FLAGS, _NFT_SET_ELEM_CATCHALL))
 
 
 def identities(listed: Sequence[bytes]) -> list[bytes]:
-    """Those of one set's elements, whose keys have one size. A hash changes hundreds at once."""
+    """`identity` for many elements of one set. It is faster, which matters when a hash table changes."""
     if not listed:
         return []
-    first, key_headers = identity(listed[0]), listed[0][4:_KEY_OFFSET]
-    head, end = first[:_KEY_OFFSET], len(first)
-    return [head + it[_KEY_OFFSET:end] if it[4:_KEY_OFFSET] == key_headers else identity(it) for it in listed]
+    first = identity(listed[0])
+    key_headers = listed[0][4:_KEY_OFFSET]
+    head = first[:_KEY_OFFSET]
+    end = len(first)
+    return [
+        head + packed[_KEY_OFFSET:end] if packed[4:_KEY_OFFSET] == key_headers else identity(packed)
+        for packed in listed
+    ]
 
 
 def describe(packed: bytes, key_type: Type, value_type: Type) -> str:

@@ -23,16 +23,19 @@ Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
 
 def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Frontend]:
     """Without `pools`, the endpoints are those in the table's maps."""
-    sources, owners = _sources(table), table.owners()
+    sources = _sources(table)
+    owners = table.owners()
     rejected, cluster_ips = (
-        set(map(elements.key_of, table.elements.get(it, ()))) for it in (names.REJECTED, names.CLUSTER_IPS)
+        set(map(elements.key_of, table.elements.get(name, ()))) for name in (names.REJECTED, names.CLUSTER_IPS)
     )
     chains = {
-        elements.key_of(it): unpack_verdict(elements.fields_of(it).get(elements.NFTA_SET_ELEM_DATA, b""))[1]
-        for it in table.elements.get(names.SHAPES, ())
+        elements.key_of(packed): unpack_verdict(elements.fields_of(packed).get(elements.NFTA_SET_ELEM_DATA, b""))[1]
+        for packed in table.elements.get(names.SHAPES, ())
     }
-    dispatch = (it for name in (names.FRONTEND_SHAPES, names.NODE_PORT_SHAPES) for it in table.elements.get(name, ()))
-    chain_of = {elements.key_of(it): chains.get(elements.value_of(it)) for it in dispatch}
+    dispatch = (
+        packed for name in (names.FRONTEND_SHAPES, names.NODE_PORT_SHAPES) for packed in table.elements.get(name, ())
+    )
+    chain_of = {elements.key_of(packed): chains.get(elements.value_of(packed)) for packed in dispatch}
     pools = pools or _pools_in_maps(table, chain_of)
     for packed_key, chain in chain_of.items():
         key = elements.unpack_key(packed_key)
@@ -50,7 +53,9 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
             else Kind.EXTERNAL_IP
         )
         allowed = (
-            tuple(sorted(sources[packed_key], key=lambda it: it.network_address.packed)) if "-from-" in chain else None
+            tuple(sorted(sources[packed_key], key=lambda network: network.network_address.packed))
+            if "-from-" in chain
+            else None
         )
         yield Frontend(key, kind, owners[key], "", internal, internal, outside, allowed)
 
@@ -98,7 +103,8 @@ def _pools_in_maps(table: HeldTable, chain_of: Mapping[bytes, str | None]) -> Po
         return kinds.get(int.from_bytes(slot, sys.byteorder) & names.SLOT_TRAFFIC_MASK)
 
     for key, value in _slots(table):
-        frontend, slot = key[:-4], key[-4:]
+        frontend = key[:-4]
+        slot = key[-4:]
         found[frontend, traffic_of(slot)][elements.unpack_endpoint(value)] += (
             shared_counts(chain_of.get(frontend) or "")[slot] or 1
         )

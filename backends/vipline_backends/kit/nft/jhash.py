@@ -2,9 +2,11 @@
 
 import struct
 
-_JHASH_INITVAL, _WORD = 0xDEADBEEF, 0xFFFFFFFF
+_JHASH_INITVAL = 0xDEADBEEF
+_WORD = 0xFFFFFFFF
 # The rotations of the mixing and of the final step of Bob Jenkins's lookup3.
-_MIX, _FINAL = (4, 6, 8, 16, 19, 4), (14, 11, 25, 16, 4, 14, 24)
+_MIX = (4, 6, 8, 16, 19, 4)
+_FINAL = (14, 11, 25, 16, 4, 14, 24)
 
 
 def _rotated(word: int, bits: int) -> int:
@@ -16,11 +18,16 @@ def jhash(key: bytes, modulus: int, seed: int) -> int:
     a = b = c = (_JHASH_INITVAL + len(key) + seed) & _WORD
     while len(key) > 12:
         x, y, z = struct.unpack_from("=3I", key)
-        a, b, c, key = (a + x) & _WORD, (b + y) & _WORD, (c + z) & _WORD, key[12:]
+        a = (a + x) & _WORD
+        b = (b + y) & _WORD
+        c = (c + z) & _WORD
+        key = key[12:]
         for bits in _MIX:  # Each round does the same to the next word, so the three change places.
             a, b, c = b, (c + b) & _WORD, ((a - c) & _WORD) ^ _rotated(c, bits)
     x, y, z = struct.unpack("<3I", key.ljust(12, b"\0"))
-    a, b, c = (a + x) & _WORD, (b + y) & _WORD, (c + z) & _WORD
+    a = (a + x) & _WORD
+    b = (b + y) & _WORD
+    c = (c + z) & _WORD
     for bits in _FINAL:
         a, b, c = b, ((c ^ b) - _rotated(b, bits)) & _WORD, a
     return int(b * modulus >> 32)

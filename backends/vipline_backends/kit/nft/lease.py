@@ -33,12 +33,12 @@ _POLL_SECONDS = 1.0
 
 def seconds_left(nftables: Nftables, table: Table) -> float:
     listed = map(elements.fields_of, nftables.changing_elements(table, LEASE.name))
-    left = [int.from_bytes(it.get(elements.NFTA_SET_ELEM_EXPIRATION, b"")) / 1000 for it in listed]
+    left = [int.from_bytes(fields.get(elements.NFTA_SET_ELEM_EXPIRATION, b"")) / 1000 for fields in listed]
     return min(left) if len(left) == len(PROTOCOL_NUMBERS) else 0
 
 
 def renew(nftables: Nftables, table: Table, seconds: int = SECONDS) -> None:
-    """Before Linux 6.12, adding an element again leaves its timeout as it is. So the set is flushed first."""
+    """Flush and refill the set. Before Linux 6.12, adding an element again does not renew its timeout."""
     timeout = attribute(elements.NFTA_SET_ELEM_TIMEOUT, (1000 * seconds).to_bytes(8))
     added = [elements.protocol_element(number, timeout) for number in PROTOCOL_NUMBERS.values()]
     flush = Request(messages.NFT_MSG_DELSETELEM, 0, _header(table))
@@ -66,9 +66,10 @@ class Keeper:
 
     def __init__(self, table_names: Iterable[str]) -> None:
         self._tables = [Table(family, name) for name in table_names for family in FAMILIES]
-        self._nftables, self._stopping = Nftables(), threading.Event()
+        self._nftables = Nftables()
+        self._stopping = threading.Event()
         self._failing: set[Table] = set()
-        # Whoever holds this keeps renewals out, for as long as one commit takes.
+        # Hold this lock to delay renewals for the length of one commit.
         self.pause = threading.Lock()
         self._shorten = False
         self._update_each(self._renew_if_due)
@@ -111,5 +112,5 @@ class Keeper:
             renew(self._nftables, table, SECONDS_AFTER_STOP)
 
     def _has_lease_set(self, table: Table) -> bool:
-        """Asked first, because the kernel makes a transaction that fails wait for an RCU grace period."""
+        """Check before writing, because a transaction that fails waits for an RCU grace period."""
         return bool(list(self._nftables.request(messages.NFT_MSG_GETSET, 0, _header(table))))

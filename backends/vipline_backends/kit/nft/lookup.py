@@ -12,13 +12,13 @@ def look_up(nftables: Nftables, desired: TablePlan) -> HeldTable | None:
     table = desired.table
     if not desired.creates_table or (fields := nftables.table(table)) is None:
         return None
-    sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if it.name in desired.sets}
+    sets = {nft_set.name: nft_set for nft_set in map(Set.parse, nftables.sets(table)) if nft_set.name in desired.sets}
     held = HeldTable({}, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))
-    for name in (it.name for _, it in desired.items if isinstance(it, Chain)):
+    for name in (item.name for _, item in desired.items if isinstance(item, Chain)):
         if found := nftables.chain(table, name):
             rules = tuple(decompile(rule, table.family) for rule in nftables.rules(table, name))
             held.chains[name] = Chain.parse(found, rules)
-    listed = [(it.set, it.packed) for _, it in desired.items if isinstance(it, Member)]
+    listed = [(item.set, item.packed) for _, item in desired.items if isinstance(item, Member)]
     listed += ((name, packed) for group in desired.groups for name, added in group.added.items() for packed in added)
     for name, packed in listed:
         if element := nftables.element(table, name, elements.identity(packed)):

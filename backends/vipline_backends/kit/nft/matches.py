@@ -68,11 +68,11 @@ def flip_mark_bits(bits: int) -> Assign:
 
 
 def node_port_tests(family: Family, rules: FamilyRules) -> list[Rule]:
-    """A packet is to an address with node ports if it passes any of these. There is none while they are closed."""
+    """Alternative tests of whether the destination address serves node ports. Empty if no address does."""
     local = is_in(DADDR[family], _LOOPBACK[family], negated=True), IS_TO_HOST
     if rules.node_port_ranges is None:
         return [local]
-    in_vrfs: list[Rule] = [(is_in(DADDR[family], ip_network(it)),) for it in rules.vrf_node_port_addresses]
+    in_vrfs: list[Rule] = [(is_in(DADDR[family], ip_network(address)),) for address in rules.vrf_node_port_addresses]
     return [*((is_in(DADDR[family], network), *local) for network in rules.node_port_ranges), *in_vrfs]
 
 
@@ -80,7 +80,8 @@ def origin_test(family: Family, origins: tuple[Origin, ...], rules: FamilyRules)
     """The test for one of the groups of `masquerade_tests`."""
     if len(origins) == len(Origin):
         return ()
-    detector, negated = rules.pod_detector, Origin.POD not in origins
+    detector = rules.pod_detector
+    negated = Origin.POD not in origins
     test: Rule = ()
     if isinstance(detector, PodInterface):
         test = (is_interface(values.IIFNAME, detector.name, is_prefix=detector.is_prefix, negated=negated),)

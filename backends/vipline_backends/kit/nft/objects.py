@@ -47,7 +47,8 @@ class Chain(Struct, frozen=True):
         return f"chain {table} {self.name}" + (f" {{ {self.hook} }}" if self.hook else "")
 
     def attributes(self) -> bytes:
-        name, hook = string(NFTA_CHAIN_NAME, self.name), self.hook
+        name = string(NFTA_CHAIN_NAME, self.name)
+        hook = self.hook
         if hook is None:
             return name
         where = hook_attribute(hook.name, hook.priority)
@@ -80,7 +81,9 @@ class Set(Struct, frozen=True):
         return (_NFT_SET_MAP if self.value_type else 0) | (_NFT_SET_EVAL | _NFT_SET_TIMEOUT if self.size else 0)
 
     def declaration(self, table: Table) -> str:
-        types = " : ".join(" . ".join(part.name for part in it) for it in (self.key_type, self.value_type) if it)
+        types = " : ".join(
+            " . ".join(part.name for part in parts) for parts in (self.key_type, self.value_type) if parts
+        )
         dynamic = f" size {self.size}; flags dynamic,timeout;" if self.size else ""
         return f"{'map' if self.value_type else 'set'} {table} {self.name} {{ type {types};{dynamic} }}"
 
@@ -102,7 +105,8 @@ class Set(Struct, frozen=True):
         def number(kind: int) -> int:
             return int.from_bytes(fields.get(kind, b""))
 
-        name, value_type = text_of(fields[NFTA_SET_NAME]), Type()
+        name = text_of(fields[NFTA_SET_NAME])
+        value_type = Type()
         key_type = datatypes.type_from_kernel(number(_NFTA_SET_KEY_TYPE), number(_NFTA_SET_KEY_LEN))
         if _NFTA_SET_DATA_TYPE in fields:
             value_type = datatypes.type_from_kernel(number(_NFTA_SET_DATA_TYPE), number(_NFTA_SET_DATA_LEN))

@@ -28,16 +28,19 @@ class Group(NamedTuple):
 
 
 class LazyGroups:
-    """A first load's groups. They are worked out as they are read, and not kept: a thousand hashes would take 80 MB.
+    """A first load's element groups, computed on demand. Keeping those of a thousand hashed pools would take 80 MB.
 
     Most plans are read once, to be written or to be shown. A later reading gets the same groups from `again`.
     """
 
     def __init__(self, groups: Iterator[Group], again: Callable[[], Iterable[Group]]) -> None:
-        self._groups, self._again, self._was_read = groups, again, False
+        self._groups = groups
+        self._again = again
+        self._was_read = False
 
     def __iter__(self) -> Iterator[Group]:
-        was_read, self._was_read = self._was_read, True
+        was_read = self._was_read
+        self._was_read = True
         return iter(self._again()) if was_read else self._groups
 
     def finish(self) -> None:
@@ -51,7 +54,7 @@ class TablePlan:
     table: Table
     # These have the types of every set that an element of the plan is in.
     sets: Mapping[str, Set] = field(default_factory=dict)
-    # With both, the table is replaced, because it cannot be updated in place.
+    # If both flags are set, the table is replaced, because it cannot be updated in place.
     deletes_table: bool = False
     creates_table: bool = False
     # Somebody has made the table dormant.
@@ -66,7 +69,7 @@ class TablePlan:
     def changed(self, kind: type[ItemT]) -> list[tuple[ItemT | None, ItemT | None]]:
         """The items of one kind, in the order of their names."""
         pairs = [(old, new) for old, new in self.items if isinstance(old or new, kind)]
-        pairs.sort(key=lambda pair: it if isinstance(it := pair[0] or pair[1], Member) else (getattr(it, "name", ""),))
+        pairs.sort(key=lambda pair: _sort_key(pair[0] or pair[1]))
         return pairs  # type: ignore[return-value]
 
     def lines(self) -> Iterator[Line]:
@@ -82,22 +85,23 @@ class TablePlan:
 
     def _element_lines(self, service: str | None, sign: _Sign, changed: Elements) -> Iterator[Line]:
         for name, listed in sorted(changed.items()):
-            holder = self.sets[name]
-            texts = [elements.describe(packed, holder.key_type, holder.value_type) for packed in sorted(listed)]
+            nft_set = self.sets[name]
+            texts = [elements.describe(packed, nft_set.key_type, nft_set.value_type) for packed in sorted(listed)]
             for text in [", ".join(texts)] if names.has_fixed_content(name) else texts:
                 yield Line(service, sign, f"element {self.table} {name} {{ {text} }}")
 
     def _item_lines(self) -> Iterator[Line]:
-        table, chains = self.table, self.changed(Chain)
+        table = self.table
+        chains = self.changed(Chain)
         for old_set, new_set in self.changed(Set):
-            yield from (Line(None, sign, it.declaration(table)) for sign, it in _signed(old_set, new_set))
+            yield from (Line(None, sign, nft_set.declaration(table)) for sign, nft_set in _signed(old_set, new_set))
         for old, new in chains:
             if not (old and new and old.hook == new.hook):
-                yield from (Line(None, sign, it.declaration(table)) for sign, it in _signed(old, new))
+                yield from (Line(None, sign, chain.declaration(table)) for sign, chain in _signed(old, new))
         for old, new in chains:
             texts = {
-                sign: [f"rule {table} {it.name} {rule_text(rule)}" for rule in it.rules]
-                for sign, it in _signed(old, new)
+                sign: [f"rule {table} {chain.name} {rule_text(rule)}" for rule in chain.rules]
+                for sign, chain in _signed(old, new)
             }
             for sign, place in changed_rules(texts.get("-", ()), texts.get("+", ())):
                 yield Line(None, sign, texts[sign][place])
@@ -107,6 +111,10 @@ class TablePlan:
                 members[sign][member.set].append(member.packed)
         for sign, changed in members.items():
             yield from self._element_lines(None, sign, changed)
+
+
+def _sort_key(item: Item | None) -> tuple[object, ...]:
+    return item if isinstance(item, Member) else (item.name if item else "",)
 
 
 def _signed(old: ItemT | None, new: ItemT | None) -> Iterator[tuple[_Sign, ItemT]]:

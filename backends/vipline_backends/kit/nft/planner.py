@@ -22,10 +22,11 @@ _SharedElement = tuple[str, bytes]
 
 
 class Planner(Generic[LayoutT]):
-    """It remembers no frontend's elements: a change carries its old frontend, which gives them again."""
+    """Plans one table. It stores no frontend's elements, since they can be recomputed from a change's old frontend."""
 
     def __init__(self, make_layout: Callable[[], LayoutT]) -> None:
-        self._make_layout, self.layout = make_layout, make_layout()
+        self._make_layout = make_layout
+        self.layout = make_layout()
         self.structure = Structure(self.layout)
         self._shared: Counter[_SharedElement] = Counter()
         self._turns = FirstTurns()
@@ -42,10 +43,12 @@ class Planner(Generic[LayoutT]):
         self.structure.update(surroundings, Counter(shapes))
         plan = TablePlan(self.layout.table, self.structure.sets)
         if held and not (surroundings and can_update_in_place(held, self.structure.items.values())):
-            plan.deletes_table, held = True, None
+            plan.deletes_table = True
+            held = None
         if surroundings is None:
             return plan
-        plan.creates_table, plan.wakes_table = held is None, held is not None and held.is_dormant
+        plan.creates_table = held is None
+        plan.wakes_table = held is not None and held.is_dormant
         held = held or HeldTable({}, {})
         plan.items = self._item_changes(held)
         groups = self._element_changes(frontends, shapes, held)
@@ -73,7 +76,7 @@ class Planner(Generic[LayoutT]):
         listed: list[Item] = [Member(name, packed) for name in holders for packed in held.elements.pop(name)]
         listed += held.chains.values()
         listed += held.sets.values()
-        found = {item_id(it): it for it in listed}
+        found = {item_id(item): item for item in listed}
         pairs = ((found.get(key), desired.get(key)) for key in found.keys() | desired.keys())
         return [(old, new) for old, new in pairs if old != new]
 
@@ -81,7 +84,8 @@ class Planner(Generic[LayoutT]):
         self, frontends: Sequence[Frontend], shapes: Sequence[Shape], held: HeldTable
     ) -> Iterator[Group]:
         present = {name: found for name, found in held.elements.items() if found and name in self.structure.sets}
-        groups, shared = list[Group](), _SharedGroups()
+        groups = list[Group]()
+        shared = _SharedGroups()
         for frontend, shape in zip(frontends, shapes, strict=True):
             entries = self._entries(frontend, shape)
             if missing := _take_out(entries.own, present) if present else entries.own:
@@ -96,8 +100,10 @@ class Planner(Generic[LayoutT]):
             owners = held.owners() | {frontend.key: frontend.service for frontend in frontends}
             self._add_leftovers(groups, shared, present, owners)
         yield from (*groups, *shared.values())
-        # The keys lie among the plan's elements, and would keep their memory from being freed. Copies lie together.
-        self._shared = Counter({(name, bytes(bytearray(it))): uses for (name, it), uses in self._shared.items()})
+        # Copy the keys, so that they do not pin the plan's memory through heap fragmentation.
+        self._shared = Counter(
+            {(name, bytes(bytearray(packed))): uses for (name, packed), uses in self._shared.items()}
+        )
 
     def _add_leftovers(
         self,
@@ -106,7 +112,7 @@ class Planner(Generic[LayoutT]):
         leftovers: Mapping[str, set[bytes]],
         owners: Mapping[FrontendKey, str],
     ) -> None:
-        """An element that differs from the wanted one must leave in the transaction that brings the other."""
+        """Plan the removal of stale elements, each in the same transaction as the element that replaces it."""
         size = elements.key_size(self.layout.family)
         by_key = {group.key: group for group in groups}
         by_identity = {
@@ -133,7 +139,8 @@ class Planner(Generic[LayoutT]):
         if self._unfinished:  # A plan that was neither applied nor printed has yet to count its shared elements.
             self._unfinished.finish()
             self._unfinished = None
-        had_table, old_sets = self.structure.surroundings is not None, self.structure.sets
+        had_table = self.structure.surroundings is not None
+        old_sets = self.structure.sets
         plan = TablePlan(self.layout.table, old_sets)
         shape_steps: Counter[Shape] = Counter()
         if changes:
@@ -147,9 +154,11 @@ class Planner(Generic[LayoutT]):
         return plan
 
     def _changed_groups(self, changes: Sequence[Change], shape_steps: Counter[Shape]) -> list[Group]:
-        new_shapes = {it.key: self.layout.shape(it) for _, it in changes if it}
-        self._acquire((it for _, it in changes if it), set(new_shapes.values()))
-        groups, shared_steps, owners = [], Counter[_SharedElement](), dict[_SharedElement, str]()
+        new_shapes = {frontend.key: self.layout.shape(frontend) for _, frontend in changes if frontend}
+        self._acquire((frontend for _, frontend in changes if frontend), set(new_shapes.values()))
+        groups = []
+        shared_steps = Counter[_SharedElement]()
+        owners = dict[_SharedElement, str]()
         for change in changes:
             sides: dict[int, Elements] = {-1: {}, 1: {}}
             for step, frontend in (-1, change.old), (1, change.new):
@@ -161,7 +170,8 @@ class Planner(Generic[LayoutT]):
                     for element in shared_elements:
                         shared_steps[element] += step
                         owners[element] = service
-            removed, added = _without(sides[-1], sides[1]), _without(sides[1], sides[-1])
+            removed = _without(sides[-1], sides[1])
+            added = _without(sides[1], sides[-1])
             if removed or added:
                 groups.append(Group(service, change.key, removed, added))
         for name in (name for old, _ in changes if old for name in self.layout.numbered_names(old)):
@@ -175,7 +185,7 @@ class Planner(Generic[LayoutT]):
 
 
 class _SharedGroups(dict[str, Group]):
-    """Elements that several frontends may call for are shown under one of their Services."""
+    """Elements that several frontends share are shown under one of their Services."""
 
     def of(self, service: str) -> Group:
         if service not in self:
@@ -184,7 +194,7 @@ class _SharedGroups(dict[str, Group]):
 
 
 def _take_out(desired: Elements, present: Mapping[str, set[bytes]]) -> Elements:
-    """Remove the wanted elements from those that are present, and return those that were not there."""
+    """Remove the desired elements from those that are present, and return those that were not there."""
     missing = {}
     for name, listed in desired.items():
         found = present.get(name) or set()

@@ -49,9 +49,10 @@ class HeldTable:
 
 
 def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> HeldTable | None:
-    """A commit to any table marks a listing as interrupted, so the notifications tell whether to list again.
+    """Read the table, even while other programs commit.
 
-    It needs no quiet ruleset. If our own table keeps changing, the monitor has heard so, and the core reads again.
+    A commit to any table marks a dump as interrupted, so we repeat the dump only if a notification shows that it was
+    affected. If our own table keeps changing, the monitor reports drift, and the core reads again.
     """
 
     def could_shift_our_listing(kind: int, payload: bytes) -> bool:
@@ -64,8 +65,8 @@ def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> HeldTable 
         held = _read_structure(nftables, table)
         if held is None or not (nftables.was_interrupted and monitor.saw_since_last_call(could_shift_our_listing)):
             break
-    for name, it in held.sets.items() if held else ():
-        if held and not it.size and names.is_worth_reading(name):
+    for name, nft_set in held.sets.items() if held else ():
+        if held and not nft_set.size and names.is_worth_reading(name):
             held.elements[name] = nftables.elements(table, name)
     return held
 
@@ -82,9 +83,13 @@ def _read_structure(nftables: Nftables, table: Table) -> HeldTable | None:
     listed |= {name: found for name in rules.keys() - listed.keys() if (found := nftables.chain(table, name))}
     # Anonymous chains and sets go with the rule that has them.
     chains = {
-        name: Chain.parse(it, tuple(rules[name]))
-        for name, it in listed.items()
-        if not int.from_bytes(it.get(NFTA_CHAIN_FLAGS, b"")) & _NFT_CHAIN_BINDING
+        name: Chain.parse(chain_fields, tuple(rules[name]))
+        for name, chain_fields in listed.items()
+        if not int.from_bytes(chain_fields.get(NFTA_CHAIN_FLAGS, b"")) & _NFT_CHAIN_BINDING
     }
-    sets = {it.name: it for it in map(Set.parse, nftables.sets(table)) if not it.odd_flags & NFT_SET_ANONYMOUS}
+    sets = {
+        nft_set.name: nft_set
+        for nft_set in map(Set.parse, nftables.sets(table))
+        if not nft_set.odd_flags & NFT_SET_ANONYMOUS
+    }
     return HeldTable(chains, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))

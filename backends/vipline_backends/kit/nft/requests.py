@@ -17,7 +17,7 @@ _ELEMENTS_PER_REQUEST = 250
 
 
 def new_table(table: Table) -> Request:
-    """For a table that exists, it clears the flags."""
+    """Create the table or, if it exists, clear its flags."""
     comment = names.TABLE_COMMENT.encode() + b"\0"
     userdata = attribute(messages.NFTA_TABLE_USERDATA, bytes([_NFTNL_UDATA_TABLE_COMMENT, len(comment)]) + comment)
     payload = table.header() + attribute(messages.NFTA_TABLE_FLAGS, bytes(4)) + userdata
@@ -55,8 +55,10 @@ def new_rules(table: Table, chain: Chain) -> list[Request]:
     return [new_rule(table, chain.name, rule) for rule in chain.rules]
 
 
-def new_set(table: Table, it: Set) -> Request:
-    return Request(messages.NFT_MSG_NEWSET, NLM_F_CREATE, table.header() + it.attributes(), it.declaration(table))
+def new_set(table: Table, nft_set: Set) -> Request:
+    return Request(
+        messages.NFT_MSG_NEWSET, NLM_F_CREATE, table.header() + nft_set.attributes(), nft_set.declaration(table)
+    )
 
 
 def delete_set(table: Table, name: str) -> Request:

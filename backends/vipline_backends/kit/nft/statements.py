@@ -44,7 +44,9 @@ class Match(Struct, frozen=True):
         return bits.count("1") if "01" not in bits else None
 
     def expressions(self) -> list[Expression]:
-        loads, data, length = self.value.load(0), self.data, self._prefix_length()
+        loads = self.value.load(0)
+        data = self.data
+        length = self._prefix_length()
         if length and length % 8 == 0:  # nft then loads just those bytes, and needs no mask.
             data = data[: length // 8]
             loads = [Expression("payload", {**loads[0].fields, "len": len(data).to_bytes(4)})]
@@ -52,7 +54,8 @@ class Match(Struct, frozen=True):
         return [*loads, Expression.of("cmp", sreg=_FIRST, op=operator, data=pack_value(data))]
 
     def __str__(self) -> str:
-        value, negation = self.value, "!= " if self.negated else ""
+        value = self.value
+        negation = "!= " if self.negated else ""
         if isinstance(value, Field):
             explicit = "== " if value.type.is_bitmask else ""
             return f"{value} {negation or explicit}{value.type.spell(self.data)}"
@@ -123,11 +126,13 @@ class Dnat(Struct, frozen=True):
     target: Mapped | Endpoint | Field
 
     def expressions(self) -> list[Expression]:
-        address, kind = datatypes.ADDRESS[self.family], {"type": _NFT_NAT_DNAT, "family": NFPROTO[self.family]}
+        address = datatypes.ADDRESS[self.family]
+        kind = {"type": _NFT_NAT_DNAT, "family": NFPROTO[self.family]}
         if isinstance(self.target, Field):
             return [*self.target.load(0), Expression.of("nat", **kind, reg_addr_min=_FIRST)]
         if isinstance(self.target, Mapped):
-            loads, port_word = self.target.load(0), address.size // 4
+            loads = self.target.load(0)
+            port_word = address.size // 4
         else:
             port_word = WORDS_PER_OPERAND
             loads = Constant(address, pack(self.target.address)).load(0)
@@ -220,7 +225,9 @@ class Unknown(Struct, frozen=True):
 Statement = Match | InSet | VerdictMap | Verdict | Assign | Dnat | Masquerade | Reject | Counter | Dynset | Unknown
 Rule = tuple[Statement, ...]
 
-ACCEPT, DROP, RETURN = Verdict("accept"), Verdict("drop"), Verdict("return")
+ACCEPT = Verdict("accept")
+DROP = Verdict("drop")
+RETURN = Verdict("return")
 
 
 def jump(chain: str) -> Verdict:

@@ -195,7 +195,8 @@ DPORT = _payload("th dport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 2)
 TCP_FLAGS = _payload("tcp flags", datatypes.TCP_FLAG, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 13)
 TCP_SEQUENCE = _payload("tcp sequence", datatypes.SEQUENCE_NUMBER, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 4)
 TCP_ACKSEQ = _payload("tcp ackseq", datatypes.SEQUENCE_NUMBER, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 8)
-ICMP_TYPE, ICMP_CODE = _icmp("type", 0), _icmp("code", 1)
+ICMP_TYPE = _icmp("type", 0)
+ICMP_CODE = _icmp("code", 1)
 L4PROTO = _meta("meta l4proto", datatypes.PROTOCOL, nf.NFT_META_L4PROTO)
 PRIORITY = _meta("meta priority", datatypes.CLASSID, nf.NFT_META_PRIORITY)
 MARK = _meta("meta mark", datatypes.MARK, nf.NFT_META_MARK)
@@ -215,7 +216,8 @@ CT_ORIGINAL_SPORT = _ct("original proto-src", datatypes.PORT, nf.NFT_CT_PROTO_SR
 # After DNAT, the source of the reply tuple is the endpoint.
 CT_REPLY_SADDR = _ct_source("reply")
 CT_REPLY_SPORT = _ct("reply proto-src", datatypes.PORT, nf.NFT_CT_PROTO_SRC)
-SADDR_TYPE, DADDR_TYPE = _fib("saddr", _NFTA_FIB_F_SADDR), _fib("daddr", _NFTA_FIB_F_DADDR)
+SADDR_TYPE = _fib("saddr", _NFTA_FIB_F_SADDR)
+DADDR_TYPE = _fib("daddr", _NFTA_FIB_F_DADDR)
 
 
 def fields_of(family: Family) -> list[Field]:

@@ -14,8 +14,9 @@ from vipline_backends.kit.nft.objects import Chain, Member, Set
 from vipline_backends.kit.nft.plan import Group, TablePlan
 
 _TRANSACTION_BYTES = 1 << 20
-_BUSY_ATTEMPTS, _BUSY_SECONDS = 40, 0.025
-# These errors tell of the moment, and not of a frontend.
+_BUSY_ATTEMPTS = 40
+_BUSY_SECONDS = 0.025
+# These errors are temporary, so no frontend is blamed for them.
 _TRANSIENT = errno.ENOMEM, errno.ENOBUFS, errno.ENOENT, errno.EEXIST, errno.EBUSY, errno.EAGAIN, errno.EPERM
 
 
@@ -25,7 +26,8 @@ class Writer:
     def __init__(
         self, nftables: Nftables, around_large: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        self._nftables, self._around_large = nftables, around_large
+        self._nftables = nftables
+        self._around_large = around_large
         # Without root, a transaction must fit in a small socket buffer.
         self._limit = min(_TRANSACTION_BYTES, nftables.largest_write // 2)
 
@@ -67,7 +69,9 @@ class Writer:
 
     def activate(self, plan: TablePlan) -> None:
         """Swap the hooks and rewrite chains, all at once, so that a first load or an upgrade is never seen in part."""
-        table, hooks, rewrites = plan.table, list[Request](), []
+        table = plan.table
+        hooks = list[Request]()
+        rewrites = []
         for old, new in plan.changed(Chain) if plan.items else ():
             if old and old.hook and (not new or new.hook != old.hook):
                 hooks += requests.flush_chain(table, old.name), requests.delete_chain(table, old.name)
@@ -105,7 +109,7 @@ class Writer:
             self._commit([request for step in batch for request in step])
 
     def _commit(self, batch: Sequence[Request], busy_attempts: int = 1) -> None:
-        """Kernels before 6.2 count a chain as used until a moment after the last element that led to it has gone."""
+        """Retry on EBUSY: before Linux 6.2, a chain stays in use briefly after the last jump to it is deleted."""
         for attempts_left in reversed(range(busy_attempts)):
             try:
                 return self._nftables.commit(batch)
@@ -116,7 +120,7 @@ class Writer:
         return None
 
     def _culprits(self, table: Table, groups: Sequence[Group]) -> Iterator[Group]:
-        """Try halves without committing them, until each failure is down to one group."""
+        """Find the groups that the kernel refuses, by bisecting with transactions that are never committed."""
         try:
             numbers = list(self._nftables.attempt(_group_requests(table, groups), commits=False).values())
         except OSError as error:

@@ -4,7 +4,7 @@ Once the rule of a node port or an external address is gone, nothing tells its f
 killed at that moment, the next start could not end them. So before the rule goes we add a *marker*: a conntrack
 entry that names the frontend, and that no packet can create or match. The sweep that ends the flows deletes it.
 
-Conntrack is the one place that serves every backend, needs no writable folder, and is emptied with the flows.
+Conntrack is the one place that serves every backend, needs no writable directory, and is emptied with the flows.
 """
 
 import errno
@@ -40,7 +40,7 @@ _MARKERS_PER_CALL = 500
 
 
 def mark_deleted(keys: Collection[FrontendKey]) -> None:
-    """Call it in the network namespace that has the rules. A failure must not keep them from being removed."""
+    """Add a marker for each frontend. A failure is only logged, so that the rules are still removed."""
     try:
         write_entries([_creation(key) for key in keys])
     except OSError as error:
@@ -67,7 +67,7 @@ def entry_creation(original: tuple[Peer, Peer], reply: tuple[Peer, Peer], second
 
 
 def write_entries(requests: Sequence[bytes]) -> None:
-    """Creations and deletions. One that has nothing to do is no error."""
+    """Send creations and deletions of entries. An entry that already exists, or is already gone, is no error."""
     if not requests:
         return
     with Netlink(NETLINK_NETFILTER) as netlink:

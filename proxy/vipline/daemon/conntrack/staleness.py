@@ -1,4 +1,4 @@
-"""Which flows go to the wrong place. It does no I/O."""
+"""Deciding which conntrack entries are stale. No I/O."""
 
 from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ class ServingEndpoints(FlowTargets):
     """A ruleset seen as flow targets. Being a view, it costs a cluster's many TCP frontends no memory."""
 
     def __init__(self, ruleset: Ruleset, *, with_lingering: bool = False) -> None:
-        self._frontends, self._with_lingering = ruleset.frontends, with_lingering
+        self._frontends = ruleset.frontends
+        self._with_lingering = with_lingering
 
     def __getitem__(self, key: FrontendKey) -> Collection[Endpoint]:
         frontend = self._frontends[key]
@@ -46,7 +47,7 @@ class Suspects:
 
 
 class HostAddresses(NamedTuple):
-    """The addresses of one family, as node ports see them."""
+    """The host's addresses of one family, and which of them serve node ports."""
 
     present: Set[str] = frozenset()
     answering: Set[str] = frozenset()
@@ -61,7 +62,7 @@ class HostAddresses(NamedTuple):
 
 
 def may_strand_flows(before: Collection[Endpoint] | None, after: Collection[Endpoint] | None) -> bool:
-    """Only a frontend that had targets, and keeps them all, is sure to have no stale flow."""
+    """Whether a change of targets may leave stale flows. It cannot if the frontend had targets and keeps them all."""
     return not before or after is None or not set(after).issuperset(before)
 
 
@@ -77,7 +78,8 @@ class Judge(NamedTuple):
     cluster_ips: Set[str] = frozenset()
 
     def is_stale(self, route: Route) -> bool:
-        suspects, host = self.suspects, self.host
+        suspects = self.suspects
+        host = self.host
         key = FrontendKey(unpack(route[0]), self.protocol, route[1])
         node_port = key.as_node_port()
         is_cluster_ip = key.address in self.cluster_ips
