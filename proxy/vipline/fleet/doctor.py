@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from vipline.fleet.client_names import ClientNamer
 from vipline.fleet.fanout import Coverage, Fleet, node_list
-from vipline.report import Styled, plural, some
+from vipline.report import Styled, plural
 from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, ProbeState, no_findings
+from vipline.wording import some
 
 FaultLocation = Literal["pod", "node", "path", "policy"]
 _SYMPTOMS: Mapping[ProbeState, str] = {

@@ -17,8 +17,9 @@ from msgspec import Struct
 from vipline.errors import Unavailable
 from vipline.fleet.discovery import Proxy
 from vipline.fleet.kubectl import Kubectl, last_line, wait_for
-from vipline.report import Styled, plural, some
+from vipline.report import Styled, plural
 from vipline.report.terminal import progress
+from vipline.wording import some
 
 _T = TypeVar("_T")
 NO_PROXY = "have no proxy"

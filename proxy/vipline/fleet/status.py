@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from vipline.fleet.fanout import Coverage, Fleet, node_list
-from vipline.report import Styled, some
+from vipline.report import Styled
 from vipline.report.origin import RunningProxy
 from vipline.report.status import KernelStatus
+from vipline.wording import some
 
 _SETTLE_SECONDS = 2.0
 

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from vipline.addresses import Network, host_port
 from vipline.model import Block, Change, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin, Outcome
+from vipline.wording import some
 
-_MAX_NAMED = 4
+_MAX_NAMED = 5
 # The kernel's shares are rounded to slots, so ignore a smaller difference from the desired shares.
 _KERNEL_SHARE_TOLERANCE = 0.05
 
@@ -127,10 +128,8 @@ def _because(reason: str | None) -> str:
     return f" ({reason})" if reason else ""
 
 
-def _some(items: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(items))
-    more = len(listed) - _MAX_NAMED
-    return f"{', '.join(listed[:_MAX_NAMED])} and {more} more" if more > 1 else ", ".join(listed)
+def _listed(items: Iterable[str]) -> str:
+    return some(dict.fromkeys(items), _MAX_NAMED)
 
 
 def _count(pool: Forward) -> str:
@@ -226,22 +225,22 @@ class _Comparison(NamedTuple):
         lost = sorted(before - present)
         gained = sorted(present - before)
         if moved := {it.address for it in lost} & {it.address for it in gained}:
-            ports = [_some(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
+            ports = [_listed(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
             yield _Sentence(f"now sends to port {ports[0]}, not {ports[1]}")
         count = len(now.endpoints)
         after = self.after
-        losses = _some(
+        losses = _listed(
             self.before.name(endpoint.address) + _because(after.why_left_out(frontend, origin, endpoint))
             for endpoint in lost
             if endpoint.address not in moved
         )
-        if gains := _some(after.name(it.address) for it in gained if it.address not in moved):
+        if gains := _listed(after.name(it.address) for it in gained if it.address not in moved):
             yield _Sentence(f"{f'loses {losses} and ' * bool(losses)}gains {gains}; {count} in all")
         elif losses:
             yield _Sentence(f"loses {losses}; {count} remain{'s' * (count == 1)}")
         if self._shares_differ(was, now):
             shares = sorted(now.shares().items(), key=lambda item: -item[1])
-            listed = _some(f"{after.name(it.address)} {percent(share)}" for it, share in shares)
+            listed = _listed(f"{after.name(it.address)} {percent(share)}" for it, share in shares)
             yield _Sentence(f"now shares connections {f'as {listed}' if now.weights else 'equally'}")
         if not self.before.is_from_kernel:
             yield from _settings(was, now)
@@ -260,7 +259,7 @@ class _Comparison(NamedTuple):
             yield _Sentence("now admits every source")
             return
         admits_all_it_did = was is not None and all(any(_is_inside(old, new) for new in now) for old in was)
-        yield _Sentence(f"now admits {f'only {_some(map(str, now))}' if now else 'no source'}", not admits_all_it_did)
+        yield _Sentence(f"now admits {f'only {_listed(map(str, now))}' if now else 'no source'}", not admits_all_it_did)
 
     def _masquerade(self, old: Frontend, new: Frontend) -> Iterator[_Sentence]:
         for origin, clients in (Origin.POD, "Pods"), (Origin.OUTSIDE, "outside clients"):

@@ -18,13 +18,6 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few, and a count of the rest."""
-    listed = list(map(str, names))
-    more = len(listed) - most
-    return ", ".join(listed[:most]) + f" and {more:,} more" * (more > 0)
-
-
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> Iterator[Styled]:
     """The columns whose indexes are in `numeric` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]

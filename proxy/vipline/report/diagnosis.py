@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vipline.report import Styled, plural, some
+from vipline.report import Styled, plural
 from vipline.resolve.names import Names
+from vipline.wording import some
 
 
 class Finding(Struct):

@@ -6,8 +6,9 @@ from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.services import kubectl
 from vipline.impact.consequences import percent
 from vipline.model import Endpoint, Forward, Kind
-from vipline.report import plural, some
+from vipline.report import plural
 from vipline.report.diagnosis import Note, Results
+from vipline.wording import some
 
 # An endpoint is starved if its share is at least this many connections, and it has at most this fraction of them.
 _MIN_EXPECTED = 3

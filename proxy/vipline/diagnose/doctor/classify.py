@@ -10,10 +10,11 @@ from functools import cached_property
 from vipline.diagnose.doctor.probes import HANG_SECONDS, Result, Target
 from vipline.diagnose.doctor.services import kubectl, list_endpoints
 from vipline.diagnose.traffic.flows import Counts
-from vipline.report import plural, some
+from vipline.report import plural
 from vipline.report.diagnosis import EndpointProbe, Finding, Note, ProbeState
 from vipline.resolve.health import Verdict
 from vipline.resolve.names import Names
+from vipline.wording import some
 
 # Both must hold, so that neither another zone nor a peer on this very node makes an endpoint look slow.
 _SLOW_FACTOR = 5

@@ -11,8 +11,9 @@ from vipline.diagnose.doctor.services import kubectl, list_endpoints
 from vipline.diagnose.traffic.blocked import Blocked, local_policy_of
 from vipline.diagnose.traffic.flows import OTHER_CLIENTS, Counts, FlowKey
 from vipline.model import Block, Endpoint, Forward, Kind
-from vipline.report import plural, some
+from vipline.report import plural
 from vipline.report.diagnosis import Finding, Note, Results
+from vipline.wording import some
 
 # One lost connection is no pattern.
 _MIN_FAILURES = 2

@@ -22,9 +22,10 @@ from vipline.kernel.conntrack.entries import flow_of, identity_of, route_of
 from vipline.kernel.conntrack.table import FlowTable
 from vipline.kube.objects import Node
 from vipline.model import Endpoint, Protocol
-from vipline.report import plural, some
+from vipline.report import plural
 from vipline.report.diagnosis import EndpointProbe, Finding, Note, Results
 from vipline.resolve.health import Verdict
+from vipline.wording import some
 
 _MIN_UDP_FLOWS = 3
 _PILE_UP_FACTOR = 3

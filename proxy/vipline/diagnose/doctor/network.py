@@ -10,8 +10,8 @@ from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Kind
-from vipline.report import some
 from vipline.report.diagnosis import Finding, Results
+from vipline.wording import some
 
 # The bridge, kubenet and kube-router plug-ins give their bridges these names.
 _POD_BRIDGES = "cni0", "cbr0", "kube-bridge"

@@ -10,10 +10,11 @@ from vipline.daemon.other_proxy import find_other_proxy
 from vipline.daemon.takeover import find_leftovers, removals
 from vipline.diagnose.doctor.context import Context
 from vipline.kube.objects import Node
-from vipline.report import plural, some
+from vipline.report import plural
 from vipline.report.diagnosis import Finding, Note, Results
 from vipline.report.origin import ago, timestamp
 from vipline.tracker.inputs import all_inputs
+from vipline.wording import some
 
 RESTART = "kubectl -n kube-system delete pod POD  # or: systemctl restart vipline"
 # One firewall reload causes one repair. Only repeated repairs are a finding.

@@ -7,8 +7,8 @@ from vipline.addresses import family_of
 from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context
 from vipline.diagnose.doctor.network import interface_setting, service_interfaces, set_on_interfaces
 from vipline.kernel.routing import read_routes
-from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
+from vipline.wording import some
 
 _STRICT = 1
 _LOOSE = 2

@@ -11,8 +11,8 @@ from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.doctor.network import interface_setting
 from vipline.diagnose.doctor.probes import Target
 from vipline.kernel.routing import DOMAINS
-from vipline.report import some
 from vipline.report.diagnosis import Finding, Results
+from vipline.wording import some
 
 # FR_ACT_*, as `ip rule` spells them.
 _BLOCKING_ACTIONS = {6: "blackhole", 7: "unreachable", 8: "prohibit"}

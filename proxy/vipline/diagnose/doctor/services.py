@@ -6,9 +6,9 @@ from collections import defaultdict
 from vipline.diagnose.doctor.context import Context
 from vipline.diagnose.traffic.frontends import endpoints_of
 from vipline.model import Frontend, Kind
-from vipline.report import some
 from vipline.report.diagnosis import Finding, Note, Results
 from vipline.tracker import queries
+from vipline.wording import some
 
 
 def kubectl(service: str, verb: str, after: str = "") -> str:
