@@ -171,3 +171,22 @@ tests:
           - exp_labels: {job: proxy, severity: info}
             exp_annotations:
               summary: Annotations of Services do not have their effect. vipline status names them.
+  # A tenth of db's connections fail. Those of web fail seldom, or end with a reset.
+  - interval: 1m
+    input_series:
+      - {series: 'vipline_service_connections_total{job="proxy", namespace="shop", service="db"}', values: 0+600x40}
+      - {series: 'vipline_service_connections_total{job="proxy", namespace="shop", service="web"}', values: 0+600x40}
+      - series: 'vipline_service_connection_failures_total{job="proxy", namespace="shop", service="db", reason="refused"}'
+        values: 0+60x40
+      - series: 'vipline_service_connection_failures_total{job="proxy", namespace="shop", service="web", reason="refused"}'
+        values: 0+6x40
+      - series: 'vipline_service_connection_failures_total{job="proxy", namespace="shop", service="web", reason="reset"}'
+        values: 0+600x40
+    alert_rule_test:
+      - {alertname: ViplineConnectionsFailing, eval_time: 5m}
+      - alertname: ViplineConnectionsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: proxy, namespace: shop, service: db, severity: warning}
+            exp_annotations:
+              summary: Connections to shop/db are failing. Run kubectl vipline connections shop/db --by client.

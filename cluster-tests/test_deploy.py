@@ -60,6 +60,30 @@ def test_the_values_become_settings_that_vipline_takes(tmp_path):
     assert (config["iptables"]["masqueradeAll"], container["readinessProbe"]["httpGet"]["port"]) == (True, 11256)
 
 
+def test_the_limits_and_eviction_become_flags_that_vipline_takes(tmp_path):
+    lists = "limits.annotationNamespaces={a,b},limits.healthCheckAddresses={10.0.0.0/8}"
+    sizes = "limits.maxAnnotatedSize=1,limits.maxNamespaceAnnotatedSize=2,limits.maxNodeAnnotatedSize=3000000"
+    switches = "failover.evict=true,limits.annotations=false,limits.maxRangePorts=0"
+    arguments = pod_of(API, lists, "limits.portRangeAddresses={fd00::/8}", sizes, switches)["containers"][0]["args"]
+    assert arguments[len(pod_of(API)["containers"][0]["args"]) :] == [
+        "--passive-health-checks",
+        "--annotations=false",
+        "--annotation-namespaces=a,b",
+        "--health-check-addresses=10.0.0.0/8",
+        "--port-range-addresses=fd00::/8",
+        "--max-range-ports=0",
+        "--max-annotated-size=1",
+        "--max-namespace-annotated-size=2",
+        "--max-node-annotated-size=3000000",
+    ]
+    result = vipline("run", *arguments[2:], f"--write-config-to={tmp_path}/config")
+    assert result.returncode == 0, result.stderr
+
+
+def test_failover_can_be_turned_off():
+    assert pod_of(API, "failover.enabled=false")["containers"][0]["args"][-1] == "--failover=false"
+
+
 @pytest.mark.parametrize(
     ("values", "is_privileged"),
     [
@@ -90,6 +114,9 @@ def test_pods_may_be_read_only_if_they_are_watched():
         ("apiServer.host=https://192.0.2.1", "host"),
         (f"{API},metrics.asKubeProxy=true", "kube-system"),
         (f"{API},metrics.port=70000", "port"),
+        (f"{API},failover=false", "failover"),
+        (f"{API},limits.healthCheckAddresses={{10.0.0.1}}", "healthCheckAddresses"),
+        (f"{API},limits.maxAnnotatedSize=0", "maxAnnotatedSize"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, complaint):

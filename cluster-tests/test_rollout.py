@@ -140,6 +140,22 @@ def test_a_rollback_gives_every_node_back(workload):
     assert (owners(), proxies()) == ([{"kube-proxy"}] * 2, ["kube-proxy"] * 2)
 
 
+def test_the_chart_replaces_kube_proxy_in_nftables_mode(workload):
+    with workload.losing_nothing():
+        follow("Try the chart on one node", ("--set ", "--set minReadySeconds=0 --set "))
+        assert proxies() == [f"{__version__} nftables", "kube-proxy"]
+        follow("Give the chart every node")
+        workload.see_a_change_arrive()
+    assert (owners(), proxies()) == ([{"vipline"}] * 2, [f"{__version__} nftables"] * 2)
+
+
+def test_kube_proxy_replaces_the_chart(workload):
+    with workload.losing_nothing():
+        follow("Go back from the chart")
+        workload.see_a_change_arrive()
+    assert (owners(), proxies()) == ([{"kube-proxy"}] * 2, ["kube-proxy"] * 2)
+
+
 def test_the_first_release_is_upgraded_in_nftables_mode(workload):
     shell("""k get configmap kube-proxy -o yaml | sed 's/^    mode: ""$/    mode: nftables/' | k replace -f -""")
     with workload.losing_nothing():
@@ -215,7 +231,13 @@ def test_the_chart_runs_iptables_mode_without_privilege(workload):
 
 def test_the_alerts_and_the_dashboard_ask_for_what_is_exported(workload, tmp_path):
     targets = [f"{it.address}:10249" for it in NODES]
-    assert unknown_metrics(targets[0]) == set()
+    apply(service("nobody", "10.96.0.83", "nobody"))
+
+    def unknown_after_a_failure():
+        ask("10.96.0.83", origin=NODE1.name)
+        return unknown_metrics(targets[0])
+
+    patiently(unknown_after_a_failure, set())
     assert queries_without_data(targets, tmp_path) == []
 
 

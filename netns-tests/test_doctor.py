@@ -84,7 +84,7 @@ def test_stale_rules_in_either_variant(started):
     proxy, lab = started, started.lab
     leave_kube_proxy_rules(lab, "legacy", {"10.96.0.1": [V4.b]})
     leave_kube_proxy_rules(lab, "nft", {"fd00:96::1": [V6.b]})
-    lab.sh("nft 'add table ip kube-proxy; add chain ip kube-proxy services; add table ip vipline-userspace'")
+    lab.sh("nft 'delete table ip kube-proxy; add table ip kube-proxy; add table ip vipline-userspace'")
     (found,) = findings(proxy).values()
     for part in "iptables-legacy, such as KUBE-SERVICES", "IPv6 chains in iptables-nft", "ip kube-proxy", "-userspace":
         assert part in words(found)

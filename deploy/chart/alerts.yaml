@@ -70,6 +70,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Ready endpoints fail vipline's health checks. vipline status names them."
+      # Needs --service-metrics. Many clients end with a reset, and source ranges drop on purpose, so neither counts.
+      - alert: ViplineConnectionsFailing
+        expr: |
+          (sum by (job, namespace, service) (
+            rate(vipline_service_connection_failures_total{reason=~"refused|unanswered|no_endpoints"}[5m])) > 0.02)
+          / sum by (job, namespace, service) (rate(vipline_service_connections_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Connections to {{ $labels.namespace }}/{{ $labels.service }} are failing.
+            Run kubectl vipline connections {{ $labels.namespace }}/{{ $labels.service }} --by client.
       - alert: ViplineAnnotationsIgnored
         expr: max by (job) (vipline_degraded) > 0
         for: 15m

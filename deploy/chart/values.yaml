@@ -25,6 +25,27 @@ clusterCIDR: ""
 # With this, vipline runs only on nodes that have the label vipline/canary=true, and only once kube-proxy has left.
 canary: false
 
+failover:
+  # Retry a refused or unanswered connection on another endpoint, and steer new ones away from endpoints that fail.
+  enabled: true
+  # Also move or reset open connections and sticky clients when their endpoint is dead (--passive-health-checks).
+  evict: false
+
+# What tenants may do with the vipline/ annotations. Null or empty keeps the flag's default: see docs/configuration.md.
+limits:
+  # Whether to obey annotations at all, and if so in which namespaces. Empty means all.
+  annotations: true
+  annotationNamespaces: []
+  # CIDRs in which http checks may also probe hand-written endpoints.
+  healthCheckAddresses: []
+  # CIDRs of the external and load-balancer addresses that port ranges may cover.
+  portRangeAddresses: []
+  maxRangePorts: null
+  # Ports times addresses times endpoints of annotated Services: for one, for a namespace, and for all.
+  maxAnnotatedSize: null
+  maxNamespaceAnnotatedSize: null
+  maxNodeAnnotatedSize: null
+
 # These are more flags of `vipline run`.
 extraArgs: []
 
@@ -46,7 +67,7 @@ metrics:
   # Whether metrics are served on the node's address, with no authentication. Otherwise they are on localhost.
   expose: false
   port: 10249
-  # Whether to count connections for each Service.
+  # Whether to count connections, and their failures, for each Service.
   perService: false
   # Whether to be scraped as the job kube-proxy, for kube-prometheus-stack's alert and dashboard. It implies expose.
   asKubeProxy: false

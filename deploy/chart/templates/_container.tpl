@@ -60,6 +60,28 @@ args:
   {{- if .Values.watchPods }}
   - --watch-pods
   {{- end }}
+  {{- /* `helm upgrade --reuse-values` from an earlier chart has neither of these two maps. */}}
+  {{- $failover := .Values.failover | default dict }}
+  {{- $limits := .Values.limits | default dict }}
+  {{- if not (dig "enabled" true $failover) }}
+  - --failover=false
+  {{- end }}
+  {{- if $failover.evict }}
+  - --passive-health-checks
+  {{- end }}
+  {{- if not (dig "annotations" true $limits) }}
+  - --annotations=false
+  {{- end }}
+  {{- range list "annotationNamespaces" "healthCheckAddresses" "portRangeAddresses" }}
+  {{- if index $limits . }}
+  - {{ printf "--%s=%s" (kebabcase .) (index $limits . | join ",") | quote }}
+  {{- end }}
+  {{- end }}
+  {{- range list "maxRangePorts" "maxAnnotatedSize" "maxNamespaceAnnotatedSize" "maxNodeAnnotatedSize" }}
+  {{- if not (kindIs "invalid" (index $limits .)) }}
+  - --{{ kebabcase . }}={{ index $limits . | int }}
+  {{- end }}
+  {{- end }}
   {{- range .Values.extraArgs }}
   - {{ quote . }}
   {{- end }}
