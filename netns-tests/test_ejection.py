@@ -13,6 +13,7 @@ import pytest
 from lab import traffic
 from lab.background import repeating
 from lab.network import V4
+from lab.others import dropping, silenced
 from lab.proxy import MODES, NFTABLES, USERSPACE
 from support.manifests import annotated, endpoint, endpoint_slice, service, serving
 from support.waiting import eventually
@@ -21,19 +22,6 @@ from vipline.model import Endpoint
 
 IP, T = "10.96.0.1", "10.244.2.33"
 pytestmark = pytest.mark.modes(*MODES)
-
-
-@contextlib.contextmanager
-def dropping(lab, match):
-    """The other node drops these packets."""
-    rules = f"table inet dead {{ chain in {{ type filter hook input priority 0; {match} drop; }}; }}"
-    lab.sh("nft -f -", "remote", rules)
-    yield
-    lab.sh("nft delete table inet dead", "remote")
-
-
-def silenced(lab, *addresses):
-    return dropping(lab, f"{'ip6' if ':' in addresses[0] else 'ip'} daddr {{ {', '.join(addresses)} }}")
 
 
 def is_ejected(proxy, endpoint):
@@ -111,7 +99,51 @@ def test_connections_that_work_are_kept_though_their_endpoint_is_unready_and_clo
     sockets = open_connections(lab, f"{at.cluster}1", 80, "client")
     with dropping(lab, f"{'ip6' if ':' in at.r else 'ip'} daddr {at.r} tcp flags syn"):
         proxy.serve(web, endpoint_slice("web", [endpoint(at.r, "unready"), at.s]))
-        eventually(lambda: {it.who for it in traffic.exchange(sockets)} == {at.r} and "is not dead" in proxy.log())
+        for _ in range(20):
+            assert {it.who for it in traffic.exchange(sockets)} == {at.r}
+            time.sleep(0.2)
+    assert "is dead" not in proxy.log()
+
+
+@pytest.mark.modes(NFTABLES, USERSPACE)
+def test_connections_to_the_only_endpoint_are_reset_once_it_is_withdrawn(lab, mode):
+    proxy, others = lab.proxy(mode, "--passive-health-checks").start(), serving("other", "10.96.0.2", [V4.s])
+    proxy.serve(*serving("web", IP, [V4.r]), *others)
+    sockets = open_connections(lab, IP, 80, "client")
+    with silenced(lab, V4.r):
+        sockets[0].send(b"?")
+        proxy.serve(*serving("web", IP, [endpoint(V4.r, "unready")]), *others)
+        eventually(lambda: hanging(sockets), 0)
+
+
+@pytest.mark.modes(NFTABLES)
+def test_endpoints_that_answer_open_connections_stay_though_a_client_and_the_probes_are_denied(lab, mode):
+    proxy = lab.proxy(mode, "--passive-health-checks").start()
+    proxy.serve(*serving("web", IP, [V4.r, V4.s, T]), *serving("other", "10.96.0.2", ["10.244.2.40"]))
+    sockets = [sock for _ in range(8) for sock in open_connections(lab, IP, 80, "pod-a")]
+    with dropping(lab, f"ip daddr {V4.r}-{T} ip saddr != {V4.a}"):
+        for _ in range(25):
+            lab.enter_context(traffic.dial(lab, "client", IP, 80, "tcp"))
+            assert all(answer.port for answer in traffic.exchange(sockets))
+            time.sleep(0.2)
+    assert "is ejected" not in proxy.log()
+
+
+@pytest.mark.modes(NFTABLES)
+def test_probes_leave_no_conntrack_entry_and_survive_a_stall_of_the_proxy(lab, mode):
+    listener = lab.listen("remote", "0.0.0.0", 9000)
+    listener.settimeout(15)
+    check = {"health_check_port": "9000", "health_check_host": "shop.example.com", "health_check_interval": "1h"}
+    proxy = lab.proxy(mode).start()
+    proxy.serve(annotated(service("web", IP), health_check="http", **check), endpoint_slice("web", [V4.r]))
+    server = lab.enter_context(listener.accept()[0])  # It is never closed.
+    assert b"\r\nHost: shop.example.com\r\n" in server.recv(4096)
+    with proxy.paused():
+        time.sleep(1.3)
+    server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+    assert server.recv(1) == b""
+    eventually(lambda: lab.sh("conntrack -L -p tcp --dport 9000 2>/dev/null"), "")
+    assert "Service default/web" not in proxy.log()
 
 
 @pytest.mark.modes(NFTABLES)
@@ -213,7 +245,7 @@ def test_a_closed_port_is_found_by_probing_and_comes_back(lab, mode):
 
 @pytest.mark.modes(NFTABLES)
 def test_an_http_check_follows_the_status(lab, mode):
-    statuses, paths = {V4.r: 204, V4.s: 503}, set()
+    statuses, paths = {V4.r: 204, V4.s: 404}, set()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -15,8 +15,8 @@ from support.tracking import settings, tracked
 from support.waiting import eventually
 from vipline.kernel.nftables.messages import Nftables, Table
 from vipline.model import Change
-from vipline_backends.kit.nft import elements, requests
-from vipline_backends.nftables import NftablesBackend, affinity
+from vipline_backends.kit.nft import affinity, elements, requests
+from vipline_backends.nftables import NftablesBackend
 
 pytestmark = pytest.mark.modes(NFTABLES)
 

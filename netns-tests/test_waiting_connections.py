@@ -144,21 +144,6 @@ async def cleaning(lab):
     assert running.cancelled()
 
 
-def test_entries_to_dead_endpoints_are_deleted_on_request(lab):
-    add_waiting(lab, "10.96.0.1", 81, V4.r)
-    add_waiting(lab, "10.96.0.1", 82, V4.s)
-    add_waiting(lab, V4.node, 83, V4.r)  # This is a host port's.
-
-    async def scenario():
-        async with cleaning(lab) as cleaner:
-            cleaner.synced(report(81, 82))
-            cleaner.delete_waiting([Endpoint(V4.r, 8080)])
-            await asyncio.to_thread(eventually, lambda: waiting_ids(lab, 81), set())
-
-    asyncio.run(scenario())
-    assert len(waiting_ids(lab, 82)) == len(waiting_ids(lab, 83)) == 1
-
-
 def test_a_rollout_costs_a_dump_a_second_and_an_entry_gets_a_second_to_be_answered(lab, monkeypatch):
     dumps, waiting = [], FlowTable.waiting
     monkeypatch.setattr(FlowTable, "waiting", lambda *it: dumps.append(time.monotonic()) or waiting(*it))

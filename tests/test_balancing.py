@@ -34,10 +34,11 @@ def failing(tracker, *addresses, port=8080):
     return tracker
 
 
-def test_a_service_without_annotations_has_nothing_new():
-    tracker = tracked(web(), endpoint_slice("web", [R, S]))
-    pool = frontend(tracker, IP).pod
-    assert (pool.weights, pool.scheduler, pool.drained, pool.is_monitored) == ((), None, (), False)
+@pytest.mark.parametrize("failover", [False, True])
+def test_a_service_without_annotations_has_failover_and_nothing_else(failover):
+    pool = frontend(tracked(web(), endpoint_slice("web", [R, S]), failover=failover), IP).pod
+    assert (pool.weights, pool.scheduler, pool.drained, pool.monitors_data) == ((), None, (), False)
+    assert (pool.is_monitored, pool.retries) == (failover, failover)
 
 
 @pytest.mark.parametrize("weight", ["300", 300, " 300 "])

@@ -87,10 +87,10 @@ def test_rules_that_move_are_all_shown_and_those_that_stay_are_not():
     assert list(changed_rules("ab", "ba")) == [("-", 0), ("-", 1), ("+", 0), ("+", 1)]
 
 
-@pytest.mark.parametrize(("mode", "word"), [("nftables", "waiting"), ("iptables", "unanswered")])
-def test_unanswered_connections_are_noted_only_while_a_service_asks_for_it(mode, word):
+def test_without_failover_packets_are_monitored_only_while_a_service_asks_for_it():
+    mode, word = "nftables", "@heard"
     web, its_slice = serving("web", "10.96.0.1", ["10.244.2.31", "10.244.2.32"])
-    tracker, backend = tracked(web, its_slice), backend_for(mode)
+    tracker, backend = tracked(web, its_slice, failover=False), backend_for(mode)
     assert not any(word in line.text.lower() for line in backend.plan(tracker.ruleset, None).lines())
     for changed, sign in (annotated(web, health_check="passive"), "+"), (web, "-"):
         feed(tracker, changed)

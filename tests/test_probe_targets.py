@@ -6,6 +6,7 @@ import pytest
 
 from support.manifests import MANAGED_BY, annotated, endpoint_slice, pod, service
 from support.tracking import brief, frontend, settings, tracked
+from vipline.daemon.healthcheck.members import TrackedMembers
 from vipline.diagnose.migration import differences
 from vipline.model import Endpoint
 from vipline.resolve.health import Verdict
@@ -39,7 +40,9 @@ def test_a_hand_written_endpoint_gets_only_a_tcp_probe_of_its_own_port(manager, 
 
 def test_a_passive_check_does_not_probe_another_port_either():
     tracker = checked(OTHER_PORT | {"health_check": "passive"}, slice_by(CONTROLLER, OWN_POD), slice_by(None, FOREIGN))
-    assert {it.address: it.port for it in tracker.probes("default/web").members} == {OWN_POD: 10250, FOREIGN: 8080}
+    assert tracker.probes("default/web") is None
+    members = TrackedMembers(tracker, from_files=False).of_service("default/web").values()
+    assert {(it.address, it.port, it.is_trusted) for it in members} == {(OWN_POD, 8080, True), (FOREIGN, 8080, False)}
 
 
 def test_a_hand_written_endpoint_that_fails_its_tcp_probe_is_ejected():

@@ -4,11 +4,13 @@ import pytest
 
 from support.manifests import annotated, endpoint, endpoint_slice, node, service
 from support.tracking import brief, feed, frontend, tracked
+from vipline.daemon.healthcheck.members import Member, TrackedMembers
 from vipline.model import Endpoint
-from vipline.resolve.health import Member, Verdict
+from vipline.resolve.health import Verdict
 
 IP, A, R, S, T, U = "10.96.0.1", "10.244.1.11", "10.244.2.31", "10.244.2.32", "10.244.2.33", "10.244.2.34"
 SILENT, UNREACHABLE, FAILING, DEAD = (Verdict(it, "why") for it in ("silent", "unreachable", "failing", "dead"))
+REFUSING, SUSPECT = Verdict("refusing", "why"), Verdict("suspect", "why")
 LONG_DEAD = Verdict("dead", "why", ends_connections=True)
 TWO_PORTS = [{"name": "a", "port": 80}, {"name": "b", "port": 81}]
 
@@ -20,7 +22,7 @@ def checked(endpoints, check="passive", spec=None, **annotations):
 
 def judge(tracker, verdicts):
     """A death or a silence is of the whole address. Returns the probes, if they have changed."""
-    ports = {"silent": 0, "dead": 0, "unreachable": 8080, "failing": 8080}
+    ports = {"silent": 0, "dead": 0, "unreachable": 8080, "failing": 8080, "refusing": 8080, "suspect": 8080}
     keyed = {it if isinstance(it, Endpoint) else Endpoint(it, ports[v.state]): v for it, v in verdicts.items()}
     tracker.set_unhealthy("default/web", keyed)
     return tracker.collect().probes.get("default/web")
@@ -57,6 +59,48 @@ def test_who_is_ejected(check, endpoints, verdicts, left):
     assert (pool(tracker), tracker.problems()) == (endpoints, [])
 
 
+@pytest.mark.parametrize(
+    ("endpoints", "verdicts", "left"),
+    [
+        ([R, S, T], {T: REFUSING}, [R, S]),
+        ([R, S, T, U], dict.fromkeys([R, S, T], REFUSING), [T, U]),
+        ([R, S], dict.fromkeys([R, S], REFUSING), [R, S]),
+        ([R, S, T], dict.fromkeys([R, S], DEAD), [T]),
+        ([R, S], {R: SUSPECT}, [R, S]),
+        ([R, S], {R: LONG_DEAD}, [S]),
+    ],
+)
+def test_by_default_only_new_flows_are_steered(endpoints, verdicts, left):
+    tracker = checked(endpoints, "")
+    judge(tracker, verdicts)
+    tcp, udp = (frontend(tracker, IP, protocol=protocol) for protocol in ("tcp", "udp"))
+    assert pool(tracker) == pool(tracker, protocol="udp") == left
+    assert [it.kind for it in tracker.problems()] == ["steered"] * (len(endpoints) - len(left))
+    assert ([it.address for it in udp.serving], tcp.dead_addresses) == (endpoints, ())
+    assert (tcp.pod.retries, [it.address for it in tcp.pod.failing]) == (True, [it for it in left if it in verdicts])
+
+
+@pytest.mark.parametrize("sticky", [{"spec": {"sessionAffinity": "ClientIP"}}, {"scheduler": "source-hash"}])
+@pytest.mark.parametrize("verdict", [REFUSING, DEAD])
+def test_by_default_a_sticky_or_hashed_pool_only_gets_retries(sticky, verdict):
+    tracker = checked([R, S, T], "", **sticky)
+    judge(tracker, {T: verdict})
+    assert (pool(tracker)[:3], frontend(tracker, IP).pod.failing) == ([R, S, T], (Endpoint(T, 8080),))
+
+
+def test_a_closed_udp_port_says_nothing_of_the_tcp_port():
+    tracker = checked([R, S], "")
+    judge(tracker, {S: Verdict("refusing", "why", protocol="udp")})
+    assert (pool(tracker), pool(tracker, protocol="udp")) == ([R, S], [R])
+
+
+@pytest.mark.parametrize(("verdict", "left"), [(DEAD, [S]), (REFUSING, [R])])
+def test_by_default_hints_give_way_only_to_a_death(verdict, left):
+    tracker = checked([hinted(R, "zone-a", "x"), hinted(S, "zone-b", "y")], "")
+    judge(tracker, {R: verdict})
+    assert pool(tracker) == left
+
+
 def test_one_that_has_to_stay_is_reported():
     tracker = checked([R], "tcp")
     judge(tracker, {R: FAILING})
@@ -84,11 +128,12 @@ def test_udp_flows_stay_where_only_probes_may_be_blocked(check, verdict, udp):
         ([R], {T: LONG_DEAD}, (T,)),
         ([R, T], {T: DEAD}, ()),
         ([T], {T: LONG_DEAD}, ()),
-        ([], {T: LONG_DEAD}, ()),
+        ([], {T: LONG_DEAD}, (T,)),
+        ([endpoint(T, "unready")], {T: LONG_DEAD}, (T,)),
         ([U], {T: LONG_DEAD, U: DEAD}, ()),
     ],
 )
-def test_connections_are_reset_only_if_another_endpoint_can_serve(endpoints, verdicts, reset):
+def test_connections_are_reset_unless_their_clients_could_only_return_to_a_dead_endpoint(endpoints, verdicts, reset):
     tracker = checked(endpoints)
     judge(tracker, verdicts)
     assert frontend(tracker, IP).dead_addresses == reset
@@ -130,8 +175,8 @@ def test_http_judges_the_address_by_one_port_and_the_others_must_be_open(named, 
 def test_the_members_say_where_each_address_is_and_whether_the_api_believes_in_it():
     tracker = checked([])
     feed(tracker, endpoint_slice("web", [A, endpoint(R, "draining"), endpoint(S, "unready")], protocols=["UDP"]))
-    assert tracker.collect().probes["default/web"].members == (
+    assert tuple(TrackedMembers(tracker, from_files=True).of_service("default/web").values()) == (
         Member(A, 8080, "node-1", True),
-        Member(R, 8080, "node-2", True),
+        Member(R, 8080, "node-2", True, is_terminating=True),
         Member(S, 8080, "node-2", False),
     )

@@ -1,6 +1,7 @@
 """Other programs on the node: what kube-proxy's iptables mode leaves behind, and a firewall that is never still."""
 
 import base64
+import contextlib
 import itertools
 
 from lab.background import repeating
@@ -90,3 +91,16 @@ def busy_firewall(lab, variant, per_second):
         edits = [restore.replace("LINES", it) for it in ("':BAN -' '-I INPUT -j BAN'", "'-D INPUT -j BAN' '-X BAN'")]
     turns = itertools.cycle(edits)
     return repeating(lambda: lab.sh(next(turns)), 1 / per_second)
+
+
+@contextlib.contextmanager
+def dropping(lab, match, verdict="drop"):
+    """The other node's firewall stops these packets."""
+    rules = f"table inet dead {{ chain in {{ type filter hook input priority 0; {match} {verdict}; }}; }}"
+    lab.sh("nft -f -", "remote", rules)
+    yield
+    lab.sh("nft delete table inet dead", "remote")
+
+
+def silenced(lab, *addresses):
+    return dropping(lab, f"{'ip6' if ':' in addresses[0] else 'ip'} daddr {{ {', '.join(addresses)} }}")

@@ -11,7 +11,7 @@ import msgspec
 from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.errors import ConfigError, ViplineError
-from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset, Scheduler
+from vipline.model import Change, Endpoint, Frontend, FrontendKey, Protocol, Ruleset, Scheduler
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
@@ -48,12 +48,27 @@ class Document(NamedTuple):
 
 
 class Sign(NamedTuple):
-    """An endpoint's address has left a client's SYN or datagram unanswered for a few tenths of a second."""
+    """What has become of a client's SYN, datagram or data at one endpoint."""
 
     address: str
-    # The probes that it causes are charged to the client, if that is known.
+    # The client's address, if the backend knows it.
     client: str = ""
     is_datagram: bool = False
+    # Where the client sent it, and the endpoint's port. Without these, it counts for every Service of the address.
+    destination: FrontendKey | None = None
+    port: int = 0
+    # "unanswered": the endpoint has answered nobody since. "refused": by a reset, or by ICMP port unreachable.
+    # "accepted": a handshake has completed. That need only be reported for an endpoint that has just refused.
+    outcome: Literal["unanswered", "refused", "accepted"] = "unanswered"
+    # How many seconds ago it happened.
+    age: float = 0.3
+
+
+class WaitingSyn(NamedTuple):
+    """A client has retransmitted its SYN. If its conntrack entry is deleted, the next one goes to another endpoint."""
+
+    client: Endpoint
+    destination: FrontendKey
 
 
 class Reconnect(NamedTuple):
@@ -69,10 +84,13 @@ class Observations(NamedTuple):
 
     # New connections whose client could not be remembered, because the room for affinity was full.
     affinity_overflows: int = 0
-    # Each counts as a `Sign` of a SYN from an unknown client.
-    unanswered: Collection[Endpoint] = ()
     # Probes confirm each, so there may be too many, and they may repeat those of the last call.
     signs: Collection[Sign] = ()
+    # The endpoints that have sent a client any packet in the last second.
+    heard: Collection[tuple[Endpoint, Protocol]] = ()
+    waiting_syns: Collection[WaitingSyn] = ()
+    # How many times the backend itself has retried a connection.
+    retries: int = 0
     # The core deletes each such entry if its endpoint has left the Service. They may repeat those of the last call.
     reconnects: Collection[Reconnect] = ()
 
@@ -225,6 +243,8 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     hashes_alike_on_all_ports: ClassVar[bool] = False
     # Whether `observe_traffic` reports the endpoints of monitored pools that do not answer.
     notices_unanswered: ClassVar[bool] = False
+    # Whether it obeys `Forward.retries`.
+    retries_connections: ClassVar[bool] = False
     offers_loopback_node_ports: ClassVar[bool] = False
     # kube-proxy's default for node port addresses differs by mode: the node's own IPs, or every address.
     node_ports_default_to_primary: ClassVar[bool] = False

@@ -17,6 +17,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     schedulers: Collection[Scheduler] = frozenset(Scheduler)
     hashes_alike_on_all_ports: bool = True
     notices_unanswered: bool = True
+    retries_connections: bool = True
 
     @classmethod
     def of(cls, backend: object) -> "Capabilities":

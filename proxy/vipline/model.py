@@ -107,7 +107,7 @@ class Forward(Struct, frozen=True, gc=False):
     scheduler: Scheduler | None = None
     # These have weight 0. They get no new connection, and their open ones must be left alone however long they last.
     drained: tuple[Endpoint, ...] = ()
-    # The backend is to report endpoints that leave a SYN or a datagram unanswered. Set only if the backend can.
+    # The backend is to report how the endpoints answer SYNs and datagrams. Set only if the backend can.
     is_monitored: bool = False
     # Set for a scheduler that hashes.
     hashing: Hashing | None = None
@@ -115,6 +115,12 @@ class Forward(Struct, frozen=True, gc=False):
     shares_table: bool = False
     # Where round robin starts. The core leaves it None: it is for backends whose rules count afresh after a change.
     first_turn: Endpoint | None = None
+    # A TCP connection that its endpoint refuses, or leaves unanswered, is to be retried on another of `endpoints`.
+    retries: bool = False
+    # Those of `endpoints` that have lately failed clients. Retries should avoid them.
+    failing: tuple[Endpoint, ...] = ()
+    # The backend is also to report TCP data that is not acknowledged, so that hung connections can be reset.
+    monitors_data: bool = False
 
     def shares(self) -> dict[Endpoint, float]:
         """Each endpoint's share of new connections, from 0 to 1."""
@@ -333,7 +339,7 @@ class Problem(Struct, frozen=True, order=True, omit_defaults=True, rename="camel
     """A part of a Service that is not served, or not as it asks, and why."""
 
     service: str  # namespace/name
-    kind: Literal["skipped", "conflict", "degraded", "ejected"]
+    kind: Literal["skipped", "conflict", "degraded", "ejected", "steered"]
     message: str
     # It comes of this node's health checks, and the Service's owner has made no mistake.
     is_of_health: bool = False

@@ -21,11 +21,12 @@ from vipline_backends.iptables.loopback import RouteLocalnet
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, IptablesPlan
 from vipline_backends.iptables.planner import Planner
 from vipline_backends.iptables.removal import KUBE_PROXY, VIPLINE, Remover
+from vipline_backends.iptables.retry_table import TABLE_NAME, RetryTables
 from vipline_backends.iptables.syntax import PREFIX, frontend_of, is_managed
 from vipline_backends.iptables.tables import Held, RulesRefused, Tables
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
-from vipline_backends.iptables.unanswered import Unanswered
 from vipline_backends.iptables.variant import VARIANTS, choose_variant
+from vipline_backends.kit.nft.tables import HeldTables
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ _POLL_SECONDS = 0.05
 class HeldChains(Snapshot):
     families: dict[Family, Held]
     route_localnet: RouteLocalnet
+    # None where that table is not to be planned.
+    retry_tables: HeldTables | None = None
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
         return {
@@ -62,14 +65,17 @@ def _is_flushed(actual: Held) -> bool:
 class IptablesBackend(Backend[HeldChains, IptablesPlan]):
     limits = (
         "an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",
-        "passive health checks miss a withdrawn route, and share their probes by namespace, not by client",
+        "the retry of a refused connection may take a second",
     )
     offers_loopback_node_ports = True
     drops_unused_service_addresses = False
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN
     notices_unanswered = True
-    footprint = Footprint(chain_prefixes=[PREFIX], accepting_chains=[INPUT_ACCEPT, FORWARD_ACCEPT])
+    retries_connections = True
+    footprint = Footprint(
+        nftables_tables=[TABLE_NAME], chain_prefixes=[PREFIX], accepting_chains=[INPUT_ACCEPT, FORWARD_ACCEPT]
+    )
     removal_turn = 1  # Slow for a large cluster, so the modes that delete one table go first.
 
     def __init__(self, settings: Settings) -> None:
@@ -81,7 +87,10 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         self._route_localnet, self._was_routing = RouteLocalnet(), False
         self._has_warned = False
         self._is_incremental = False
-        self._unanswered = Unanswered()
+        self._retry_tables = RetryTables(settings)
+        # Only a running proxy keeps that table, since it does nothing without a lease.
+        self._keeps_retry_tables = settings.dry_run and not settings.once
+        self._plans_retry_tables = False
 
     @cached_property
     def _choice(self) -> tuple[str, str]:
@@ -102,11 +111,23 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             loopback.add_guard(self._tables)
             loopback.turn_on()
 
+    def start(self) -> None:
+        if not self.settings.once and self._retry_tables.is_supported:
+            self._keeps_retry_tables = True
+            self._retry_tables.keep_lease()
+
     def stop(self) -> None:
+        self._retry_tables.close(shorten_lease=self.is_clean_stop)
         if tables := vars(self).pop("_tables", None):
             tables.close()
 
     def read(self) -> HeldChains:
+        actual = self._read_when_quiet()
+        if (self._keeps_retry_tables and self._retry_tables.is_supported) or self._retry_tables.removable():
+            actual.retry_tables = self._retry_tables.read()
+        return actual
+
+    def _read_when_quiet(self) -> HeldChains:
         """After another program's edit, wait for its script to end.
 
         A repair between `iptables -F` and `iptables -X` would fail the second, and leave the firewall off.
@@ -140,7 +161,11 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         self._is_incremental = False
         held = held or HeldChains({}, RouteLocalnet())
         self._route_localnet = held.route_localnet
-        return self._finish(self._plan_afresh(desired, it, held.families.get(it, Held({}))) for it in FAMILIES)
+        plan = self._finish(self._plan_afresh(desired, it, held.families.get(it, Held({}))) for it in FAMILIES)
+        self._plans_retry_tables = held.retry_tables is not None
+        if self._plans_retry_tables:
+            plan.retry_tables = self._retry_tables.plan(desired, held.retry_tables)
+        return plan
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> IptablesPlan:
         def plan_family(planner: Planner) -> FamilyPlan:
@@ -150,7 +175,10 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             return planner.plan_changes(ours, desired.health_check_ports)
 
         self._is_incremental = True
-        return self._finish(map(plan_family, list(self._planners.values())))
+        plan = self._finish(map(plan_family, list(self._planners.values())))
+        if self._plans_retry_tables:
+            plan.retry_tables = self._retry_tables.plan_changes(desired, changes)
+        return plan
 
     def _finish(self, families: Iterable[FamilyPlan]) -> IptablesPlan:
         """Make the plans of the families, and add what they mean for the sysctl."""
@@ -184,6 +212,8 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             loopback.turn_on()
         if plan.route_localnet is not None:
             self._was_routing = loopback.is_on()
+        if plan.retry_tables:
+            self._retry_tables.apply(plan.retry_tables)
         self._warn_if_localhost_is_closed()
 
     def _finds_flush(self) -> bool:
@@ -197,11 +227,12 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             log.warning("cannot set %s=1: set it from outside if you need node ports on localhost", ROUTE_LOCALNET)
 
     def drifted(self) -> bool:
-        return self._tables.drifted() or loopback.is_on() != self._was_routing
+        if self._tables.drifted() or loopback.is_on() != self._was_routing:
+            return True
+        return self._plans_retry_tables and not self.settings.dry_run and self._retry_tables.drifted()
 
     def observe_traffic(self) -> Observations:
-        monitoring = (family for family, planner in self._planners.items() if planner.monitored)
-        return Observations(signs=[it for family in monitoring for it in self._unanswered.read(family)])
+        return self._retry_tables.observe() if self._plans_retry_tables else Observations()
 
     def open_counters(self) -> ChainCounters:
         def counted(family: Family) -> Counted:
@@ -223,9 +254,10 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         return Remover(KUBE_PROXY if removal == "kube-proxy" else VIPLINE, variants, self.successor, self._mark)
 
     def removable(self, removal: Removal) -> Sequence[str]:
-        return self._remover(removal).describe()
+        return [*self._remover(removal).describe(), *(self._retry_tables.removable() if removal == "cleanup" else ())]
 
     def cleanup(self) -> None:
+        self._retry_tables.cleanup()
         self._remover("cleanup").remove()
 
     def remove_leftovers(self) -> None:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from vipline.addresses import Family
 from vipline.model import FamilyRules
-from vipline_backends.iptables import unanswered
 from vipline_backends.iptables.accepts import FORWARD_ACCEPT, INPUT_ACCEPT
 from vipline_backends.iptables.syntax import (
     ENTRY_CHAIN,
@@ -53,9 +52,7 @@ class Options(NamedTuple):
     counts_connections: bool
 
 
-def fixed_chains(
-    family: Family, rules: FamilyRules, health_check_ports: Set[int], options: Options, *, notes_unanswered: bool
-) -> Chains:
+def fixed_chains(family: Family, rules: FamilyRules, health_check_ports: Set[int], options: Options) -> Chains:
     """The nat table translates. The filter table has the same tree, for the connections that nobody translated."""
     mark = options.masquerade_mark
     marked = f"--mark {mark:#x}/{mark:#x}"
@@ -87,7 +84,6 @@ def fixed_chains(
         ],
         _HAIRPIN: [*_return_unless_hairpin(family), set_mark(mark)],
     }
-    note = unanswered.JUMP if notes_unanswered else ""
     filter_table = {
         "INPUT": [f"-j {INPUT.name}", f"-j {INPUT_ACCEPT}"],
         "FORWARD": [f"-j {PREFIX}FORWARD", f"-j {FORWARD_ACCEPT}"],
@@ -97,21 +93,19 @@ def fixed_chains(
         INPUT.name: [
             LOOPBACK_GUARD if options.guards_loopback else "",
             drop_invalid_resets,
-            note,
             # The node's own packets were judged on their way out, before masquerade could change their source.
             f"! -i lo {_UNTRANSLATED} -j {_SERVICES}",
         ],
         INPUT_ACCEPT: [f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_check_ports)],
         f"{PREFIX}FORWARD": [
             "-m conntrack --ctstate INVALID -j DROP" if options.drops_invalid else "",
-            note,
             f"{_UNTRANSLATED} -j {ADDRESSES}",
         ],
         FORWARD_ACCEPT: [
             f"-m mark {marked} -j ACCEPT",
             "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
         ],
-        f"{PREFIX}OUTPUT": [drop_invalid_resets, note, f"{_UNTRANSLATED} -j {_SERVICES}"],
+        f"{PREFIX}OUTPUT": [drop_invalid_resets, f"{_UNTRANSLATED} -j {_SERVICES}"],
         # A ClusterIP that is also bound on this host, as by a node-local DNS cache, keeps its other ports.
         # A repeated SYN that is older than its Service is not refused. The core is about to delete its conntrack entry.
         OTHER_PORTS: [
@@ -121,8 +115,6 @@ def fixed_chains(
             reject(family),
         ],
     }
-    if notes_unanswered:
-        filter_table[unanswered.CHAIN] = list(unanswered.rules(family))
     return {
         ChainId(table, name): tuple(filter(None, lines))
         for table, chains in ((NAT, nat), (FILTER, filter_table))

@@ -10,6 +10,7 @@ from vipline.addresses import Family
 from vipline.backend import Line, Plan, RuleCount
 from vipline_backends.iptables.accepts import is_accept_jump
 from vipline_backends.iptables.syntax import BUILT_IN, FILTER, NAT, ChainId, Rules, owners, program_of
+from vipline_backends.kit.nft.tables import TablesPlan
 from vipline_backends.kit.rules import changed_rules
 
 ROUTE_LOCALNET = "net.ipv4.conf.all.route_localnet"
@@ -81,15 +82,20 @@ class IptablesPlan(Plan):
     families: list[FamilyPlan]
     # The new value of route_localnet, if it changes. It goes off before the rules change, and on after.
     route_localnet: bool | None = None
+    retry_tables: TablesPlan | None = None
 
     def lines(self) -> Iterator[Line]:
         for plan in self.families:
             yield from plan.lines()
         if self.route_localnet is not None:
             yield Line(None, "+" if self.route_localnet else "-", f"sysctl -w {ROUTE_LOCALNET}=1")
+        if self.retry_tables:
+            yield from self.retry_tables.lines()
 
     def __bool__(self) -> bool:
-        return self.route_localnet is not None or any(plan.rewrites for plan in self.families)
+        return (
+            self.route_localnet is not None or bool(self.retry_tables) or any(plan.rewrites for plan in self.families)
+        )
 
     def rule_counts(self) -> Iterator[RuleCount]:
         for plan in self.families:

@@ -6,7 +6,7 @@ from functools import partial
 
 from vipline.addresses import Family
 from vipline.backend import Action
-from vipline.model import Change, FamilyRules, Forward, Frontend, FrontendKey, Kind
+from vipline.model import Change, FamilyRules, Frontend, FrontendKey, Kind
 from vipline_backends.iptables.fixed import MARK_CHAIN_WAS_FOUND, Options, fixed_chains
 from vipline_backends.iptables.frontends import FrontendRules, Translator, counting_chains
 from vipline_backends.iptables.held_frontends import first_turn
@@ -39,7 +39,6 @@ class Planner:
         self.chains: Chains = {}
         # The chains that count connections, by name, and the frontends whose endpoints' health is watched.
         self.counted: dict[str, tuple[FrontendKey, Action]] = {}
-        self.monitored: set[FrontendKey] = set()
         self._options = options
         self._translator = Translator(family, rules or FamilyRules(), options)
         self._leaves: dict[Path, dict[FrontendKey, tuple[Frontend, FrontendRules]]] = defaultdict(dict)
@@ -86,13 +85,10 @@ class Planner:
         if self.rules is None:
             return plan
         desired: dict[ChainId, Rules | None] = {}
-        was_monitoring = bool(self.monitored)
         paths = {path for change in changes for path in self._place(change, desired)}
-        if health_check_ports is not self._health_check_ports or was_monitoring != bool(self.monitored):
+        if health_check_ports is not self._health_check_ports:
             self._health_check_ports = health_check_ports
-            desired |= fixed_chains(
-                self.family, self.rules, health_check_ports, self._options, notes_unanswered=bool(self.monitored)
-            )
+            desired |= fixed_chains(self.family, self.rules, health_check_ports, self._options)
             roots = (ChainId(table, root) for table in (NAT, FILTER) for root in (ADDRESSES, NODE_PORTS))
             desired |= {root: self.chains.get(root, ()) for root in roots}
         for path in paths:
@@ -115,7 +111,6 @@ class Planner:
         new = self._translator.translate(change.new) if change.new else _NO_RULES
         if change.new:
             self._leaves[path][key] = change.new, new
-        (self.monitored.add if change.new and _is_monitored(change.new) else self.monitored.discard)(key)
         if self._options.counts_connections:
             self._place_counters(change, desired)
         if old.chain_name:
@@ -176,11 +171,6 @@ class Planner:
             for key, (_, rules) in leaf.items()
             if not desired.isdisjoint(rules.nat + rules.filter + rules.chain)
         ]
-
-
-def _is_monitored(frontend: Frontend) -> bool:
-    pod, outside = frontend.pod, frontend.outside
-    return (isinstance(pod, Forward) and pod.is_monitored) or (isinstance(outside, Forward) and outside.is_monitored)
 
 
 _NO_RULES = FrontendRules((), ())

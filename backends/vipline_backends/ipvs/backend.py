@@ -53,7 +53,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     limits = (
         "session affinity is kept for each address and port of a Service, not shared among them",
         "open connections end when their Service or its port is deleted",
-        "passive health checks miss a withdrawn route",
+        "a failed connection is not retried: failover only steers new ones, and misses a withdrawn route",
     )
     drops_unused_service_addresses = False
     supports_weights = True
@@ -199,7 +199,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         )
 
     def observe_traffic(self) -> Observations:
-        return Observations(signs=self._tables.signs())
+        return self._tables.observe()
 
     def lapsed_leases(self) -> Sequence[str]:
         return self._tables.lapsed_leases()

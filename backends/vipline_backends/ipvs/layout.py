@@ -15,7 +15,7 @@ from vipline.addresses import Family
 from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, FrontendKey, Kind, Origin
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import datatypes, elements, matches, names, signs, values
+from vipline_backends.kit.nft import datatypes, elements, evidence, matches, names, values
 from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Set
@@ -66,10 +66,10 @@ class IpvsLayout(Layout):
         self._pool_marks.release(name)
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
-        return PoolShape(is_monitored=pool.is_monitored)
+        return PoolShape(is_monitored=pool.is_monitored, monitors_data=pool.monitors_data)
 
     def features(self, shape: Shape) -> Iterable[Hashable]:
-        return {signs.WAITING for pool in shape.pools() if pool.is_monitored}
+        return evidence.features(shape)
 
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         """A DNAT to the same address changes nothing, but keeps later nat chains, such as a host port's, away."""
@@ -94,7 +94,7 @@ class IpvsLayout(Layout):
         yield from super().fixed_items(surroundings, features)
         yield from self._steering_items()
         yield from self._outside_pool_items(surroundings.rules)
-        yield from self._after_ipvs_items(signs.WAITING in features)
+        yield from self._after_ipvs_items(features)
 
     def _steering_items(self) -> Iterator[Item]:
         key, steer = matches.frontend_key(self.family), matches.set_mark_bits(self._steering_mark)
@@ -163,7 +163,7 @@ class IpvsLayout(Layout):
             (matches.has_any_bit(MARK, self._steering_mark), DROP),
         )
 
-    def _after_ipvs_items(self, notes_unanswered: bool) -> Iterator[Item]:
+    def _after_ipvs_items(self, features: AbstractSet[Hashable]) -> Iterator[Item]:
         """A packet that IPVS has passed over belongs to no connection, as after the removal of its real server.
 
         The host's own stack could not answer it from an address that is not local, and must not accept it either.
@@ -179,13 +179,14 @@ class IpvsLayout(Layout):
         yield base_chain("after-ipvs-input", "filter", "input", _AFTER_IPVS_INPUT, (*is_left_over, goto("left-over")))
         rules: list[Rule] = [(matches.in_state("invalid", "new"), *_IS_TCP_BUT_NO_SYN, *is_left_over, goto("refuse"))]
         yield Set(_MONITORED, matches.key_type(self.family))
-        if notes_unanswered:
-            yield from signs.items(self.family)
-            keys = (matches.frontend_key(self.family, it, before_dnat=True) for it in (False, True))
-            is_monitored = [InSet(key, _MONITORED) for key in keys]
+        if evidence.MONITORED in features:
+            yield from evidence.items(self.family, monitors_data=evidence.MONITORED_DATA in features)
+            keys = [evidence.flow_frontend(self.family, is_node_port) for is_node_port in (False, True)]
+            protocols = [matches.is_protocol(protocol, values.CT_PROTOCOL) for protocol in ("tcp", "udp")]
+            tests = [(is_protocol, InSet(key, _MONITORED)) for is_protocol in protocols for key in keys]
             # IPVS sends every packet that it has translated through the output hook. Replies it translates later.
-            rules += signs.noting_rules(*((_IS_ORIGINAL, it) for it in is_monitored))
-            replies = signs.noting_rules(*((_IS_REPLY, it) for it in is_monitored))
+            rules += ((_IS_ORIGINAL, *test, goto(evidence.REQUEST_CHAIN)) for test in tests)
+            replies = ((_IS_REPLY, *test, goto(evidence.REPLY_CHAIN)) for test in tests)
             yield base_chain("note-replies", "filter", "prerouting", _AFTER_DNAT, *replies)
         yield base_chain("after-ipvs-output", "filter", "output", _AFTER_IPVS_OUTPUT, *rules)
 

@@ -9,9 +9,9 @@ from vipline.kernel.host import read_families
 from vipline.kernel.nftables.expressions import Expression
 from vipline.kernel.nftables.messages import Table, delete_tables
 from vipline.model import Change, Ruleset, Scheduler
-from vipline_backends.kit.nft import placeholder
+from vipline_backends.kit.nft import affinity, placeholder
 from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.nftables import affinity, reconnects
+from vipline_backends.nftables import reconnects
 from vipline_backends.nftables.layout import DnatLayout
 from vipline_backends.nftables.upgrade import AffinityUpgrade
 
@@ -22,6 +22,7 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN, Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH
     hashes_alike_on_all_ports = True
     notices_unanswered = True
+    retries_connections = True
     footprint = Footprint(nftables_tables=[DnatLayout.table_name])
 
     def __init__(self, settings: Settings) -> None:
@@ -64,9 +65,8 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
 
     def observe_traffic(self) -> Observations:
         nftables = self._tables.sockets.nftables
-        return Observations(
+        return self._tables.observe()._replace(
             affinity_overflows=sum(map(self._new_overflows, self._tables.planners)),
-            signs=self._tables.signs(),
             reconnects=[reconnect for table in self._our_tables() for reconnect in reconnects.read(nftables, table)],
         )
 

@@ -13,7 +13,17 @@ from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, Scheduler
 from vipline_backends.kit.hashing import HASH_SEED
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import datatypes, elements, matches, names, placeholder, signs
+from vipline_backends.kit.nft import (
+    affinity,
+    datatypes,
+    elements,
+    evidence,
+    matches,
+    names,
+    placeholder,
+    retries,
+    retry_picks,
+)
 from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.fixed import (
     AFTER_DNAT_PRIORITY,
@@ -29,7 +39,6 @@ from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, table_name
 from vipline_backends.kit.nft.statements import DROP, RETURN, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
 from vipline_backends.kit.nft.values import (
-    CT_STATUS,
     DADDR,
     PRIORITY,
     SADDR,
@@ -43,7 +52,7 @@ from vipline_backends.kit.nft.values import (
     concatenate,
 )
 from vipline_backends.kit.slots import is_hashed, pool_slots, slot_count, table_of
-from vipline_backends.nftables import affinity, reconnects
+from vipline_backends.nftables import reconnects
 
 _TRANSLATE = {False: "translate", True: "translate-node-port"}
 _METHODS: Mapping[Scheduler | None, str] = {
@@ -64,16 +73,25 @@ class DnatLayout(Layout):
         self._groups = Ids(fixed_bits=0x80000000, free_bits=0x7FFEFFFF)
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
-        seconds = pool.affinity.seconds if pool.affinity else 0
-        is_sticky_range = bool(pool.affinity and pool.affinity.range_group)
-        if (pool.scheduler is None and not pool.shares_table) or len(pool.endpoints) == 1:
-            return PoolShape(slot_count(pool), seconds, "pick", "", pool.is_monitored, is_sticky_range=is_sticky_range)
-        key = frontend.key
-        takes_turns = pool.scheduler is Scheduler.ROUND_ROBIN
-        owner = f"{key.address.replace(':', '_')}-{key.protocol}{key.port}" if takes_turns else ""
-        # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
-        method, table = _METHODS.get(pool.scheduler, "pick"), table_of(pool).tobytes() if _shares_table(pool) else b""
-        return PoolShape(slot_count(pool), seconds, method, owner, pool.is_monitored, table, is_sticky_range)
+        method, owner, table = "pick", "", b""
+        if (pool.scheduler is not None or pool.shares_table) and len(pool.endpoints) > 1:
+            # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
+            method = _METHODS.get(pool.scheduler, "pick")
+            table = table_of(pool).tobytes() if _shares_table(pool) else b""
+            if pool.scheduler is Scheduler.ROUND_ROBIN:
+                owner = f"{frontend.key.address.replace(':', '_')}-{frontend.key.protocol}{frontend.key.port}"
+        return PoolShape(
+            slot_count(pool),
+            pool.affinity.seconds if pool.affinity else 0,
+            method,
+            owner,
+            pool.is_monitored,
+            table,
+            bool(pool.affinity and pool.affinity.range_group),
+            pool.monitors_data,
+            pool.retries,
+            retry_picks.list_size(pool) if retry_picks.needs_list(pool) else 0,
+        )
 
     def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
         for traffic, pool in (INTERNAL, shape.internal), (EXTERNAL, shape.outside):
@@ -82,18 +100,29 @@ class DnatLayout(Layout):
                 yield Set(name, (datatypes.CLASSID,), (datatypes.CLASSID,))
                 for number, slot in enumerate(array("H", pool.table), base):
                     yield Member(name, elements.element(host_u32(number), elements.value(host_u32(base + slot))))
+            if isinstance(pool, PoolShape) and pool.retries:
+                yield from self._retry_rules(shape, traffic, pool)[1]
         yield from super().shape_items(shape, rules)
+
+    def _retry_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> tuple[list[Rule], list[Chain]]:
+        if not pool.retry_list:
+            return retry_picks.next_slot_rules(self.family, traffic, pool, _TRANSLATE[shape.is_node_port])
+        chain = retry_picks.list_chain(self.family, traffic, pool, shape.is_node_port)
+        return [retry_picks.entry_rule(self.family, chain)], [chain]
 
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         look_up = [Assign(PRIORITY, Mapped(PRIORITY, table_name(pool.table)))] if pool.table else []
         translate: Rule = *look_up, goto(_TRANSLATE[shape.is_node_port])
         choose: Rule = Assign(PRIORITY, self._slot(pool, SLOT_BASES[traffic])), *translate
+        retry = self._retry_rules(shape, traffic, pool)[0] if pool.retries else []
+        if pool.retries and not pool.retry_list:
+            choose = *retry_picks.slot_by_sequence(pool.slots, SLOT_BASES[traffic]), *translate
         if not pool.affinity_seconds:
-            return [choose]
+            return [*retry, choose]
         recall = jump(affinity.recall_chain(traffic, shape.is_node_port))
         hashed_slot = self._slot(pool._replace(method="srchash"), SLOT_BASES[traffic])
         choose_by_hash: Rule = affinity.was_full(self.family), Assign(PRIORITY, hashed_slot), *translate
-        return [(recall,), choose_by_hash, choose]
+        return [*retry, (recall,), choose_by_hash, choose]
 
     def _slot(self, pool: PoolShape, base: int) -> Value:
         """A hash leaves the destination out, so that every node and every address of a Service give the same."""
@@ -105,12 +134,7 @@ class DnatLayout(Layout):
         return Jhash(client if pool.method == "srchash" else concatenate(client, SPORT), pool.slots, base, HASH_SEED)
 
     def features(self, shape: Shape) -> Iterable[Hashable]:
-        timeouts = {
-            affinity.Timeout(pool.affinity_seconds, pool.is_sticky_range)
-            for pool in shape.pools()
-            if pool.affinity_seconds
-        }
-        return [*timeouts, *{signs.WAITING for pool in shape.pools() if pool.is_monitored}]
+        return [*affinity.timeouts_of(shape), *evidence.features(shape)]
 
     def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
         yield from super().fixed_items(surroundings, features)
@@ -124,9 +148,13 @@ class DnatLayout(Layout):
         yield from placeholder.items(self.family, surroundings.rules)
         yield reconnects.declaration(self.family)
         rules: list[Rule] = [reconnects.rule(self.family)]
-        if signs.WAITING in features:
-            yield from signs.items(self.family)
-            rules += signs.noting_rules((matches.has_any_bit(CT_STATUS, datatypes.CT_STATUSES["dnat"]),))
+        if evidence.MONITORED in features:
+            monitors_data = evidence.MONITORED_DATA in features
+            yield from retries.items(self.family, monitors_data=monitors_data, rewrites_packets=self.rewrites_packets)
+            yield from retry_picks.fixed_items(self.family)
+            monitor_rule, monitor_chain = evidence.after_dnat_items()
+            yield monitor_chain
+            rules.append(monitor_rule)
         rules.append((matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INTERNAL]), goto("translated")))
         for hook in "prerouting", "output":
             yield base_chain(f"after-dnat-{hook}", "filter", hook, AFTER_DNAT_PRIORITY, *rules)
@@ -159,6 +187,8 @@ class DnatLayout(Layout):
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
         self.add_slots(entries, frontend, key, traffic, endpoints)
+        if retry_picks.needs_list(pool):
+            retry_picks.add_list(entries, key, traffic, pool)
         if pool.affinity:
             group = self._groups.numbers[pool.affinity.range_group or pool.affinity.group]
             timeout = affinity.Timeout(pool.affinity.seconds, bool(pool.affinity.range_group))

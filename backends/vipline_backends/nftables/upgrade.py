@@ -5,10 +5,9 @@ import time
 
 from vipline.kernel.netlink import attribute
 from vipline.kernel.nftables.messages import Nftables, Table
-from vipline_backends.kit.nft import elements, requests
+from vipline_backends.kit.nft import affinity, elements, requests
 from vipline_backends.kit.nft.objects import Set
 from vipline_backends.kit.nft.plan import TablePlan
-from vipline_backends.nftables import affinity
 
 log = logging.getLogger(__name__)
 

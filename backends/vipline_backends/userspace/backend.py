@@ -68,6 +68,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
     schedulers = tuple(Scheduler)
     hashes_alike_on_all_ports = True
     notices_unanswered = True
+    retries_connections = True
     footprint = Footprint(nftables_tables=[RelayLayout.table_name])
     outlives_process = False
     hands_over_to = "nftables"
@@ -127,7 +128,7 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
         return self._tables.drifted() or read_steering(LOCAL_TABLE) != self._routes
 
     def observe_traffic(self) -> Observations:
-        return Observations(signs=self._relay.balancer.take_unanswered() if self._relay else ())
+        return self._relay.observe() if self._relay else Observations()
 
     def traffic_path(self) -> TrafficPath:
         internal, outside = RELAY_PORTS.values()

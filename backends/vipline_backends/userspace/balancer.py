@@ -2,20 +2,19 @@
 
 import time
 from bisect import bisect_left
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from vipline.backend import Sign
 from vipline.model import Endpoint, Forward, Frontend, FrontendKey, Protocol, match_frontend
 from vipline_backends.kit.nft.layout import pools
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
+from vipline_backends.userspace.evidence import Evidence
 from vipline_backends.userspace.layout import RELAY_ADDRESSES
 from vipline_backends.userspace.schedulers import Schedule
 
 MAX_REMEMBERED_CLIENTS = 262144
-_MAX_UNANSWERED = 4096
 
 
 class Request(Struct, frozen=True, gc=False):
@@ -30,14 +29,14 @@ class Request(Struct, frozen=True, gc=False):
 
 
 class Balancer:
-    """Another thread may `put` and `take_unanswered` while the relay's thread chooses."""
+    """Another thread may `put` while the relay's thread chooses."""
 
     def __init__(self) -> None:
         self.frontends: dict[FrontendKey, Frontend] = {}
         # The open connections and sessions of each endpoint, those that wait for an answer included.
         self._load: dict[Protocol, Counter[Endpoint]] = {"tcp": Counter(), "udp": Counter()}
         self._schedules: dict[FrontendKey, dict[str, Schedule]] = {}
-        self._unanswered: deque[Sign] = deque(maxlen=_MAX_UNANSWERED)
+        self.evidence = Evidence()
         self._remembered: OrderedDict[tuple[str, str], tuple[Endpoint, float]] = OrderedDict()
 
     def put(self, key: FrontendKey, frontend: Frontend | None) -> None:
@@ -57,12 +56,6 @@ class Balancer:
         if left := load.pop(endpoint) - 1:
             load[endpoint] = left
 
-    def note_unanswered(self, request: Request, endpoint: Endpoint) -> None:
-        self._unanswered.append(Sign(endpoint.address, request.client_address, request.destination.protocol == "udp"))
-
-    def take_unanswered(self) -> set[Sign]:
-        return {self._unanswered.popleft() for _ in range(len(self._unanswered))}
-
     def find(self, destination: FrontendKey) -> Frontend | None:
         """A client that came straight to the relay's address has passed no rule, and gets nothing."""
         return self.frontends.get(destination) or match_frontend(
@@ -74,9 +67,14 @@ class Balancer:
         frontend = self.find(request.destination)
         return frontend is not None and endpoint in frontend.serving
 
-    def is_monitored(self, request: Request) -> bool:
+    def pool_of(self, request: Request) -> Forward | None:
         frontend = self.find(request.destination)
-        return frontend is not None and isinstance(frontend.pod, Forward) and frontend.pod.is_monitored
+        schedule = frontend and self._schedule_of(frontend, request.traffic)
+        return schedule.pool if schedule else None
+
+    def is_monitored(self, request: Request) -> bool:
+        pool = self.pool_of(request)
+        return pool is not None and pool.is_monitored
 
     def is_dead(self, request: Request, endpoint: Endpoint) -> bool:
         frontend = self.find(request.destination)
@@ -92,17 +90,17 @@ class Balancer:
         endpoints = self._without_loops(request.destination, pool.endpoints)
         if failed:
             endpoints = [it for it in endpoints if it not in failed]
+            endpoints = [it for it in endpoints if it not in pool.failing] or endpoints
         if not endpoints:
             return None
-        # A client whose own endpoint fails gets a stand-in, always the same. It moves only if its own leaves the pool.
-        affinity = pool.affinity
-        group = (affinity.range_group or affinity.group) if affinity else ""
-        groups = (group, f"{group} stand-in") if affinity else ()
-        recalled = [known for name in groups if (known := self._recall(name, request.client_address))]
-        if affinity and affinity.range_group:
-            recalled = [other for known in recalled for other in endpoints if other.address == known.address]
-        endpoint = next((known for known in recalled if known in endpoints), None)
-        key = groups[1 if failed else 0] if groups else "", request.client_address
+        # A sticky client whose own endpoint has failed it is remembered at the next.
+        affinity, endpoint = pool.affinity, None
+        key = (affinity.range_group or affinity.group) if affinity else "", request.client_address
+        if affinity and (known := self._recall(*key)):
+            if affinity.range_group:
+                endpoint = next((other for other in endpoints if other.address == known.address), None)
+            elif known in endpoints:
+                endpoint = known
         if affinity and not self._has_room_for(key):
             return endpoint or schedule.pick_by_address(endpoints, request.client_address)
         if endpoint is None:

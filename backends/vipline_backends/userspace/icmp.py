@@ -13,6 +13,7 @@ from vipline.kernel.packets import ip_packet, with_checksum
 from vipline_backends.userspace.layout import RELAY_ADDRESSES
 
 ICMP_DEST_UNREACH, ICMP_FRAG_NEEDED, ICMPV6_DEST_UNREACH = 3, 4, 1
+_PORT_UNREACHABLE = {4: (ICMP_DEST_UNREACH, 3), 6: (ICMPV6_DEST_UNREACH, 4)}
 _UDP_HEADER = struct.Struct("!HHH2x")
 
 
@@ -21,6 +22,9 @@ class IcmpError(NamedTuple):
     code: int
     # The start of the payload of the datagram that caused it.
     quoted: bytes
+
+    def is_port_unreachable(self, family: Family) -> bool:
+        return (self.kind, self.code) == _PORT_UNREACHABLE[family]
 
     def concerns_client(self, family: Family) -> bool:
         """A smaller MTU does not: this host's kernel has learnt it, and fragments what the relay sends."""

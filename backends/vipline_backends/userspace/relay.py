@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from vipline.addresses import Family
-from vipline.backend import FlowGroup
+from vipline.backend import FlowGroup, Observations
 from vipline.config.settings import Settings
 from vipline.model import Frontend, FrontendKey
 from vipline.runtime import descriptors
@@ -57,6 +57,7 @@ class Relay:
             most_sockets=udp_sockets,
             idle_seconds=settings.userspace_udp_idle_timeout,
         )
+        self._reported_retries = 0
         self._listening: set[tuple[Family, str, socket.SocketKind]] = set()
         self._thread = threading.Thread(target=self._poller.run, name="relay", daemon=True)
         self._thread.start()
@@ -78,6 +79,15 @@ class Relay:
                 self._poller.call_from_thread(partial(review, changed))
         if any(it and it.dead_addresses for it in frontends.values()):
             self._poller.call_from_thread(self._tcp.reset_dead)
+
+    def observe(self) -> Observations:
+        """For the backend's thread."""
+        evidence = self.balancer.evidence
+        self._tcp.sample_connections()
+        signs, heard = evidence.read()
+        retries = evidence.retries - self._reported_retries
+        self._reported_retries += retries
+        return Observations(signs=signs, heard=heard, retries=retries)
 
     def count_flows(self) -> Counter[FlowGroup]:
         """Any thread may call it, and traffic goes on meanwhile."""

@@ -1,8 +1,12 @@
 """Accepting TCP connections, and connecting each to an endpoint."""
 
+import contextlib
 import errno
 import logging
+import random
 import socket
+import struct
+import time
 from collections.abc import Collection, Iterator
 from functools import partial
 from select import EPOLLIN, EPOLLOUT
@@ -13,6 +17,7 @@ from vipline.model import Endpoint, FrontendKey
 from vipline_backends.userspace import sockets
 from vipline_backends.userspace.balancer import Balancer, Request
 from vipline_backends.userspace.destinations import Destinations
+from vipline_backends.userspace.evidence import Outcome
 from vipline_backends.userspace.poller import Poller
 from vipline_backends.userspace.sockets import Socket
 from vipline_backends.userspace.source_ports import Dialer
@@ -20,8 +25,15 @@ from vipline_backends.userspace.stream import Pipe, Stream
 
 log = logging.getLogger(__name__)
 
-# The timeout of each endpoint that is tried. The last one that can be tried gets the longest.
-_DIAL_SECONDS = (1.0, 2.0, 4.0, 15.0)
+# Each silent endpoint gets twice as long as the one before. The client is reset when the whole time is up.
+_FIRST_DIAL_SECONDS, _MAX_DIAL_SECONDS = 1.0, 22.0
+# A sticky or hashed client leaves its endpoint only when that has answered nobody for this long.
+_STICKY_SECONDS = 3.0
+_UNANSWERED_SECONDS = 0.3
+_MAX_TRIED_ENDPOINTS = 32
+_MAX_SAMPLED_CONNECTIONS = 256
+# Of `struct tcp_info`: tcpi_retransmits, and tcpi_last_ack_recv in milliseconds.
+_TCP_INFO = struct.Struct("=2xB53xI")
 _MAX_ACCEPTS = 16
 _ACCEPT_RETRY_SECONDS = 0.5
 _IN_PROGRESS = errno.EINPROGRESS, errno.EALREADY
@@ -64,6 +76,12 @@ class TcpRelay:
         for it in self.connections.copy():
             if it.tried:
                 yield FlowGroup(it.request.destination, it.tried[-1], "SYN_SENT" if it in dialing else "ESTABLISHED")
+
+    def sample_connections(self) -> None:
+        """For another thread. Splicing tells the relay nothing of answers, so it asks the kernel about a sample."""
+        for connections in list(self.dialing.copy()), list(self.connections.copy()):
+            for connection in random.sample(connections, min(len(connections), _MAX_SAMPLED_CONNECTIONS)):
+                connection.add_evidence()
 
     def review(self, changed: Collection[FrontendKey]) -> None:
         """Stop waiting for endpoints that no longer serve."""
@@ -110,7 +128,7 @@ class TcpRelay:
 class _Connection:
     """It tries endpoints until one answers, and then hands both sockets to a `Stream`."""
 
-    __slots__ = "_client", "_family", "_relay", "_server", "_stream", "request", "tried"
+    __slots__ = "_accepted_at", "_client", "_dialed_at", "_family", "_relay", "_server", "_stream", "request", "tried"
 
     def __init__(self, relay: TcpRelay, client: Socket, family: Family, request: Request) -> None:
         self._relay, self._client, self._family, self.request = relay, client, family, request
@@ -118,10 +136,11 @@ class _Connection:
         self._stream: Stream | None = None
         # The last of these is the endpoint that is being dialed, or that has answered.
         self.tried: list[Endpoint] = []
+        self._accepted_at = self._dialed_at = time.monotonic()
         relay.connections.add(self)
 
     def _choose(self) -> Endpoint | None:
-        return self._relay.balancer.choose(self.request, self.tried) if len(self.tried) < len(_DIAL_SECONDS) else None
+        return self._relay.balancer.choose(self.request, self.tried) if len(self.tried) < _MAX_TRIED_ENDPOINTS else None
 
     def dial_next(self) -> None:
         if endpoint := self._choose():
@@ -132,6 +151,9 @@ class _Connection:
     def _dial(self, endpoint: Endpoint) -> None:
         relay = self._relay
         self._close_server()
+        if self.tried:
+            relay.balancer.evidence.retries += 1
+            self._dialed_at = time.monotonic()
         self.tried.append(endpoint)
         try:
             server, status = relay.dialer.connect(self._family, endpoint)
@@ -141,12 +163,13 @@ class _Connection:
         self._server = server
         relay.balancer.note_opened("tcp", endpoint)
         if status and status != errno.EINPROGRESS:
-            self._on_refused()
+            self._on_error(status)
         # An endpoint on this host has already answered.
         elif not self._check_dial():
             relay.dialing.add(self)
             relay.poller.watch(server.fileno(), EPOLLOUT, self._check_dial)
-            relay.poller.call_later(_DIAL_SECONDS[len(self.tried) - 1], partial(self._on_timeout, server, False))
+            patience = _FIRST_DIAL_SECONDS + self._dialed_at - self._accepted_at
+            relay.poller.call_later(patience, partial(self._on_timeout, server))
 
     def _check_dial(self, _events: int = 0) -> bool:
         """Act on the result of the dial, which a second `connect` gives. Returns whether there was one."""
@@ -156,27 +179,60 @@ class _Connection:
         if status in _IN_PROGRESS:
             return False
         if status:
-            self._on_refused()
+            self._on_error(status)
         else:
             relay.dialing.discard(self)
+            relay.balancer.evidence.accepted(self.request.destination, endpoint)
             self._stream = Stream(relay.poller, relay.pipe, self._client, server, self.close)
             self._stream.start()
         return True
 
-    def _on_refused(self) -> None:
-        self._relay.balancer.note_unanswered(self.request, self.tried[-1])
-        self.dial_next()
+    def _on_error(self, status: int) -> None:
+        balancer = self._relay.balancer
+        pool = balancer.pool_of(self.request)
+        if pool and pool.is_monitored:
+            outcome: Outcome = "refused" if status == errno.ECONNREFUSED else "unanswered"
+            balancer.evidence.note(self.request.destination, self.tried[-1], outcome, time.monotonic())
+        if pool and pool.retries:
+            self.dial_next()
+        else:
+            self.close(is_broken=True)
 
-    def _on_timeout(self, server: Socket, is_final: bool) -> None:
+    def _on_timeout(self, server: Socket) -> None:
         if server is not self._server or self._stream:
             return
-        self._relay.balancer.note_unanswered(self.request, self.tried[-1])
-        if endpoint := self._choose():
-            self._dial(endpoint)
-        elif is_final or len(self.tried) == len(_DIAL_SECONDS):
+        if time.monotonic() - self._accepted_at >= _MAX_DIAL_SECONDS:
             self.close(is_broken=True)
+        elif self._may_leave_silent_endpoint() and (endpoint := self._choose()):
+            self._dial(endpoint)
         else:
-            self._relay.poller.call_later(_DIAL_SECONDS[-1], partial(self._on_timeout, server, True))
+            self._relay.poller.call_later(_FIRST_DIAL_SECONDS, partial(self._on_timeout, server))
+
+    def _may_leave_silent_endpoint(self) -> bool:
+        balancer = self._relay.balancer
+        pool = balancer.pool_of(self.request)
+        if not pool or not pool.retries:
+            return False
+        seconds = min(time.monotonic() - self._dialed_at, balancer.evidence.silent_seconds(self.tried[-1], "tcp"))
+        return not (pool.affinity or pool.hashing) or seconds >= _STICKY_SECONDS
+
+    def add_evidence(self) -> None:
+        """It runs on another thread, so the socket may be closed at any moment."""
+        evidence, pool, server = self._relay.balancer.evidence, self._relay.balancer.pool_of(self.request), self._server
+        if not server:
+            return
+        endpoint, now = self.tried[-1], time.monotonic()
+        is_unanswered = not self._stream and now - self._dialed_at > _UNANSWERED_SECONDS
+        if self._stream:
+            with contextlib.suppress(OSError):
+                info = server.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                retransmits, milliseconds_since_ack = _TCP_INFO.unpack(info)
+                if milliseconds_since_ack < 1000:
+                    evidence.heard(endpoint, "tcp", now - milliseconds_since_ack / 1000)
+                # A frontend whose last endpoint has gone has no pool, but may have connections that hang.
+                is_unanswered = retransmits > 0 and (pool is None or pool.monitors_data)
+        if is_unanswered:
+            evidence.note(self.request.destination, endpoint, "unanswered", now - _UNANSWERED_SECONDS)
 
     def _close_server(self) -> None:
         if self._server:

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _WARNING_SECONDS = 60
 # A flow's conntrack entry can be deleted, and its ports taken by a flow to another frontend.
 _RECHECK_SECONDS = 0.2
-_PATIENCE_SECONDS = 0.3
 _Client = tuple[str, int]
 
 
@@ -49,13 +48,14 @@ class _Session:
 
     def on_reply(self, data: bytes) -> None:
         self.used_at = time.monotonic()
-        if self.is_monitored:
-            self.relay.waiting.pop(self, None)
+        self.relay.evidence.heard(self.endpoint, "udp", self.used_at)
         with contextlib.suppress(OSError):
             self.listener.socket.sendto(data, self.client)
 
     def on_error(self, error: IcmpError) -> None:
         _, family, side = self.listener
+        if self.is_monitored and error.is_port_unreachable(family):
+            self.relay.evidence.note(self.request.destination, self.endpoint, "refused", time.monotonic())
         try:
             if error.concerns_client(family):
                 send_error(error, family, self.client, RELAY_PORTS[side])
@@ -79,9 +79,7 @@ class UdpRelay:
         self._listeners: list[socket.socket] = []
         self._sessions: dict[tuple[socket.socket, _Client], _Session] = {}
         self._sockets = SocketPool(poller, most_sockets)
-        # Since when each session of a monitored pool has been waiting for a reply.
-        self.waiting: dict[_Session, float] = {}
-        self._is_watching = False
+        self.evidence = balancer.evidence
         self._warned_at: dict[str, float] = {}
         self._expire()
 
@@ -134,26 +132,11 @@ class UdpRelay:
                 return
             if session := self._session(listener, client):
                 if session.is_monitored:
-                    self._await_reply(session)
+                    self.evidence.sent_datagram(session.request.destination, session.endpoint, session.used_at)
                 try:
                     session.lease.send(data)
                 except OSError:
                     self._end(session)
-
-    def _await_reply(self, session: _Session) -> None:
-        self.waiting.setdefault(session, session.used_at)
-        if not self._is_watching:
-            self._is_watching = True
-            self._poller.call_later(_PATIENCE_SECONDS, self._note_unanswered)
-
-    def _note_unanswered(self) -> None:
-        latest = time.monotonic() - _PATIENCE_SECONDS
-        for session in [it for it, since in self.waiting.items() if since <= latest]:
-            del self.waiting[session]
-            self._balancer.note_unanswered(session.request, session.endpoint)
-        self._is_watching = bool(self.waiting)
-        if self._is_watching:
-            self._poller.call_later(_PATIENCE_SECONDS, self._note_unanswered)
 
     def _session(self, listener: _Listener, client: _Client) -> _Session | None:
         now, session = time.monotonic(), self._sessions.get((listener.socket, client))

@@ -105,8 +105,12 @@ class Settings:
         Spelling("--iptables-masquerade-bit", "iptables.masqueradeBit", _IPTABLES + _IPVS),
         Spelling("--iptables-masquerade-bit", "nftables.masqueradeBit", _NFTABLES), zero_is_kept=True)
 
+    failover: bool = setting(
+        True, of.BOOLEAN, "Retry failed connections on another endpoint, and steer new ones away from endpoints that "
+        "refuse and from dead nodes.", "--failover")
     passive_health_checks: bool = setting(
-        False, of.BOOLEAN, "Eject the dead endpoints of every Service, as `vipline/health-check: passive` does.",
+        False, of.BOOLEAN, "Also eject silent endpoints, and move or reset the open flows to dead ones, as "
+        "`vipline/health-check: passive` does for one Service.",
         "--passive-health-checks")
     annotations: bool = setting(True, of.BOOLEAN, "Obey the `vipline/` annotations.", "--annotations")
     annotation_namespaces: tuple[str, ...] = setting(

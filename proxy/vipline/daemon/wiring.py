@@ -16,7 +16,7 @@ from vipline.daemon.conntrack.markers import mark_deleted
 from vipline.daemon.conntrack.sysctls import tune_conntrack
 from vipline.daemon.firewall import warn_of_drop_policies
 from vipline.daemon.handover import Handover
-from vipline.daemon.healthcheck.prober import Prober
+from vipline.daemon.healthcheck.observer import HealthChecks
 from vipline.daemon.host_watcher import watching_host
 from vipline.daemon.sync.loop import SyncLoop
 from vipline.daemon.sync.observer import Observer, notify, run_observer
@@ -86,9 +86,10 @@ async def run(
             cleaner = _flow_cleaner(settings, listening)
             # With `--once` they finish in this order, so flows are swept when others' rules are gone.
             listening += [Takeover(settings, listening), cleaner, handover]
-            prober = _prober(settings, parts, cleaner, listening)
-            listening.append(prober)
-            preparations.insert(0, prober.prepare)
+            api = None if settings.files else cast("ApiSource", source)
+            health_checks = HealthChecks(settings, tracker, api, listening)
+            listening.append(health_checks)
+            preparations.insert(0, health_checks.prepare)
         loop = SyncLoop(
             settings, tracker, backend, worker, listening, preparations=preparations, before_removal=mark_deleted
         )
@@ -149,6 +150,8 @@ def _log_start(settings: Settings, backend: AnyBackend) -> None:
         log.info("%s mode: %s", settings.mode, limit)
     if warning := localhost_warning(settings, Capabilities.of(backend)):
         log.warning("%s", warning)
+    if settings.failover and not backend.notices_unanswered:
+        log.info("%s mode has no failover: a connection to a failing endpoint fails", settings.mode)
     if settings.passive_health_checks and not backend.notices_unanswered:
         log.warning("%s mode cannot check health passively: --passive-health-checks has no effect", settings.mode)
 
@@ -160,14 +163,6 @@ def _undo_everything(backend: AnyBackend) -> None:
     except Exception as error:
         log.error("cannot remove the rules: %s", error)
     restore_sysctls()
-
-
-def _prober(settings: Settings, parts: Parts, cleaner: FlowCleaner, observers: Sequence[Observer]) -> Prober:
-    def node_died(name: str, others: list[str]) -> None:
-        notify(observers, lambda observer: observer.node_died(name, others))
-
-    api = None if settings.files else cast("ApiSource", parts.source)
-    return Prober(settings, parts.tracker, api, cleaner.delete_waiting, node_died)
 
 
 def _flow_cleaner(settings: Settings, observers: Sequence[Observer]) -> FlowCleaner:

@@ -283,4 +283,6 @@ def _settings(was: Forward, now: Forward) -> Iterator[_Sentence]:
     if _affinity_seconds(was) != (seconds := _affinity_seconds(now)):
         yield _Sentence(f"now has session affinity for {seconds} s" if seconds else "no longer has session affinity")
     if was.is_monitored != now.is_monitored:
-        yield _Sentence(f"{'now' if now.is_monitored else 'no longer'} has its endpoints' health checked")
+        yield _Sentence(f"{'now' if now.is_monitored else 'no longer'} has failover")
+    if was.monitors_data != now.monitors_data:
+        yield _Sentence(f"{'now' if now.monitors_data else 'no longer'} has its endpoints' health checked")

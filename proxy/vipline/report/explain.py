@@ -165,7 +165,7 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
     return Explanation(
         explained,
         [it.message for it in problems if it.kind in ("skipped", "conflict")],
-        [it.message for it in problems if it.kind in ("degraded", "ejected")],
+        [it.message for it in problems if it.kind in ("degraded", "ejected", "steered")],
     )
 
 

@@ -28,7 +28,7 @@ _MAX_DRAINED = 1000
 _MAX_MISTAKES = 5
 _PREFIX = "vipline/"
 _WEIGHT = "weight"
-_CHECK_OPTIONS = tuple(f"health-check-{option}" for option in ("path", "port", "interval", "timeout"))
+_CHECK_OPTIONS = tuple(f"health-check-{option}" for option in ("path", "host", "port", "interval", "timeout"))
 _SERVICE_ANNOTATIONS = "split", "drain", "scheduler", "port-range", "health-check", *_CHECK_OPTIONS
 _SEPARATOR = re.compile(r"[,;\n]")
 _SPLIT = re.compile(r"([^=\s]+)\s*=\s*([0-9]{1,3}(?:\.[0-9]{1,3})?)\s*%?")
@@ -43,14 +43,27 @@ _FALLBACK_SCHEDULERS: Mapping[Scheduler, tuple[Scheduler, ...]] = {
 
 
 class Check(Struct, frozen=True, gc=False):
-    """How a Service's endpoints are probed. A passive check probes only those that packets have made suspect."""
+    """How a Service's endpoints are judged. The first two kinds probe only endpoints at which clients have failed.
 
-    kind: Literal["passive", "tcp", "http"]
+    "failover" retries and steers new flows. The other kinds also evict: they move sticky clients and open flows.
+    """
+
+    kind: Literal["failover", "passive", "tcp", "http"]
     path: str = "/"
     # With zero, each endpoint's own port is probed.
     port: int = 0
     interval: float = 2.0
     timeout: float = 1.0
+    # The Host header. Without one, it is the endpoint's address and port.
+    host: str = ""
+
+    @property
+    def is_active(self) -> bool:
+        return self.kind in ("tcp", "http")
+
+    @property
+    def evicts(self) -> bool:
+        return self.kind != "failover"
 
     @property
     def judges_whole_address(self) -> bool:
@@ -73,7 +86,8 @@ class Balancing(Struct, frozen=True, gc=False):
 
 
 PLAIN = Balancing()
-_PASSIVE = Check("passive")
+_FAILOVER = Balancing(check=Check("failover"))
+_PASSIVE = Balancing(check=Check("passive"))
 
 
 def _text(value: object) -> str:
@@ -139,14 +153,16 @@ def read_weight(annotations: Annotations, is_obeyed: bool, warnings: list[str]) 
 
 
 def read_balancing(annotations: Annotations | None, is_obeyed: bool, node: NodeView, warnings: list[str]) -> Balancing:
-    default_check = _PASSIVE if node.checks_passively and node.capabilities.notices_unanswered else None
+    default = PLAIN
+    if node.capabilities.notices_unanswered:
+        default = _PASSIVE if node.checks_passively else _FAILOVER if node.fails_over else PLAIN
     if not annotations:
-        return Balancing(check=default_check) if default_check else PLAIN
+        return default
     texts = defaultdict(str, _read_known(annotations, _SERVICE_ANNOTATIONS, is_obeyed, warnings))
     return Balancing(
         _scheduler(texts["scheduler"], node, warnings),
         _split(texts["split"], warnings),
-        _check(texts, default_check, node, warnings),
+        _check(texts, default.check, node, warnings),
         _drain(texts["drain"], warnings),
         texts["port-range"],
     )
@@ -205,10 +221,10 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
             check = Check(kind)
         case _:
             warnings.append(_ignored("health-check", kind, "one of passive, tcp, http, none"))
-    if check is None:
+    if check is None or not check.evicts:
         if not kind and (unused := [option for option in _CHECK_OPTIONS if texts[option]]):
             warnings.append(f"the annotation vipline/{unused[0]} is ignored: the Service has no vipline/health-check")
-        return None
+        return check
     path = texts["health-check-path"] or check.path
     port = texts["health-check-port"] or "0"
     if not re.fullmatch(f"/[!-~]{{0,{_MAX_PATH}}}", path):
@@ -217,9 +233,13 @@ def _check(texts: Mapping[str, str], default: Check | None, node: NodeView, warn
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         warnings.append(_ignored("health-check-port", port, "a port number"))
         port = "0"
+    host = texts["health-check-host"]
+    if not re.fullmatch(r"[A-Za-z0-9._:\[\]-]{0,260}", host):
+        warnings.append(_ignored("health-check-host", host, "a host name like shop.example.com"))
+        host = ""
     interval = _seconds("health-check-interval", texts, check.interval, warnings)
     timeout = _seconds("health-check-timeout", texts, check.timeout, warnings)
-    return Check(check.kind, path, int(port), interval, timeout)
+    return Check(check.kind, path, int(port), interval, timeout, host)
 
 
 def _seconds(name: str, texts: Mapping[str, str], default: float, warnings: list[str]) -> float:

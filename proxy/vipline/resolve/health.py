@@ -1,4 +1,4 @@
-"""What to check for a Service, and what a pool makes of the verdicts."""
+"""What to probe for a Service, and what a pool makes of the verdicts on its endpoints."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Literal
@@ -7,47 +7,35 @@ from msgspec import Struct
 
 from vipline.model import Endpoint, Protocol
 from vipline.resolve.annotations import Check
-from vipline.resolve.candidates import Candidate
 
-# silent: the address answers nobody here, which may be the work of a policy.
+# suspect: it has left a client unanswered. That only makes retries avoid it.
+# refusing: it refuses clients, and accepts none. A policy's reject looks the same.
+# silent: its address answers neither clients nor probes, which may be the work of a policy too.
 # unreachable: an active check gets no answer, which may be the same.
-# failing: the endpoint refuses an active check, or answers it badly.
-# dead: it is silent, and nothing but death explains that.
-State = Literal["silent", "unreachable", "failing", "dead"]
+# failing: it refuses an active check, or answers it badly.
+# dead: it is silent, and nothing but the death of its node explains that.
+State = Literal["suspect", "refusing", "silent", "unreachable", "failing", "dead"]
+_OF_ACTIVE_CHECKS = "unreachable", "failing"
 
 
 class Verdict(Struct, frozen=True, gc=False):
     state: State
     reason: str
-    # It has been dead for so long that its open connections will not recover.
+    # It has been silent for so long that its open connections will not recover.
     ends_connections: bool = False
-
-    @property
-    def spares_flows(self) -> bool:
-        """Whether it may be only our probes that do not get through."""
-        return self.state in ("silent", "unreachable")
+    # The one protocol that it is about, if it is not about all.
+    protocol: Protocol | None = None
 
 
 # The verdicts on one Service's endpoints. Port 0 stands for the whole address, which may have left the slices.
 Unhealthy = Mapping[Endpoint, Verdict]
 
 
-class Member(Struct, frozen=True, gc=False):
-    """One address in a checked Service's slices."""
-
-    address: str
-    # Where to knock to learn whether the address lives. A refusal does as well as a connection.
-    port: int
-    # Empty where the slice names no node.
-    node: str
-    # The API believes that it answers.
-    is_serving: bool
-
-
 class Probes(Struct, frozen=True, gc=False):
+    """An active check."""
+
     check: Check
-    members: tuple[Member, ...]
-    # What an active check probes all the time, as `check` says...
+    # What it probes all the time, as `check` says...
     targets: tuple[Endpoint, ...] = ()
     # ...and the other ports of an `http` check and those of restricted addresses, which only have to accept.
     other_ports: tuple[Endpoint, ...] = ()
@@ -60,60 +48,58 @@ class PortEndpoints(Struct, frozen=True, gc=False):
     endpoints: tuple[Endpoint, ...]
 
 
-def probes_for(
-    check: Check, candidates: Iterable[Candidate], ports: Iterable[PortEndpoints], restricted: Set[str] = frozenset()
-) -> Probes:
+def probes_for(check: Check, ports: Iterable[PortEndpoints], restricted: Set[str] = frozenset()) -> Probes:
     """Only TCP can be checked actively. A port of another protocol follows the results for its address.
 
     The `restricted` addresses get only TCP connections to their own ports: see `vipline.resolve.probe_targets`.
     """
-    found: dict[str, Member] = {}
-    for it in candidates:
-        if it.endpoint.address not in found:
-            is_serving = it.serving and (it.ready or it.terminating)
-            probed_port = check.port if check.port and it.endpoint.address not in restricted else it.endpoint.port
-            member = Member(it.endpoint.address, probed_port, it.node, is_serving)
-            found[member.address] = member
-    members = tuple([found[address] for address in sorted(found)])
-    if check.kind == "passive":
-        return Probes(check, members)
     ports = list(ports)
     tcp = [endpoint for port in ports if port.protocol == "tcp" for endpoint in port.endpoints]
     if not check.judges_whole_address:
-        return Probes(check, members, tuple(sorted(set(tcp))))
+        return Probes(check, tuple(sorted(set(tcp))))
     listed = [endpoint for port in ports for endpoint in port.endpoints] if check.port else tcp
     first_ports = {it.address: check.port or it.port for it in reversed(listed) if it.address not in restricted}
     targets = {Endpoint(address, port) for address, port in first_ports.items()}
     other_ports = {it for it in tcp if it.address in restricted or not check.port} - targets
-    return Probes(check, members, tuple(sorted(targets)), tuple(sorted(other_ports)))
+    return Probes(check, tuple(sorted(targets)), tuple(sorted(other_ports)))
 
 
-def verdicts_on(port: PortEndpoints, probes: Probes, unhealthy: Unhealthy) -> dict[Endpoint, Verdict]:
-    """A death counts for every check. Mere silence is left to the active check, if there is one."""
-    is_passive = probes.check.kind == "passive"
-    of_address = {it.address: verdict for it, verdict in unhealthy.items() if not it.port}
-    passing = {target.address for target in probes.targets if target not in unhealthy}
-    failing = {target.address: unhealthy[target] for target in probes.targets if target.address not in passing}
+def verdicts_on(port: PortEndpoints, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> Unhealthy:
+    """The gravest verdict on each endpoint. Mere silence counts only where no active check knows better."""
+    of_address = {target.address: verdict for target, verdict in unhealthy.items() if not target.port}
+    failed = {target: it for target, it in unhealthy.items() if it.state in _OF_ACTIVE_CHECKS} if probes else {}
+    targets = probes.targets if probes else ()
+    passing = {target.address for target in targets if target not in failed}
+    failing = {target.address: failed[target] for target in targets if target.address not in passing}
     found = {}
     for endpoint in port.endpoints:
         verdict = of_address.get(endpoint.address)
-        if verdict is None or not (is_passive or verdict.state == "dead"):
-            of_port = unhealthy.get(endpoint) if port.protocol == "tcp" else None
-            verdict = of_port or failing.get(endpoint.address)
+        if verdict and verdict.state != "dead" and check.kind != "passive":
+            verdict = None
+        if not verdict and port.protocol == "tcp":
+            verdict = failed.get(endpoint)
+        verdict = verdict or failing.get(endpoint.address)
+        if not verdict and (seen := unhealthy.get(endpoint)) and seen.state not in _OF_ACTIVE_CHECKS:
+            verdict = seen if seen.protocol in (None, port.protocol) else None
         if verdict:
             found[endpoint] = verdict
     return found
 
 
-def to_eject(pool: Sequence[Endpoint], verdicts: Unhealthy) -> tuple[Endpoint, ...]:
-    """The worst go first, and never the last: when all fail, the check is more likely wrong than they are."""
+def is_eviction(verdict: Verdict, check: Check) -> bool:
+    """Whether the verdict may move sticky clients and open flows. Any other only steers new flows."""
+    return check.evicts and verdict.state not in ("suspect", "refusing")
+
+
+def to_leave_out(pool: Sequence[Endpoint], verdicts: Unhealthy) -> tuple[Endpoint, ...]:
+    """The worst go first, and never the last: when all fail, the verdicts are more likely wrong than they are."""
     left = set(pool)
-    for states in ("dead",), ("failing", "unreachable"):
+    for states in ("dead",), _OF_ACTIVE_CHECKS:
         left = {it for it in left if it not in verdicts or verdicts[it].state not in states} or left
     # A policy may deny one client and our probes. The clients that it admits keep at least half of the pool.
-    silent = sorted(it for it in left if it in verdicts and verdicts[it].state == "silent")
-    if len(silent) < len(left):
-        left.difference_update(silent[: len(left) // 2])
+    doubtful = sorted(it for it in left if it in verdicts and verdicts[it].state in ("silent", "refusing"))
+    if len(doubtful) < len(left):
+        left.difference_update(doubtful[: len(left) // 2])
     return tuple(sorted(set(pool) - left))
 
 

@@ -25,6 +25,7 @@ class NodeView(Struct, frozen=True):
     masquerade_all: bool
     obeys_node_hints: bool
     serves_external_ips: bool
+    fails_over: bool
     checks_passively: bool
     capabilities: Capabilities
     # With None, annotations count in every namespace.
@@ -62,6 +63,7 @@ def view_node(settings: Settings, capabilities: Capabilities, host: HostFacts, n
         masquerade_all=settings.masquerade_all,
         obeys_node_hints=dict(settings.feature_gates).get("PreferSameTrafficDistribution", True),
         serves_external_ips=dict(settings.feature_gates).get("AllowServiceExternalIPs", True),
+        fails_over=settings.failover,
         checks_passively=settings.passive_health_checks,
         capabilities=capabilities,
         annotation_namespaces=(frozenset(settings.annotation_namespaces) or None)

@@ -22,6 +22,8 @@ class Pool(Struct, frozen=True, gc=False):
     drained: tuple[Endpoint, ...] = ()
     ejected: tuple[Endpoint, ...] = ()
     hashing: Hashing | None = None
+    # Those of `ejected` that only new flows avoid.
+    steered: tuple[Endpoint, ...] = ()
 
     def reason_against(self, candidate: Candidate) -> str:
         """Why a candidate is not among the endpoints."""
@@ -30,7 +32,7 @@ class Pool(Struct, frozen=True, gc=False):
         if candidate.endpoint in self.drained:
             return "weight 0"
         if candidate.endpoint in self.ejected:
-            return "ejected"
+            return "steered away from" if candidate.endpoint in self.steered else "ejected"
         if not candidate.ready and not candidate.is_draining:
             return "terminating, not serving" if candidate.terminating else "not ready"
         if self.scope == "Local" and not candidate.local:

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from vipline.addresses import family_of
 from vipline.kube.objects import ServicePort, ServiceSpec
 from vipline.model import (
@@ -19,10 +21,10 @@ from vipline.model import (
     Outcome,
     Protocol,
 )
-from vipline.resolve.annotations import Balancing
+from vipline.resolve.annotations import Balancing, Check
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.exposure import Exposure
-from vipline.resolve.health import PortEndpoints, Probes, Unhealthy, verdicts_on
+from vipline.resolve.health import PortEndpoints, Probes, Unhealthy, is_eviction, verdicts_on
 from vipline.resolve.names import Names
 from vipline.resolve.node import NodeView
 from vipline.resolve.pools import Pool, Scope, cluster_pool, local_pool
@@ -74,6 +76,8 @@ class PortPolicy:
             self._pools["Local"] = local_pool(candidates)
         self.ejected: Set[Endpoint] = frozenset()
         self.verdicts: Unhealthy = _NO_VERDICTS
+        # Those of the verdicts that may move sticky clients and open flows.
+        self.evictions: Unhealthy = _NO_VERDICTS
 
     def endpoints(self) -> PortEndpoints:
         return PortEndpoints(
@@ -84,16 +88,24 @@ class PortPolicy:
         found = self._candidates[bisect_left(self._candidates, endpoint, key=lambda it: it.endpoint)]
         return Names(found.pod_name or None, found.node or None).after(endpoint)
 
-    def apply_health(self, probes: Probes, unhealthy: Unhealthy) -> None:
-        """Unhealthy endpoints can void the hints, which widens the pool and so adds probe targets."""
+    def apply_health(self, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> None:
+        """It may widen the pool beyond its hints, and so call for more probes."""
         offered = PortEndpoints(self._protocol, tuple(candidate.endpoint for candidate in self._candidates))
-        self.verdicts = verdicts_on(offered, probes, unhealthy)
+        self.verdicts = verdicts_on(offered, check, probes, unhealthy)
+        self.evictions = {endpoint: it for endpoint, it in self.verdicts.items() if is_eviction(it, check)}
         if "Cluster" in self._pools:
-            self._pools["Cluster"] = cluster_pool(self._candidates, self._node, self.verdicts)
+            unusable = {endpoint for endpoint, it in self.verdicts.items() if it.state not in ("suspect", "refusing")}
+            self._pools["Cluster"] = cluster_pool(self._candidates, self._node, unusable)
 
     def balance(self, warnings: list[str]) -> None:
-        for scope, pool in self._pools.items():
-            self._pools[scope] = pool = balance(pool, self._candidates, self._balancing, self.verdicts, warnings)
+        # A pool that loses an endpoint loses that one's sticky clients for good, so steering leaves it whole.
+        is_sticky = self._spec.session_affinity == "ClientIP" or self._balancing.is_hashed
+        verdicts = self.evictions if is_sticky else self.verdicts
+        for scope, chosen in self._pools.items():
+            pool = balance(chosen, self._candidates, self._balancing, verdicts, warnings)
+            if steered := tuple(endpoint for endpoint in pool.ejected if endpoint not in self.evictions):
+                pool = replace(pool, steered=steered)
+            self._pools[scope] = pool
             if pool.weights and not self._node.capabilities.supports_weights:
                 warnings.append(
                     "this mode cannot weigh endpoints: all get the same share, but those of weight 0 get none"
@@ -128,16 +140,18 @@ class PortPolicy:
         serving = [candidate.endpoint for candidate in self._candidates if candidate.serving or candidate.ready]
         if self.ejected:
             gone = self.ejected - set(self.endpoints().endpoints)
-            if self._protocol != "tcp":  # For TCP only handshakes are at stake, and those lose nothing by moving.
-                gone = {endpoint for endpoint in gone if not self.verdicts[endpoint].spares_flows}
+            if self._protocol == "tcp":  # Only handshakes are at stake, and a refused one has ended already.
+                gone = {it for it in gone if self.verdicts[it].state != "refusing"}
+            else:  # Where it may be only our probes that do not get through, open flows stay.
+                gone = {it for it in gone if it in self.evictions and self.verdicts[it].state in ("failing", "dead")}
             serving = [endpoint for endpoint in serving if endpoint not in gone]
         pool = self._pools[self._internal].endpoints
         return pool if len(serving) == len(pool) else tuple(serving)
 
     def _dead_addresses(self, unhealthy: Unhealthy) -> tuple[str, ...]:
-        """The addresses whose connections are to be reset. There are none while no healthy endpoint could take over."""
-        in_use = self.endpoints().endpoints
-        if all(endpoint in self.verdicts for endpoint in in_use):
+        """The addresses whose connections are to be reset. None while a client could only return to a dead one."""
+        check, in_use = self._balancing.check, self.endpoints().endpoints
+        if not check or not check.evicts or (in_use and all(endpoint in self.evictions for endpoint in in_use)):
             return ()
         dead = {endpoint.address for endpoint, verdict in unhealthy.items() if verdict.ends_connections}
         dead -= {endpoint.address for endpoint in in_use}
@@ -175,6 +189,11 @@ class PortPolicy:
         capabilities = self._node.capabilities
         if not pool.endpoints:
             return Block.DROP if self._has_endpoints else Block.REJECT
+        check, is_tcp = balancing.check, self._protocol == "tcp"
+        is_monitored = check is not None and self._protocol != "sctp" and capabilities.notices_unanswered
+        # A connection to an endpoint that has just been left out may still be refused, and then needs its retry.
+        has_choice = len(pool.endpoints) > 1 or bool(pool.ejected)
+        retries = is_monitored and is_tcp and has_choice and self._node.fails_over and capabilities.retries_connections
         return Forward(
             pool.endpoints,
             masquerade,
@@ -182,8 +201,11 @@ class PortPolicy:
             pool.weights if capabilities.supports_weights else (),
             balancing.scheduler,
             pool.drained,
-            balancing.check is not None and self._protocol != "sctp" and capabilities.notices_unanswered,
+            is_monitored,
             pool.hashing,
+            retries=retries,
+            failing=tuple([it for it in pool.endpoints if it in self.verdicts]) if retries and self.verdicts else (),
+            monitors_data=is_monitored and is_tcp and check is not None and check.evicts,
         )
 
     def _affinity(self, scope: Scope) -> Affinity | None:

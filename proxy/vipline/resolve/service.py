@@ -30,6 +30,7 @@ class Resolution(Struct, frozen=True, gc=False):
     reserved: tuple[FrontendKey, ...] = ()
     # What its annotations cost against the limits of its namespace and of the node.
     cost: int = 0
+    check: Check | None = None
 
 
 def resolve(
@@ -70,10 +71,15 @@ def resolve(
             policies.append(PortPolicy(name, spec, port, exposure, offered, node, balancing))
     probes = None
     restricted: Set[str] = frozenset()
-    if balancing.check:
-        restricted = restricted_addresses(balancing.check, slices, node, warnings)
-        probes = _apply_check(balancing.check, restricted, candidates, policies, unhealthy)
-    unhealthy = unhealthy if probes else {}
+    check = balancing.check
+    if check and check.is_active:
+        restricted = restricted_addresses(check, slices, node, warnings)
+        probes = _apply_active_check(check, restricted, policies, unhealthy)
+    elif check and unhealthy:
+        for policy in policies:
+            policy.apply_health(check, None, unhealthy)
+    elif unhealthy:
+        unhealthy = {}
     is_weighted = any([candidate.weight != DEFAULT_WEIGHT for offered in candidates.values() for candidate in offered])  # noqa: C419
     if is_weighted or unhealthy or balancing.split or balancing.scheduler:
         for policy in policies:
@@ -89,7 +95,7 @@ def resolve(
     if is_weighted or balancing.split or balancing.scheduler or balancing.port_ranges:
         spans = read_ranges(balancing.port_ranges, spec.ports or (), node, warnings)
         frontends, cost = within_size(frontends, spans, node, quota, warnings)
-    if probes and probes.check.kind != "passive" and not probes.targets and not restricted and any(candidates.values()):
+    if probes and not probes.targets and not restricted and any(candidates.values()):
         warnings.append("it has no TCP endpoint to probe: name a port with vipline/health-check-port")
     if errors or warnings:
         problems += [Problem(name, "skipped", message) for message in errors] + [
@@ -102,7 +108,9 @@ def resolve(
         for index, port in enumerate(spec.ports or ())
         if not _port_problem(port, index)
     )
-    return Resolution(tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes, reserved, cost)
+    return Resolution(
+        tuple(frontends.values()), health_check, tuple(sorted(set(problems))), probes, reserved, cost, check
+    )
 
 
 def _as_annotated(
@@ -129,32 +137,28 @@ def _as_annotated(
     return found
 
 
-def _apply_check(
-    check: Check,
-    restricted: Set[str],
-    candidates: Mapping[PortKey, list[Candidate]],
-    policies: Sequence[PortPolicy],
-    unhealthy: Unhealthy,
+def _apply_active_check(
+    check: Check, restricted: Set[str], policies: Sequence[PortPolicy], unhealthy: Unhealthy
 ) -> Probes:
-    # TCP ports come first, since an address is probed at the first port that it has.
-    by_port = sorted(candidates.items(), key=lambda item: (item[0][2] != "TCP", item[0]))
-    offered = [candidate for _, listed in by_port for candidate in listed]
-    probes = probes_for(check, offered, (policy.endpoints() for policy in policies), restricted)
+    probes = probes_for(check, (policy.endpoints() for policy in policies), restricted)
     # A pool may widen from a node's endpoints to its zone's, and from there to all. Each step brings new targets.
     for _ in range(3 if unhealthy else 0):
         for policy in policies:
-            policy.apply_health(probes, unhealthy)
-        probes = probes_for(check, offered, (policy.endpoints() for policy in policies), restricted)
+            policy.apply_health(check, probes, unhealthy)
+        probes = probes_for(check, (policy.endpoints() for policy in policies), restricted)
     return probes
 
 
 def _health_problems(name: str, policy: PortPolicy) -> Iterator[Problem]:
     in_use = set(policy.endpoints().endpoints)
     for endpoint, verdict in policy.verdicts.items():
-        if endpoint in policy.ejected:
-            yield Problem(name, "ejected", f"endpoint {policy.named(endpoint)} is ejected: {verdict.reason}")
-        elif endpoint in in_use:
-            yield Problem(name, "degraded", why_it_stays(policy.named(endpoint), verdict), is_of_health=True)
+        named, is_evicted = policy.named(endpoint), endpoint in policy.evictions
+        if endpoint in policy.ejected and is_evicted:
+            yield Problem(name, "ejected", f"endpoint {named} is ejected: {verdict.reason}")
+        elif endpoint in policy.ejected:
+            yield Problem(name, "steered", f"new connections avoid endpoint {named}: {verdict.reason}")
+        elif endpoint in in_use and is_evicted:
+            yield Problem(name, "degraded", why_it_stays(named, verdict), is_of_health=True)
 
 
 def _port_problem(port: ServicePort, index: int) -> str | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from vipline.model import MOST_WEIGHT, Endpoint, Hashing
 from vipline.resolve.annotations import Balancing
 from vipline.resolve.candidates import Candidate
-from vipline.resolve.health import Unhealthy, to_eject
+from vipline.resolve.health import Unhealthy, to_leave_out
 from vipline.resolve.pools import Pool
 
 _Split = Sequence[tuple[str, Fraction]]
@@ -57,7 +57,7 @@ def balance(
     shares = _shares(members, balancing.split)
     drained = tuple(endpoint for endpoint in pool.endpoints if endpoint not in shares)
     members = [member for member in members if member.endpoint in shares]
-    if ejected := to_eject(list(shares), verdicts) if verdicts else ():
+    if ejected := to_leave_out(list(shares), verdicts) if verdicts else ():
         members = [member for member in members if member.endpoint not in ejected]
         shares = _shares(members, balancing.split)
     endpoints = tuple(sorted(shares)) if drained or ejected else pool.endpoints

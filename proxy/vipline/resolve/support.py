@@ -50,6 +50,7 @@ def for_another_backend(ruleset: Ruleset, capabilities: Capabilities, unsupporte
             weights=outcome.weights if capabilities.supports_weights else (),
             scheduler=outcome.scheduler and nearest_scheduler(outcome.scheduler, capabilities),
             is_monitored=outcome.is_monitored and capabilities.notices_unanswered,
+            retries=outcome.retries and capabilities.retries_connections,
         )
 
     frontends = {}

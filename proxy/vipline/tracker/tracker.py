@@ -14,6 +14,7 @@ from vipline.config.settings import Settings
 from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object, Service, ServiceCIDR, key_of, parse_key
 from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts, Problem, Ruleset
 from vipline.resolve import claims, unowned
+from vipline.resolve.annotations import Check
 from vipline.resolve.health import Probes, Unhealthy
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
 from vipline.resolve.quota import NO_QUOTA, QuotaRequest
@@ -231,10 +232,6 @@ class Tracker:
     def node_warning(self) -> str | None:
         return missing_node_warning(self._settings, self._capabilities, self.node)
 
-    def newly_checked(self) -> list[str]:
-        """The Services with a health check that have been resolved since `collect`."""
-        return [service for service, probes in self._changed_probes.items() if probes]
-
     def problems(self) -> list[Problem]:
         return sorted({problem for problems in self._problems.values() for problem in problems})
 
@@ -261,3 +258,6 @@ class Tracker:
 
     def probes(self, service: str) -> Probes | None:
         return self._resolutions.get(parse_key(service), _EMPTY).probes
+
+    def check(self, service: str) -> Check | None:
+        return self._resolutions.get(parse_key(service), _EMPTY).check

@@ -19,6 +19,7 @@ from vipline_backends.kit.nft.statements import (
     Match,
     Reject,
     Rule,
+    Verdict,
     VerdictMap,
     goto,
     jump,
@@ -104,7 +105,7 @@ def hook_items(family: Family, extra: HookRules, *, counts: bool) -> Iterator[It
     yield Chain("blocked", tuple(rules))
 
 
-def dispatch_items(family: Family, rules: FamilyRules) -> Iterator[Item]:
+def dispatch_items(family: Family, rules: FamilyRules, if_unknown: Verdict = DROP) -> Iterator[Item]:
     """From `services` to the chain of a frontend's shape.
 
     The large maps hold only data. If they held verdicts, the kernel would check them whole for loops at each change.
@@ -119,7 +120,7 @@ def dispatch_items(family: Family, rules: FamilyRules) -> Iterator[Item]:
     yield Chain("services", ((by_address, goto("dispatch")), *node_ports))
     # A packet can read its shape's number just before a commit moves the frontend and another deletes that shape.
     to_shape = VerdictMap(PRIORITY, names.SHAPES)
-    yield Chain("dispatch", ((to_shape,), (by_address, to_shape), (by_port, to_shape), (DROP,)))
+    yield Chain("dispatch", ((to_shape,), (by_address, to_shape), (by_port, to_shape), (if_unknown,)))
 
 
 def masquerade_items(family: Family, mark: int) -> Iterator[Item]:

@@ -15,7 +15,7 @@ from vipline_backends.kit.nft import counters, datatypes, elements, fixed, match
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
-from vipline_backends.kit.nft.objects import Chain, Item, Set
+from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, prefix_lengths, sources_chain_name
 from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
 from vipline_backends.kit.nft.values import SADDR, concatenate
@@ -57,6 +57,8 @@ class Layout(ABC):
         self.table = Table(family, self.table_name)
         self.masquerade_mark = 1 << settings.masquerade_bit
         self._counts = settings.service_metrics
+        # Whether the kernel lets rules rewrite a packet, which it does not in a user namespace.
+        self.rewrites_packets = True
 
     @abstractmethod
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
@@ -73,6 +75,12 @@ class Layout(ABC):
     def features(self, shape: Shape) -> Iterable[Hashable]:
         """What a shape needs of `fixed_items`, which is given the features of all shapes that are in use."""
         return ()
+
+    def shape_members(self, shape: Shape, number: bytes) -> Iterator[Member]:
+        """The elements that have the shape's number as their key."""
+        yield Member(names.SHAPES, elements.element(number, elements.verdict("goto", chain_name(shape))))
+        if any(pool.retries for pool in shape.pools()):
+            yield Member(names.RETRY_SHAPES, elements.element(number))
 
     def numbered_names(self, frontend: Frontend) -> Iterable[str]:
         """Names that need a number for as long as the frontend exists. The planner calls `acquire` and `release`."""

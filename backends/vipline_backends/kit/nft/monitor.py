@@ -33,6 +33,12 @@ class Monitor:
         self._notifications.discard_pending()
         self._has_heard = self._others_write = False
 
+    def listen(self, is_on: bool) -> None:
+        if is_on:
+            self._notifications.subscribe([_NFNLGRP_NFTABLES])
+        else:
+            self._notifications.unsubscribe(_NFNLGRP_NFTABLES)
+
     @contextlib.contextmanager
     def deaf(self) -> Iterator[None]:
         """For one large commit of ours. While anybody listens, half of its time goes to building notifications.

@@ -12,6 +12,8 @@ DNAT_TABLE = "vipline"
 FRONTEND_SHAPES, NODE_PORT_SHAPES, SHAPES = "frontend-shapes", "node-port-shapes", "shapes"
 # The TCP endpoints that connections have been translated to. Packets fill this set.
 USED_ENDPOINTS = "used-endpoints"
+# The numbers of the shapes whose failed connections are retried.
+RETRY_SHAPES = "retry-shapes"
 REJECTED, CLUSTER_IPS = "rejected", "cluster-ips"
 SAME_NIBBLE, ENDPOINT_PARTS, SPARED = "same-nibble", "endpoint-parts", "spared-"
 
@@ -47,4 +49,5 @@ def has_fixed_content(set_name: str) -> bool:
 
 def holds_members(set_name: str) -> bool:
     """Whether its elements belong to the table's structure, and not to frontends."""
-    return set_name == SHAPES or set_name.startswith((SPARED, SLOT_TABLE)) or has_fixed_content(set_name)
+    is_of_shapes = set_name in (SHAPES, RETRY_SHAPES)
+    return is_of_shapes or set_name.startswith((SPARED, SLOT_TABLE)) or has_fixed_content(set_name)

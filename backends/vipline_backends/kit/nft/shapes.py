@@ -32,13 +32,19 @@ class PoolShape(NamedTuple):
     table: bytes = b""
     # The pool is one port of a sticky port range, whose ports share what they remember.
     is_sticky_range: bool = False
+    monitors_data: bool = False
+    retries: bool = False
+    # The size of its retry list. Without one, a retry takes the next slot.
+    retry_list: int = 0
 
     def __str__(self) -> str:
         sticky = f"sticky{self.affinity_seconds}" if self.affinity_seconds else ""
         sticky += "-range" if self.is_sticky_range else ""
         method = f"{self.method}{self.slots}" if self.slots else "forward"
         table = table_name(self.table) if self.table else ""
-        return "-".join(filter(None, (method, self.owner, table, sticky, "monitored" * self.is_monitored)))
+        retry = f"retry{self.retry_list or ''}" if self.retries else "monitored" * self.is_monitored
+        failover = retry + "-data" * self.monitors_data
+        return "-".join(filter(None, (method, self.owner, table, sticky, failover)))
 
 
 class Shape(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from vipline_backends.kit.ids import Ids
-from vipline_backends.kit.nft import elements, names
+from vipline_backends.kit.nft import elements
 from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.layout import Layout
@@ -85,9 +85,8 @@ class Structure:
             return []
         if owner is None:
             return list(self._layout.fixed_items(self.surroundings, self._features.keys()))
-        name = chain_name(owner)
-        link = elements.element(host_u32(self._numbers.numbers[name]), elements.verdict("goto", name))
-        return [*self._layout.shape_items(owner, self.surroundings.rules), Member(names.SHAPES, link)]
+        number = host_u32(self._numbers.numbers[chain_name(owner)])
+        return [*self._layout.shape_items(owner, self.surroundings.rules), *self._layout.shape_members(owner, number)]
 
     def _replace(self, owned: Mapping[Shape | None, list[Item]]) -> ItemChanges:
         before: dict[ItemId, Item | None] = {}

@@ -10,7 +10,7 @@ from vipline.addresses import Family
 from vipline.errors import Unavailable
 from vipline.kernel.nftables.messages import Nftables, Table
 from vipline.model import NODE_PORT_ADDRESS, Endpoint
-from vipline_backends.kit.nft import matches, requests, values
+from vipline_backends.kit.nft import datatypes, matches, requests, values
 from vipline_backends.kit.nft.objects import Chain, Hook
 from vipline_backends.kit.nft.statements import Assign, Counter, Dnat, Masquerade, Reject, Statement
 
@@ -51,3 +51,11 @@ def require_support(nftables: Nftables, families: Iterable[Family], expressions:
         raise Unavailable(
             f"this kernel's nftables lacks {', '.join(lacking)} ({reason}): load it, or use --proxy-mode iptables"
         )
+
+
+def can_rewrite_packets(nftables: Nftables) -> bool:
+    """Recent kernels refuse a rule that writes to a packet in any user namespace but the first."""
+    table = Table(4, f"vipline-trial-{os.getpid()}")
+    rewrite = Assign(values.TCP_ACKSEQ, values.Constant(datatypes.SEQUENCE_NUMBER, bytes(4)))
+    trial = requests.new_table(table), requests.new_chain(table, Chain("plain"))
+    return not nftables.attempt([*trial, requests.new_rule(table, "plain", (rewrite,))], commits=False)

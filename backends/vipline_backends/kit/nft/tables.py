@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from typing import Generic, NamedTuple
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Document, Line, Plan, Sign, Snapshot, WriteFailed
+from vipline.backend import Document, Line, Observations, Plan, Sign, Snapshot, WaitingSyn, WriteFailed
 from vipline.kernel.host import read_families
 from vipline.kernel.nftables.messages import Nftables, Table, delete_tables, existing_tables
-from vipline.model import Change, Frontend, FrontendKey, Ruleset
-from vipline_backends.kit.nft import counters, lease, names, signs
+from vipline.model import Change, Endpoint, Frontend, FrontendKey, Protocol, Ruleset
+from vipline_backends.kit.nft import counters, evidence, lease, names, retries
 from vipline_backends.kit.nft.fixed import Surroundings
 from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
 from vipline_backends.kit.nft.lookup import look_up
@@ -20,7 +20,7 @@ from vipline_backends.kit.nft.monitor import Monitor
 from vipline_backends.kit.nft.plan import TablePlan
 from vipline_backends.kit.nft.planner import LayoutT, Planner
 from vipline_backends.kit.nft.reader import HeldTable, read_table
-from vipline_backends.kit.nft.support import EVERY_LAYOUT_NEEDS, require_support
+from vipline_backends.kit.nft.support import EVERY_LAYOUT_NEEDS, can_rewrite_packets, require_support
 from vipline_backends.kit.nft.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -72,12 +72,21 @@ class Tables(Generic[LayoutT]):
     def __init__(self, make_layout: Callable[[Family], LayoutT], *, takes_lease: bool = False) -> None:
         self._make_layout, self._takes_lease = make_layout, takes_lease
         self._keeper: lease.Keeper | None = None
+        # None until the kernel has been asked. A plan that is made without a kernel assumes that it may.
+        self._rewrites_packets: bool | None = None
+        self._retry_counts: dict[Family, int] = {}
         self._start_afresh()
         self._name = self.layouts[4].table_name
 
     def _start_afresh(self) -> None:
         self.planners = {family: Planner(partial(self._make_layout, family)) for family in FAMILIES}
         self.layouts = {family: planner.layout for family, planner in self.planners.items()}
+        for layout in self.layouts.values():
+            layout.rewrites_packets = self._rewrites_packets is not False
+
+    def _ask_kernel(self) -> None:
+        if self._rewrites_packets is None:
+            self._rewrites_packets = can_rewrite_packets(self.sockets.nftables)
 
     @cached_property
     def sockets(self) -> Sockets:
@@ -122,6 +131,7 @@ class Tables(Generic[LayoutT]):
 
     def read(self) -> HeldTables:
         nftables, monitor, _ = self.sockets
+        self._ask_kernel()
         monitor.reset()
         return HeldTables({family: read_table(nftables, monitor, it.table) for family, it in self.layouts.items()})
 
@@ -137,6 +147,7 @@ class Tables(Generic[LayoutT]):
 
     def lacking(self, desired: Ruleset) -> list[Line]:
         """Shared chains also hold what other frontends need, so only what is missing counts."""
+        self._ask_kernel()
         plans = self.plan(desired, None).tables
         held = HeldTables({it.table.family: look_up(self.sockets.nftables, it) for it in plans})
         return [line for line in self.plan(desired, held).lines() if line.sign == "+" or line.service]
@@ -172,9 +183,28 @@ class Tables(Generic[LayoutT]):
     def drifted(self) -> bool:
         return self.sockets.monitor.saw_changes()
 
-    def signs(self) -> list[Sign]:
-        tables = (it.layout.table for it in self.planners.values() if signs.WAITING in it.structure.sets)
-        return [sign for table in tables for sign in signs.read(self.sockets.nftables, table)]
+    def observe(self) -> Observations:
+        """The evidence of both families, and their retries."""
+        nftables, retried = self.sockets.nftables, 0
+        signs: list[Sign] = []
+        heard: set[tuple[Endpoint, Protocol]] = set()
+        waiting: list[WaitingSyn] = []
+        for planner in self.planners.values():
+            table, sets = planner.layout.table, planner.structure.sets
+            if evidence.HEARD in sets:
+                its_signs, its_heard = evidence.read(nftables, table)
+                signs += its_signs
+                heard |= its_heard
+            if retries.CLIENTS in sets:
+                waiting += retries.waiting_syns(nftables, table)
+                # The counter starts again when its chain is rewritten. What it held before our start is not news.
+                total = retries.count(nftables, table)
+                before = self._retry_counts.get(table.family, total)
+                self._retry_counts[table.family] = total
+                retried += total - before if total >= before else total
+            else:
+                self._retry_counts[table.family] = 0
+        return Observations(signs=signs, heard=heard, waiting_syns=waiting, retries=retried)
 
     def open_counters(self) -> counters.TableCounters:
         return counters.TableCounters(self._name)

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from vipline.addresses import FAMILIES, Family, family_of
@@ -76,9 +76,7 @@ class FlowCleaner(Observer):
         self._udp = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._tcp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
         self._sctp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
-        self._urgent = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._jobs: dict[Protocol, _Job] = {"udp": self._udp, "tcp": self._tcp, "sctp": self._sctp}
-        self._dead_endpoints: set[Endpoint] = set()
         self._reconnect_job = _Job(CpuBudget(share=0.02, burst=0.5, longest_wait=5))
         self._reconnects: Collection[Reconnect] = ()
 
@@ -112,14 +110,6 @@ class FlowCleaner(Observer):
         """Until now another proxy's stale rules may have been ahead of ours, and translated new flows."""
         self._suspect_everything()
 
-    def delete_waiting(self, endpoints: Iterable[Endpoint]) -> None:
-        """Delete the SYN_SENT entries to endpoints that are known to be dead, however young the entries are.
-
-        Call it on the event loop, after the sync that took the endpoints out of their pools. It returns at once.
-        """
-        self._dead_endpoints.update(endpoints)
-        self._urgent.requested.set()
-
     def _note_udp_targets(self, key: FrontendKey, new: frozenset[Endpoint] | None) -> None:
         targets = self._sweeper.udp_targets
         if may_strand_flows(targets.get(key), new):
@@ -146,7 +136,6 @@ class FlowCleaner(Observer):
             tasks.create_task(self._tcp.repeat(self._sweep_tcp, _UNANSWERED_SECONDS))
             tasks.create_task(self._sctp.repeat(self._sweep_sctp))
             tasks.create_task(self._reconnect_job.repeat(self._sweep_reconnects))
-            tasks.create_task(self._urgent.repeat(self._sweep_dead_endpoints))
 
     async def finish(self) -> None:
         async with self._running():
@@ -236,13 +225,3 @@ class FlowCleaner(Observer):
             if len(found) == MAX_FLOWS_HELD:
                 job.suspects[family].include(suspects)
                 job.requested.set()
-
-    async def _sweep_dead_endpoints(self) -> None:
-        for family in FAMILIES:
-            if endpoints := {it for it in self._dead_endpoints if family_of(it.address) == family}:
-                self._dead_endpoints -= endpoints
-                try:
-                    await self._call(self._urgent, self._sweeper.delete_syns_to, family, endpoints)
-                except Unavailable:
-                    self._dead_endpoints |= endpoints
-                    raise

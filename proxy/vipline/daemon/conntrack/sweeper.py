@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from functools import lru_cache
 from itertools import islice
 
-from vipline.addresses import Family, pack, unpack
+from vipline.addresses import Family, unpack
 from vipline.backend import Reconnect
 from vipline.daemon.conntrack.markers import marked_frontend
 from vipline.daemon.conntrack.staleness import HostAddresses, Judge, ServingEndpoints, Suspects
@@ -118,19 +118,6 @@ class Sweeper:
         """Delete those of the entries that are still stale, and still unanswered."""
         is_stale = self._judge("tcp", suspects, host)
         return self._delete_waiting(entry for entry in found if is_stale(route_of(entry)))
-
-    def delete_syns_to(self, family: Family, endpoints: Set[Endpoint]) -> int:
-        """Delete every unanswered TCP entry that one of our frontends has translated to one of these."""
-        targets, ruleset = {(pack(it.address), it.port) for it in endpoints}, self.ruleset
-        answering = ruleset.node_port_addresses(family)
-
-        def is_wanted(route: Route) -> bool:
-            if route[2:] not in targets or route[2:] == route[:2]:
-                return False
-            key = FrontendKey(unpack(route[0]), "tcp", route[1])
-            return match_frontend(ruleset.frontends, key, has_node_ports=key.address in answering) is not None
-
-        return self._delete_waiting(entry for entry in self._table.waiting(family) if is_wanted(route_of(entry)))
 
     def delete_reused_entries(self, family: Family, reconnects: Set[Reconnect]) -> int:
         """Delete the answered TCP entries that these clients sent a new SYN on, if the endpoint has left."""

@@ -1,1 +1,4 @@
-"""Finding out which endpoints are dead, for the Services that ask for it. `vipline.resolve` decides what follows."""
+"""Failover and health checks: turning what clients' packets and our probes show into verdicts on endpoints.
+
+`vipline.resolve.health` decides what a pool makes of a verdict. docs/failover.md draws the two state machines.
+"""

@@ -1,73 +1,73 @@
-"""The senses of a real node."""
+"""All that health checks ask of the network. Tests put a simulated one in its place."""
 
-import logging
-import socket
-from collections.abc import Collection
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Protocol
 
-from vipline.daemon.healthcheck import overhearing
-from vipline.daemon.healthcheck.evidence import Evidence
-from vipline.daemon.healthcheck.probe import probe
-from vipline.daemon.healthcheck.senses import Answered
-from vipline.kernel import netns
-from vipline.kernel.conntrack.entries import flow_of, identity_of, protocol_of, route_of
-from vipline.kernel.netlink import NETLINK_ROUTE, Netlink
-from vipline.kernel.probe import Failure, knock
-from vipline.kernel.routing import Router
+from vipline.kernel.probe import Failure
 from vipline.model import Endpoint
 from vipline.resolve.annotations import Check
-from vipline.runtime.budget import CpuBudget
 from vipline.runtime.clock import Clock
-from vipline.runtime.tasks import Tasks
-from vipline.runtime.worker import Worker
+from vipline.runtime.tasks import task_group
 
-log = logging.getLogger(__name__)
-
-_OPEN_STATES = "ESTABLISHED", "FIN_WAIT", "CLOSE_WAIT"
-
-
-def _answered(entry: bytes) -> Answered | None:
-    if not flow_of(entry).is_answered:
-        return None
-    # The kernel may give a later connection with the same ports the same id, but seldom does.
-    return Answered(protocol_of(entry) == socket.IPPROTO_UDP, route_of(entry)[3], hash(identity_of(entry)))
+Attempt = Callable[[], Awaitable[bool]]
+# A port that is seldom open. Its refusal shows life where the endpoint's own port has a full backlog.
+CLOSED_PORT = 9
 
 
-def _if_open(entry: bytes) -> bytes | None:
-    return entry if protocol_of(entry) == socket.IPPROTO_TCP and flow_of(entry).state in _OPEN_STATES else None
+class Network(Protocol):
+    """OSError means that this node could not make the attempt, which says nothing about the target."""
+
+    clock: Clock
+
+    async def probe(self, target: Endpoint, check: Check) -> Failure | None: ...
+
+    async def ping(self, target: Endpoint) -> bool:
+        """Whether the address itself answers a SYN, even with a refusal. The caller sets the deadline."""
+
+    async def refuses_datagram(self, target: Endpoint) -> bool: ...
+
+    def gateway_to(self, address: str) -> str | None: ...
 
 
-class Network:
-    """The worker's thread is in the namespace."""
+async def any_answers(attempts: Iterable[Attempt], clock: Clock, *, gap: float, patience: float) -> bool:
+    """Start the attempts `gap` seconds apart until one succeeds, and give the last `patience` more.
 
-    def __init__(self, namespace: str, worker: Worker, tasks: Tasks) -> None:
-        self.clock, self._namespace = Clock(), namespace
-        self._answers = Evidence(worker, _answered, CpuBudget(share=0.1, burst=2.0, longest_wait=1))
-        # Every rollout asks for these, and must not use up the budget of ejections.
-        self.connections = Evidence(worker, _if_open, CpuBudget(share=0.02, burst=1.0, longest_wait=10))
-        tasks.create_task(self._answers.run())
-        tasks.create_task(self.connections.run())
+    Each wait begins when the one before has ended, so a stall of this process cannot time them all out.
+    """
+    answered = asyncio.Event()
 
-    async def probe(self, target: Endpoint, check: Check) -> Failure | None:
-        return await probe(self._namespace, target, check)
+    async def make(attempt: Attempt) -> None:
+        if await attempt():
+            answered.set()
 
-    async def knock(self, target: Endpoint) -> bool:
-        return await knock(self._namespace, target)
+    async with task_group() as tasks:
+        running = []
+        for attempt in attempts:
+            running.append(tasks.create_task(make(attempt)))
+            await clock.wait(answered, gap)
+            if answered.is_set():
+                break
+        for _ in range(2 if running else 0):
+            await clock.wait(answered, patience / 2)
+        for task in running:
+            task.cancel()
+    return answered.is_set()
 
-    async def answered(self, addresses: Collection[str]) -> frozenset[Answered]:
-        return frozenset(await self._answers.about(addresses))
 
-    async def has_connections(self, address: str) -> bool:
-        return bool(await self.connections.about([address]))
+async def ping_briefly(network: Network, targets: Sequence[Endpoint]) -> bool:
+    """Most suspects are alive and near, and this spares them the full round of probes. A false result means little."""
+    pings = [partial(network.ping, target) for target in targets]
+    return await any_answers(pings, network.clock, gap=0.02, patience=0.1)
 
-    async def overhear(self, addresses: Collection[str], seconds: float) -> bool:
-        try:
-            return await overhearing.overhear(self._namespace, addresses, seconds)
-        except OSError as error:
-            log.warning("cannot see whether open connections work, which takes CAP_NET_RAW: %s", error.strerror)
-            await self.clock.sleep(seconds)
-            return False
 
-    def gateway_to(self, address: str) -> str | None:
-        with netns.inside(self._namespace), Netlink(NETLINK_ROUTE) as netlink:
-            route = Router(netlink).towards(address)
-        return route.gateway if route else None
+async def ping_any(network: Network, targets: Sequence[Endpoint]) -> bool:
+    """Ping each target twice within a second, so that no lost packet decides. A live first target costs one SYN."""
+    pings = [partial(network.ping, target) for target in (*targets, *targets)]
+    return await any_answers(pings, network.clock, gap=0.5 / max(len(pings), 1), patience=0.5)
+
+
+def jittered(seconds: float) -> float:
+    return seconds * random.uniform(0.9, 1.1)

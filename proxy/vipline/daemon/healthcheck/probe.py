@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import AsyncIterator
 
 import h11
 
@@ -14,43 +15,67 @@ from vipline.resolve.annotations import Check
 _MAX_HEAD = 16384
 # A server whose answer is cut off logs an error, so this much of a body is read.
 _MAX_BODY = 65536
+_TIMEOUT_STEPS = 4
 
 
 async def probe(namespace: str, target: Endpoint, check: Check) -> Failure | None:
     """OSError means that this node could not make the attempt, which says nothing about the endpoint."""
     with open_socket(namespace, target) as sock:
-        deadline = asyncio.get_running_loop().time() + check.timeout
-        try:
-            async with asyncio.timeout_at(deadline):
-                failure = await connect_socket(sock, target)
-        except TimeoutError:
-            return Failure(f"it gives no answer to a probe in {check.timeout:g} s", is_silence=True)
-        return failure if failure or check.kind != "http" else await _get(sock, target, check, deadline)
+        return await probe_with(sock, target, check)
 
 
-async def _get(sock: socket.socket, target: Endpoint, check: Check, deadline: float) -> Failure | None:
+async def probe_with(sock: socket.socket, target: Endpoint, check: Check) -> Failure | None:
     """As for the kubelet's probes, a redirect counts as success. It is not followed."""
     http = h11.Connection(h11.CLIENT, _MAX_HEAD)
+    status = None
+    has_connected = False
     try:
-        async with asyncio.timeout_at(deadline):
-            status = await _status(sock, http, target, check.path)
-    except TimeoutError:
-        return Failure(f"it gives no HTTP answer to a probe in {check.timeout:g} s", had_connected=True)
-    except h11.RemoteProtocolError:
-        return Failure("its answer to a probe is not HTTP", had_connected=True)
-    except OSError as error:
-        return Failure(reason_of(error), had_connected=True)
-    with contextlib.suppress(OSError, h11.RemoteProtocolError):
-        async with asyncio.timeout_at(deadline):
+        async with _timeout(check.timeout):
+            failure = await connect_socket(sock, target)
+            if failure or check.kind != "http":
+                return failure
+            has_connected = True
+            status = await _status(sock, http, target, check)
             size = 0
             while size < _MAX_BODY and isinstance(event := await _next_event(sock, http), h11.Data):
                 size += len(event.data)
+    except TimeoutError:
+        reason = f"it gives no {'HTTP ' * has_connected}answer to a probe in {check.timeout:g} s"
+    except h11.RemoteProtocolError:
+        reason = "its answer to a probe is not HTTP"
+    except OSError as error:
+        if not has_connected:
+            raise
+        reason = reason_of(error)
+    if status is None:
+        return Failure(reason, had_connected=has_connected, is_silence=not has_connected)
     return None if status < 400 else Failure(f"it answers a probe with status {status}", had_connected=True)
 
 
-async def _status(sock: socket.socket, http: h11.Connection, target: Endpoint, path: str) -> int:
-    headers = [("Host", str(target)), ("User-Agent", f"vipline/{__version__}"), ("Connection", "close")]
-    request = http.send(h11.Request(method="GET", target=path, headers=headers)) or b""
+@contextlib.asynccontextmanager
+async def _timeout(seconds: float) -> AsyncIterator[None]:
+    """The time is counted in steps, so that a stall of this process uses up only one, and fails no probe."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.Handle
+    async with asyncio.timeout(None) as timeout:
+
+        def step(steps_left: int) -> None:
+            nonlocal timer
+            if steps_left:
+                timer = loop.call_later(seconds / _TIMEOUT_STEPS, step, steps_left - 1)
+            else:
+                timeout.reschedule(loop.time())
+
+        timer = loop.call_soon(step, _TIMEOUT_STEPS)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+async def _status(sock: socket.socket, http: h11.Connection, target: Endpoint, check: Check) -> int:
+    headers = [("Host", check.host or str(target)), ("User-Agent", f"vipline/{__version__}"), ("Connection", "close")]
+    request = http.send(h11.Request(method="GET", target=check.path, headers=headers)) or b""
     await asyncio.get_running_loop().sock_sendall(sock, request)
     for _ in range(8):  # An endless stream of interim responses would cost us a core until the timeout.
         if isinstance(event := await _next_event(sock, http), h11.Response):

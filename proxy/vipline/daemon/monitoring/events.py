@@ -40,7 +40,7 @@ class Events(Observer):
     def node_died(self, name: str, others: Iterable[str]) -> None:
         reporters = sorted(set(others) - {name}, key=lambda other: crc32(f"{name} {other}".encode(errors="replace")))
         if self._own_node in reporters[:_REPORTERS_PER_NODE]:
-            note = "Neither this node nor its endpoints answer, so they are ejected from Services with health checks"
+            note = "Neither this node nor its endpoints answer, so new connections avoid them"
             self.post(Event("Warning", "NodeSilent", "Eject", note, node=name, is_shared=True))
 
     async def run(self) -> None:

@@ -63,6 +63,10 @@ class Metrics(Observer):
         self._repairs = self._counter("vipline_drift_repairs_total", "Repairs of rules that others changed", ())
         self._failures = self._counter("vipline_sync_failures_total", "Syncs that failed", ())
         self._ejections = self._counter("vipline_ejections_total", "Times that an endpoint was ejected", ())
+        self._steerings = self._counter(
+            "vipline_steerings_total", "Times that new flows began to avoid an endpoint", ()
+        )
+        self._retries = self._counter("vipline_retries_total", "Connections retried on another endpoint", ())
         self._overflows = self._counter(
             "vipline_affinity_overflows_total", "Connections whose client found the room for affinity full", ()
         )
@@ -93,6 +97,7 @@ class Metrics(Observer):
         self._families = report.ruleset.families
         self._repairs.inc(report.repaired)
         self._ejections.inc(sum(problem.kind == "ejected" for problem in report.new_problems))
+        self._steerings.inc(sum(problem.kind == "steered" for problem in report.new_problems))
         delays = list(self._delays(report.trigger_times))
         for family in self._labels():
             self._duration.labels(family).observe(report.seconds)
@@ -135,6 +140,10 @@ class Metrics(Observer):
 
     def observed(self, observations: Observations) -> None:
         self._overflows.inc(observations.affinity_overflows)
+        self._retries.inc(observations.retries)
+
+    def retried(self, count: int) -> None:
+        self._retries.inc(count)
 
     def flows_cleaned(self, family: Family, deleted: int, seconds: float) -> None:
         self._sweeps.labels(f"IPv{family}").observe(seconds)

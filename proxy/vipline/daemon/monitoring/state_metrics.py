@@ -32,6 +32,7 @@ class StateMetrics(Collector):
         yield GaugeMetricFamily("vipline_conflicts", "Claims that another Service won", problems["conflict"])
         yield GaugeMetricFamily("vipline_degraded", "Annotations that do not have their effect", problems["degraded"])
         yield GaugeMetricFamily("vipline_ejected_endpoints", "Endpoints that are ejected now", problems["ejected"])
+        yield GaugeMetricFamily("vipline_steered_endpoints", "Endpoints that new flows avoid now", problems["steered"])
         yield GaugeMetricFamily("vipline_frontends", "Desired frontends", len(tracker.ruleset.frontends))
         yield InfoMetricFamily("vipline_build", "The release and mode", {"version": __version__, "mode": self._mode})
         if self._client:

@@ -114,7 +114,7 @@ class SyncLoop:
         except (ViplineError, OSError) as error:
             if self._clock.now() >= self._next_blind_warning:
                 self._next_blind_warning = self._clock.now() + _WARNING_SECONDS
-                log.warning("cannot read what packets have shown, so passive health checks are blind: %s", error)
+                log.warning("cannot read what packets have shown, so failover cannot see failures: %s", error)
             return
         if observations.affinity_overflows and self._clock.now() >= self._next_overflow_warning:
             self._next_overflow_warning = self._clock.now() + _WARNING_SECONDS
@@ -147,7 +147,9 @@ class SyncLoop:
     def _collect(self) -> Sequence[Change]:
         delta = self._tracker.collect()
         for problem in delta.new_problems:
-            log.warning("Service %s: %s", problem.service, problem.message)
+            # Steering is part of every rollout. The health checks sum it up from time to time.
+            level = logging.DEBUG if problem.kind == "steered" else logging.WARNING
+            log.log(level, "Service %s: %s", problem.service, problem.message)
         if (warning := self._tracker.node_warning) and warning != self._node_warning:
             log.warning("%s", warning)
         self._node_warning = warning

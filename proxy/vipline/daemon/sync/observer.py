@@ -60,6 +60,9 @@ class Observer:
     def observed(self, observations: Observations) -> None:
         """The backend has reported what it saw of the traffic."""
 
+    def retried(self, count: int) -> None:
+        """The daemon has sent this many unanswered connections to another endpoint."""
+
     def node_died(self, name: str, others: Iterable[str]) -> None:
         """Health checks have found a node dead. `others` are the nodes that have endpoints of checked Services."""
 

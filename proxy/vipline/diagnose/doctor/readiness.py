@@ -42,7 +42,7 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
     # A silent UDP port says little, so it counts only for a Service that has no TCP port.
     targets = [it for it in targets if it[1] == "tcp"] or targets
     health_check = tracker.probes(service)
-    check = health_check.check if health_check and health_check.check.kind != "passive" else None
+    check = health_check.check if health_check else None
     if (
         health_check and check and health_check.targets
     ):  # The pool keeps its last endpoint even if that fails the check.

@@ -65,7 +65,7 @@ def check_problems(context: Context) -> Results:
         service = problem.service
         if context.service not in ("", service):
             continue
-        if problem.kind == "ejected":
+        if problem.kind in ("ejected", "steered"):
             continue  # `EndpointCheck` probes it.
         if problem.kind == "conflict":
             summary = f"Service {service} claims what another Service has"

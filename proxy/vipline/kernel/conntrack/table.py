@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from vipline.addresses import Family, pack
 from vipline.kernel.conntrack.entries import (
@@ -44,6 +44,8 @@ CTA_FILTER_F_CTA_PROTO_SRC_PORT, CTA_FILTER_F_CTA_PROTO_DST_PORT = 1 << 4, 1 << 
 
 # The kernel walks the whole table for each dump, however little of it is asked for.
 _MAX_FILTERED_DUMPS = 4
+# Each entry that has gone causes an error message, and those must fit in the socket buffer.
+_DELETIONS_PER_WRITE = 64
 _UNANSWERED, _ANSWERED = (
     attribute(CTA_STATUS, status.to_bytes(4)) + attribute(CTA_STATUS_MASK, IPS_SEEN_REPLY.to_bytes(4))
     for status in (0, IPS_SEEN_REPLY)
@@ -76,6 +78,11 @@ def _filter(protocol: Protocol, key: FrontendKey | None = None) -> bytes:
             flags |= CTA_FILTER_F_CTA_IP_DST
             address = nested(CTA_TUPLE_IP, attribute(CTA_IP_V4_DST, pack(key.address)))
     return nested(CTA_TUPLE_ORIG, address, nested(CTA_TUPLE_PROTO, ports)) + _filter_flags(flags, 0)
+
+
+def _original(protocol: Protocol, client: Peer, destination: Peer) -> bytes:
+    family: Family = 4 if len(client[0]) == 4 else 6
+    return header(family) + tuple_attribute(CTA_TUPLE_ORIG, PROTOCOL_NUMBERS[protocol], client, destination)
 
 
 def _is_waiting(entry: bytes) -> bool:
@@ -161,6 +168,14 @@ class FlowTable:
         reply = tuple_attribute(CTA_TUPLE_REPLY, PROTOCOL_NUMBERS[protocol], target, client)
         return self._get(header(family) + reply + (attribute(CTA_ZONE, zone.to_bytes(2)) if zone else b""))
 
+    def find_by_original(self, protocol: Protocol, client: Peer, destination: Peer) -> bytes | None:
+        """The entry in the default zone whose first packet went from `client` to `destination`."""
+        return self._get(_original(protocol, client, destination))
+
+    def delete_by_original(self, flows: Sequence[tuple[Protocol, Peer, Peer]]) -> None:
+        for start in range(0, len(flows), _DELETIONS_PER_WRITE):
+            self._delete(_original(*flow) for flow in flows[start : start + _DELETIONS_PER_WRITE])
+
     def _get(self, payload: bytes) -> bytes | None:
         try:
             (entry,) = self._socket(for_dumps=False).request(IPCTNL_MSG_CT_GET, 0, payload)
@@ -170,7 +185,10 @@ class FlowTable:
 
     def delete(self, entries: Iterable[bytes]) -> int:
         """Delete entries that were listed, and return how many of them were still there."""
-        deletions = [message(IPCTNL_MSG_CT_DELETE, 0, identity_of(it), number) for number, it in enumerate(entries)]
+        return self._delete(map(identity_of, entries))
+
+    def _delete(self, identities: Iterable[bytes]) -> int:
+        deletions = [message(IPCTNL_MSG_CT_DELETE, 0, identity, number) for number, identity in enumerate(identities)]
         if not deletions:
             return 0
         failures = self._socket(for_dumps=False).write(b"".join(deletions))

@@ -1,4 +1,4 @@
-"""Remembering ejections across a restart, in conntrack entries like those of `markers`.
+"""Remembering ejections across a restart, in conntrack entries like those of `vipline.daemon.conntrack.markers`.
 
 A *mark* is a UDP entry from the endpoint to port 0 of a made-up loopback address, so no packet can match it. That
 address holds the verdict's state, and 22 bits of a hash of the Service's name.
@@ -8,7 +8,7 @@ import logging
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 from zlib import crc32
 
@@ -26,7 +26,7 @@ RENEWAL_SECONDS, _LIFETIME_SECONDS = 120, 600
 # Their order is stored, and must not change.
 _STATES: tuple[State, ...] = "silent", "unreachable", "failing", "dead"
 _LOOPBACK, _HASH_BITS = 127 << 24, 22
-_REASON = "it was out when the proxy restarted"
+_REASON = "it was ejected when the proxy restarted"
 
 
 class _Mark(NamedTuple):
@@ -57,28 +57,36 @@ class Marks:
         self._written: set[_Mark] = set()
         self._renewed_at = -float("inf")
 
-    def recall(self, services: Collection[str]) -> dict[str, Unhealthy]:
-        by_hash, table = defaultdict[int, list[str]](list), FlowTable()
-        for service in services:
-            by_hash[_hash(service)].append(service)
-        found: dict[str, dict[Endpoint, Verdict]] = defaultdict(dict)
+    def read(self) -> None:
+        table = FlowTable()
         try:
             keys = (FrontendKey(NODE_PORT_ADDRESS[family], "udp", 0) for family in FAMILIES)
-            for flow in (flow_of(it) for key in keys for it in table.entries(key.family, "udp", [key])):
+            for flow in (flow_of(entry) for key in keys for entry in table.entries(key.family, "udp", [key])):
                 number = int.from_bytes(flow.route[0]) - _LOOPBACK
                 if flow.route[1] == 0 and 0 <= number < len(_STATES) << _HASH_BITS:
                     self._written.add(_Mark(flow.client, flow.route[:2]))
-                    endpoint = Endpoint(unpack(flow.client[0]), flow.client[1])
-                    for service in by_hash[number % (1 << _HASH_BITS)]:
-                        found[service][endpoint] = Verdict(_STATES[number >> _HASH_BITS], _REASON)
         except OSError as error:
             log.warning("cannot recall the ejections from before the restart: %s", error.strerror)
         finally:
             table.close()
-        return dict(found)
+
+    def verdicts(self, services: Callable[[], Iterable[str]]) -> dict[str, Unhealthy]:
+        """Those of the marks that `read` has found."""
+        by_hash: dict[int, dict[Endpoint, Verdict]] = defaultdict(dict)
+        for (address, port), (made_up, _) in self._written:
+            state, service_hash = divmod(int.from_bytes(made_up) - _LOOPBACK, 1 << _HASH_BITS)
+            by_hash[service_hash][Endpoint(unpack(address), port)] = Verdict(_STATES[state], _REASON)
+        return {name: by_hash[_hash(name)] for name in services() if _hash(name) in by_hash} if by_hash else {}
 
     def write(self, verdicts: Mapping[str, Unhealthy]) -> None:
-        desired = {_mark(name, at, it.state) for name, unhealthy in verdicts.items() for at, it in unhealthy.items()}
+        desired = {
+            _mark(service, endpoint, verdict.state)
+            for service, unhealthy in verdicts.items()
+            for endpoint, verdict in unhealthy.items()
+            if verdict.state in _STATES
+        }
+        if not desired and not self._written:
+            return
         is_due = time.monotonic() >= self._renewed_at + RENEWAL_SECONDS
         creations = [it.creation() for it in (desired if is_due else desired - self._written)]
         try:

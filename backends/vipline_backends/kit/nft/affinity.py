@@ -19,6 +19,7 @@ from vipline_backends.kit.nft.jhash import jhash
 from vipline_backends.kit.nft.layout import Entries
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Set
+from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.statements import RETURN, Assign, Counter, Dynset, InSet, Rule, goto
 from vipline_backends.kit.nft.values import DADDR, DPORT, PRIORITY, SADDR, Bitwise, Jhash, Key, Mapped, concatenate
 
@@ -42,6 +43,10 @@ class Timeout(NamedTuple):
         return f"affinity-for-{self.seconds}s" + ("-range" if self.is_for_range else "")
 
 
+def timeouts_of(shape: Shape) -> set[Timeout]:
+    return {Timeout(pool.affinity_seconds, pool.is_sticky_range) for pool in shape.pools() if pool.affinity_seconds}
+
+
 def was_full(family: Family) -> InSet:
     """A test of whether the map has lately had no room for a client."""
     return InSet(_full_key(family), _FULL)
@@ -54,6 +59,15 @@ def _full_key(family: Family) -> Key:
 
 def recall_chain(traffic: str, is_node_port: bool) -> str:
     return f"{traffic}recall" + "-node-port" * is_node_port
+
+
+def forget_rules(family: Family, traffic: str, is_node_port: bool) -> list[Rule]:
+    """They make the client's entry expire at once, so that the endpoint which it gets next is remembered."""
+    prepare, client = _client(family)
+    find_client = Assign(PRIORITY, Mapped(matches.frontend_key(family, is_node_port), f"{traffic}affinity-groups"))
+    has_entry = Assign(PRIORITY, Mapped(client, AFFINITY))
+    # This is an update without a timeout. A `delete` would leak the entry's place in the map before Linux 6.5.
+    return [(find_client, *prepare, has_entry, find_client, *prepare, Dynset("update", AFFINITY, client, PRIORITY))]
 
 
 @lru_cache(4096)
@@ -93,11 +107,11 @@ def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, 
             find_endpoint = Assign(PRIORITY, Mapped(client, AFFINITY))
             find_slot = Assign(PRIORITY, Mapped(concatenate(key, PRIORITY), f"{traffic}affinity-slots"))
             recall = *find_client, find_endpoint, find_slot, goto(translate[is_node_port])
-            # An update without a timeout makes the stale entry expire at once. A `delete` would leak its place in
-            # the map before Linux 6.5. If a race has left an entry that cannot expire, the hash places the client.
-            expire = *find_client, find_endpoint, *find_client, Dynset("update", AFFINITY, client, PRIORITY)
+            # If a race has left an entry that cannot expire, the hash places the client.
             still_there = *find_client, find_endpoint, note_full
-            yield Chain(recall_chain(traffic, is_node_port), (recall, expire, still_there))
+            yield Chain(
+                recall_chain(traffic, is_node_port), (recall, *forget_rules(family, traffic, is_node_port), still_there)
+            )
 
     is_outside = matches.bits_equal(PRIORITY, names.SLOT_TRAFFIC_MASK, SLOT_BASES[EXTERNAL])
     yield Chain(REMEMBER, ((is_outside, goto(EXTERNAL + REMEMBER)), *_group_lookup_rules(family, INTERNAL)))

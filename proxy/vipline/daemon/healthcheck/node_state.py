@@ -1,0 +1,49 @@
+"""The state machine of a node whose endpoints leave clients unanswered. It does no I/O and reads no clock.
+
+Manifest files have no nodes that could be asked. There, each address stands for a node of its own.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from vipline.daemon.healthcheck.endpoint_state import RECOVERY_SECONDS, VERDICT_SECONDS
+from vipline.daemon.healthcheck.members import Member
+
+_PROBE_INTERVAL, _LATER_PROBE_INTERVAL = 0.5, 4.0
+
+
+class State(Enum):
+    # Clients go unanswered there, and it is being probed.
+    SUSPECT = auto()
+    DEAD = auto()
+    ALIVE = auto()
+
+
+@dataclass
+class NodeState:
+    # When the first client went unanswered.
+    since: float
+    state: State = State.SUSPECT
+    # The addresses whose open connections have been given up.
+    reset: set[str] = field(default_factory=set)
+
+    def heard(self) -> None:
+        """Any packet from the node or one of its endpoints shows life."""
+        self.state = State.ALIVE
+
+    def probed(self, *, answers: bool, reference_answers: bool, is_confirmed: bool, now: float) -> None:
+        """Without an answer from a reference node, it is this node that is cut off, or a firewall that drops probes."""
+        if answers or not reference_answers or now - self.since > VERDICT_SECONDS + RECOVERY_SECONDS:
+            self.state = State.ALIVE
+        elif self.state is State.SUSPECT and is_confirmed:
+            self.state = State.DEAD
+
+    def probe_interval(self, now: float) -> float:
+        if self.state is State.SUSPECT:
+            return 0.0
+        return _PROBE_INTERVAL if now - self.since < RECOVERY_SECONDS + 5 else _LATER_PROBE_INTERVAL
+
+    def connections_are_lost(self, member: Member, now: float) -> bool:
+        """A Pod that is shutting down leaves its slice whatever its node does, so that confirms nothing."""
+        is_withdrawn = not member.is_serving and not member.is_terminating
+        return self.state is State.DEAD and (is_withdrawn or now - self.since >= RECOVERY_SECONDS)
