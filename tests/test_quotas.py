@@ -122,3 +122,17 @@ def test_a_service_whose_range_is_denied_keeps_a_cheap_scheduler():
 def test_a_range_that_is_denied_is_never_expanded(monkeypatch):
     monkeypatch.setattr("vipline.resolve.ranges.expand", None)
     assert with_ranges(tracked(*several("a", 3), max_node_annotated_size=1)) == []
+
+
+def test_a_running_proxy_takes_new_ranges_in_turn_and_other_changes_at_once():
+    tracker = tracked(**LIMITS)
+    tracker.quotas.is_paced = True
+    wakes = []
+    for obj in *several("a", 3), *several("b", 1), *objects("c", 0, ports=1):
+        feed(tracker, obj)
+    tracker.on_change = lambda: wakes.append(len(with_ranges(tracker)))
+    assert {it.new.service for it in tracker.collect().changes} == {"a/s0", "a/s2", "c/s0"}
+    feed(tracker, objects("a", 2)[0], is_present=False)
+    tracker.collect()
+    tracker.collect()
+    assert (wakes, with_ranges(tracker)) == ([1, 1, 2], ["a/s0", "a/s1", "b/s0"])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vipline.config.settings import Settings
 from vipline.kube.objects import Key
 
-# The default limits, as multiples of one Service's. The node's takes the slowest mode about 2 s to write at once.
+# The default limits, as multiples of one Service's.
 _NAMESPACE_FACTOR = 2
 _NODE_FACTOR = 3
 

@@ -174,6 +174,8 @@ class Tracker:
         self._new_problems = []
         self._trigger_times = []
         self._changed_probes = {}
+        if self.quotas.end_batch():
+            self.on_change()
         return delta
 
     def _resolve(self, key: Key) -> None:

@@ -103,6 +103,7 @@ class SyncLoop:
                 self._queue()
                 continue
             backoff = _FIRST_RETRY_SECONDS
+            self._tracker.quotas.is_paced = True
             if look_for_drift and not self._settings.dry_run:
                 await self._observe_traffic()
             if was_woken and self._settings.min_sync_period:
