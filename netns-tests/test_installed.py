@@ -1,6 +1,7 @@
 """vipline away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from lab.proxy import NFTABLES
 from support.commands import CHECKOUT
 from support.manifests import serving
 
-DEMO_LINES = "  web-2       10.244.0.12    0\n", "    - 10.244.0.12:8080  ejected", "to web-2 was reset after"
+DEMO_LINES = "  web-2       10.244.0.12    0\n", "    - 10.244.0.12:8080  steered away from"
 
 
 def run(*command, **options):
@@ -35,7 +36,8 @@ def test_a_copy_installed_without_a_compiler_runs_the_demo(tmp_path, origin):
 def test_the_demo_needs_only_a_user_namespace_and_leaves_nothing():
     output = run("unshare", "--user", "--map-user=1000", "--map-group=1000", sys.executable, "-m", "vipline", "demo")
     assert all(line in output for line in DEMO_LINES)
-    assert output.count(", 0 failed.") == 3
+    failures = [int(count) for count in re.findall(r", (\d+) failed\.", output)]
+    assert (failures[0] > 0, failures[1:]) == (True, [0, 0, 0])
     assert "web-1" not in run("ip", "netns", "list")
 
 

@@ -1,4 +1,4 @@
-"""A cluster of three nodes, with vipline and its passive health checks in place of kube-proxy.
+"""A cluster of three nodes, with vipline and its default settings in place of kube-proxy.
 
 Run these as `CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents`. Each test leaves the cluster healthy.
 """
@@ -11,17 +11,24 @@ from runbook import follow
 from support.waiting import require
 from testbed import NODES, ROOT
 from testbed.processes import retry, run
-from workload import WEB, apply, ask, patiently, pod, service
+from workload import WEB, apply, ask, nginx, patiently, pod, service
+
+
+@pytest.fixture(scope="package")
+def failures_under_kube_proxy():
+    """Of connections to nginx while it is rolled and killed, before kube-proxy is replaced."""
+    require(ROOT.exists() and len(NODES) == 3, "run CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents")
+    retry("kubectl", "get", "serviceaccount", "default")
+    nginx.deploy()
+    return nginx.failures_while_rolled_and_killed()
 
 
 @pytest.fixture(scope="package", autouse=True)
-def _cluster():
-    require(ROOT.exists() and len(NODES) == 3, "run CLUSTER_NODES=3 tools/cluster pytest cluster-tests/incidents")
+def _cluster(failures_under_kube_proxy):
     run("kubectl", "--namespace=kube-system", "delete", "--cascade=foreground", "daemonset/kube-proxy")
-    values = "mode=nftables,minReadySeconds=0,maxUnavailable=3 --set 'extraArgs={--passive-health-checks}'"
+    values = "mode=nftables,minReadySeconds=0,maxUnavailable=3"
     follow("Helm", ("--set ", f"--set {values} --set "))
     _put_coredns_on_every_node()
-    retry("kubectl", "get", "serviceaccount", "default")
     apply(service("web", WEB, "web"), *(pod(f"web-{it.name}", "web", it.name) for it in NODES))
     apply(*(pod(f"client-{it.name}", "client", it.name) for it in NODES))
     retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--all")

@@ -1,4 +1,4 @@
-"""The README's first promise, with a node that is really cut off."""
+"""A node that is really cut off. Only the Service of the open connections asks for more than the default."""
 
 import json
 import subprocess
@@ -10,16 +10,17 @@ import pytest
 import workload
 from testbed import DNS_ADDRESS, NODES
 from testbed.processes import TIMEOUT_SECONDS, retry, run
-from workload import WEB, ask, patiently
+from workload import WEB, apply, ask, patiently, service
 
 pytestmark = pytest.mark.timeout(900)
+EVICTING = "10.96.0.84"
 DEAD = NODES[-1].name
 
 
 def attempts_around_a_death():
     """Their times count from the death."""
     script = Path(workload.__file__).with_name("timed_client.py").read_text()
-    command = "kubectl", "exec", "client-node1", "--", "python3", "-c", script, DNS_ADDRESS, WEB, "38"
+    command = "kubectl", "exec", "client-node1", "--", "python3", "-c", script, DNS_ADDRESS, WEB, EVICTING, "38"
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
         assert client.stdout.readline() == "begun\n"
         time.sleep(2)
@@ -33,7 +34,12 @@ def attempts_around_a_death():
 
 
 def test_a_dead_node_costs_seconds():
+    evicting = service("evicting", EVICTING, "web")
+    evicting["metadata"]["annotations"] = {"vipline/health-check": "passive"}
+    apply(evicting)
+    patiently(lambda: bool(ask(EVICTING, origin="client-node1")))
     attempts = attempts_around_a_death()
+    run("kubectl", "delete", "service", "evicting")
     failed = {kind: [] for kind in ("connect", "look_up", "keep_alive")}
     for attempt in attempts:
         failed[attempt["kind"]] += [attempt] * bool(attempt["error"])

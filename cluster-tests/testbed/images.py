@@ -17,6 +17,8 @@ COREDNS_TAG, PAUSE = "test", "localhost/pause:test"
 TOOLBOX = KUBE_PROXY
 # Its kube-proxy starts, stays up, and does nothing.
 IDLE = "localhost/idle:test"
+# Debian's nginx, on port 80.
+NGINX = "localhost/nginx:test"
 ARCHIVE = "images.tar"
 
 _PODMAN = CHECKOUT / "tools/podman"
@@ -35,6 +37,9 @@ _RECIPES = {
         ENTRYPOINT ["/usr/local/bin/coredns"]""",
     IDLE: f"""FROM {KUBE_PROXY}
         RUN printf '#!/bin/bash\\ntrap exit TERM; sleep infinity & wait\\n' >/usr/local/bin/kube-proxy""",
+    NGINX: f"""FROM {KUBE_PROXY}
+        RUN apt-get update && apt-get install --yes --no-install-recommends nginx && rm -r /var/lib/apt/lists/*
+        ENTRYPOINT ["nginx", "-g", "daemon off;"]""",
     PAUSE: f"""FROM {KUBE_PROXY}
         ENTRYPOINT ["bash", "-c", "trap exit TERM; sleep infinity & wait"]""",
 }

@@ -1,6 +1,6 @@
 """It runs in a Pod, uses Services for a while without ever waiting for an attempt, and prints how each one went.
 
-Usage: timed_client.py DNS_ADDRESS WEB_ADDRESS SECONDS
+Usage: timed_client.py DNS_ADDRESS WEB_ADDRESS KEEP_ALIVE_ADDRESS SECONDS
 """
 
 import json
@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-DNS, WEB, SECONDS = sys.argv[1:]
+DNS, WEB, KEEP_ALIVE, SECONDS = sys.argv[1:]
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\3web\7default\3svc\7cluster\5local\0\0\1\0\1"
 END = time.time() + float(SECONDS)
 attempts = []
@@ -34,7 +34,7 @@ def look_up():
 
 
 def keep_alive():
-    with socket.create_connection((WEB, 80), float(SECONDS)) as connection:
+    with socket.create_connection((KEEP_ALIVE, 80), float(SECONDS)) as connection:
         while time.time() < END:
             ask(connection)
             time.sleep(0.5)

@@ -18,6 +18,7 @@ POD_RANGE, SERVICE_ADDRESS = "10.244.0.0/16", "10.96.0.10"
 PODS = {"web-1": "10.244.0.11", "web-2": "10.244.0.12", "web-canary": "10.244.0.13"}
 _CLIENT, _GATEWAY, _POD_PORT = "10.244.0.20", "10.244.0.1", 8080
 _DNS_PORT = 53
+_listeners: dict[str, socket.socket] = {}
 
 
 def build() -> None:
@@ -35,11 +36,21 @@ def build() -> None:
                 pod.route("add", dst="default", gateway=_GATEWAY)
     for name in PODS:
         with netns.inside(name):
-            listener = socket.create_server(("", _POD_PORT))
             name_server = socket.socket(type=socket.SOCK_DGRAM)
             name_server.bind(("", _DNS_PORT))
         threading.Thread(target=_answer_queries, args=(name_server,), daemon=True).start()
-        threading.Thread(target=_answer_with, args=(name, listener), daemon=True).start()
+        _start_server(name)
+
+
+def _start_server(name: str) -> None:
+    with netns.inside(name):
+        _listeners[name] = socket.create_server(("", _POD_PORT))
+    threading.Thread(target=_answer_with, args=(name, _listeners[name]), daemon=True).start()
+
+
+def _stop_server(name: str) -> None:
+    with _listeners.pop(name) as listener:
+        listener.shutdown(socket.SHUT_RDWR)
 
 
 def _connect(iproute: IPRoute, interface: str, address: str, peer: str) -> None:
@@ -54,8 +65,9 @@ def _answer_with(name: str, listener: socket.socket) -> None:
             while client.recv(64):
                 client.sendall(name.encode())
 
-    while True:
-        threading.Thread(target=converse, args=(listener.accept()[0],), daemon=True).start()
+    with contextlib.suppress(OSError):  # The server has been stopped.
+        while True:
+            threading.Thread(target=converse, args=(listener.accept()[0],), daemon=True).start()
 
 
 def _answer_queries(server: socket.socket) -> None:
@@ -87,23 +99,14 @@ def _ask(connection: socket.socket) -> str:
     return connection.recv(64).decode()
 
 
-def open_connection_to(name: str) -> socket.socket:
-    """Connect to the Service until that Pod answers."""
-    with netns.inside("client"):
-        while _ask(connection := socket.create_connection((SERVICE_ADDRESS, 80), timeout=60)) != name:
-            connection.close()
-    return connection
-
-
-def seconds_until_reset(connection: socket.socket) -> float | None:
-    """Ask a question, and wait. None means that the connection was not reset."""
-    start = time.monotonic()
-    with connection, contextlib.suppress(TimeoutError):
-        try:
-            _ask(connection)
-        except ConnectionResetError:
-            return time.monotonic() - start
-    return None
+def request_during_rollout(times_per_pod: int) -> Counter[str]:
+    """Each Pod in turn closes its port for a while, and is called ready all the time."""
+    answers: Counter[str] = Counter()
+    for name in PODS:
+        _stop_server(name)
+        answers += request(times_per_pod)
+        _start_server(name)
+    return answers
 
 
 def query(times: int) -> list[float]:
