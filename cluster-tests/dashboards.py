@@ -54,13 +54,13 @@ def _has_data(query):
     return False
 
 
-def queries_without_data(targets, folder):
+def queries_without_data(targets, directory):
     """A real Prometheus scrapes the targets, and is asked the dashboard's queries until each has an answer."""
     job = {"job_name": "vipline", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}
-    (folder / "prometheus.yaml").write_text(json.dumps({"scrape_configs": [job]}))
+    (directory / "prometheus.yaml").write_text(json.dumps({"scrape_configs": [job]}))
     flags = "--config.file=prometheus.yaml", "--storage.tsdb.path=data", f"--web.listen-address={_PROMETHEUS}"
     queries, deadline = dashboard_queries(), time.monotonic() + TIMEOUT_SECONDS
-    with subprocess.Popen([programs.promtool().with_name("prometheus"), *flags], cwd=folder) as prometheus:
+    with subprocess.Popen([programs.promtool().with_name("prometheus"), *flags], cwd=directory) as prometheus:
         try:
             while queries and time.monotonic() < deadline and prometheus.poll() is None:
                 time.sleep(0.5)

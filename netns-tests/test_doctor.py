@@ -61,7 +61,7 @@ def test_sysctls_and_routes(started):
     assert lab.reached("10.96.0.1", origin="node") == lab.reached("10.96.0.1") == {V4.a, V4.r}
 
 
-def test_strict_reverse_path_filtering_is_a_finding_once_it_bites(started):
+def test_strict_reverse_path_filtering_is_a_finding_once_it_drops_packets(started):
     lab, source = started.lab, "172.31.0.9"
     lab.sh("sysctl -w net.ipv4.conf.uplink.rp_filter=1; ip route add 172.31.0.0/24 via 192.168.60.3")
     lab.sh(f"ip address add {source} dev eth0", "outside")
@@ -137,7 +137,7 @@ def test_closed_ports_are_found_on_request_and_silent_udp_by_comparison(started)
     assert "10.244.9.9:8080/udp" in found["default/dns"]
 
 
-def test_the_proxys_own_troubles(started):
+def test_the_proxys_own_errors(started):
     lab = started.lab
     for count in 1, 2, 3:
         lab.sh("nft delete table ip vipline")

@@ -139,7 +139,7 @@ def test_pods_are_named_wherever_an_endpoint_is_shown(web, lab):
         assert "web-r on node-2" in proxy.ask(*command, "default/web").stdout
 
 
-@pytest.mark.parametrize("program", ["nft", "iptables-legacy"])
+@pytest.mark.parametrize("program", ["nft", "iptables-nft", "iptables-legacy"])
 def test_a_fault_behind_a_long_ban_list_is_found(lab, program):
     proxy = lab.proxy(NFTABLES)
     proxy.write(*(it for n in range(1, 201) for it in serving(f"s{n}", f"10.96.0.{n}", [f"10.128.1.{n}"])))
@@ -149,6 +149,6 @@ def test_a_fault_behind_a_long_ban_list_is_found(lab, program):
         lab.sh("nft -f -", stdin=f"table ip bans {{ chain in {{ type filter hook forward priority 0;\n{rules}}}\n}}")
     else:
         rules = "".join(f"-A FORWARD -{it[0]} {it.split()[1]} -j DROP\n" for it in banned)
-        lab.sh("iptables-legacy-restore", stdin=f"*filter\n{rules}COMMIT\n")
+        lab.sh(f"{program}-restore", stdin=f"*filter\n{rules}COMMIT\n")
     found = json.loads(proxy.start().ask("doctor", "-o", "json").stdout)
     assert [it["services"] for it in found["findings"]] == [["default/s99"]]

@@ -35,8 +35,8 @@ def install():
         images.build_from(_TOOLS + entry_point, tag, FOLDER)
 
 
-def _compile(folder):
-    folder.mkdir()
+def _compile(directory):
+    directory.mkdir()
     with tempfile.TemporaryDirectory(dir=programs.CACHE) as name:
         scratch = Path(name)
         source = debian.upstream_source("bookworm", "kubernetes", scratch)
@@ -46,11 +46,11 @@ def _compile(folder):
         run("micromamba", "create", "--yes", "--prefix", scratch / "go", "--channel", "conda-forge", "go-nocgo=1.15")
         settings = {"GOCACHE": f"{scratch}/cache", "GOFLAGS": "-mod=vendor", "GOPROXY": "off", "CGO_ENABLED": "0"}
         for words in (
-            ("test", "-c", "-vet=off", "-o", folder / "network.test", "./test/ours"),
-            ("build", "-ldflags=-s", "-o", folder, "./test/images/agnhost", "github.com/onsi/ginkgo/ginkgo"),
+            ("test", "-c", "-vet=off", "-o", directory / "network.test", "./test/ours"),
+            ("build", "-ldflags=-s", "-o", directory, "./test/images/agnhost", "github.com/onsi/ginkgo/ginkgo"),
         ):
             subprocess.run([scratch / "go/bin/go", *words], cwd=source, env=os.environ | settings, check=True)
-    (folder / "registries.yaml").write_text("".join(f"{it}: localhost\n" for it in _REGISTRIES))
+    (directory / "registries.yaml").write_text("".join(f"{it}: localhost\n" for it in _REGISTRIES))
 
 
 def _drop_check_of_internet(path):

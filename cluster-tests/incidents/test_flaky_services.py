@@ -45,9 +45,22 @@ def test_a_healthy_cluster_has_no_finding():
     assert "node node2" in plugin("explain", "web", "--source", "client-node2").stdout
 
 
+def test_clients_are_named_by_their_pods():
+    report = json.loads(plugin("connections", "web", "--by", "client", "-o", "json").stdout)
+    busy = {it["client"] for it in report["clients"] if it["newPerSecond"]}
+    assert busy >= {f"default/client-{node.name}" for node in NODES}
+    assert (report["warnings"], "default/web" in plugin("connections").stdout) == ([], True)
+
+
 def test_a_default_deny_policy_is_no_finding():
     """The bridge plug-in has no policies. As theirs would, this rule lets a Pod's own node through."""
     with firewall(NODES, "forward", 'iifname "eth0" ip daddr 10.244.0.0/16 ct state new drop'):
+        assert culprits() == []
+
+
+def test_a_policy_that_rejects_with_icmp_is_no_finding():
+    """kube-router's policies do."""
+    with firewall(NODES, "forward", 'iifname "eth0" ip saddr != 10.244.0.0/16 tcp dport 8080 ct state new reject'):
         assert culprits() == []
 
 

@@ -25,14 +25,14 @@ def prepare_and_enter(command):
         return subprocess.call([*unshare, sys.executable, "-m", "testbed", _INSIDE, state, *command])
 
 
-def mount_folders(state):
+def mount_directories(state):
     """A node's root may be unable to reach the checkout, so all that it needs appears under ROOT."""
     run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
     os.chmod(state, 0o755)
     run("mount", "--bind", "--mkdir", state, ROOT)
-    for name, folder in programs.FOLDERS.items():
-        run("mount", "--bind", "--read-only", "--mkdir", folder, ROOT / name)
-    # kube-proxy's Pod mounts /lib/modules, and kubeadm reads /etc/kubernetes. The machine's own folders stay unchanged.
+    for name, directory in programs.DIRECTORIES.items():
+        run("mount", "--bind", "--read-only", "--mkdir", directory, ROOT / name)
+    # kube-proxy's Pod mounts /lib/modules, and kubeadm reads /etc/kubernetes. The machine's own directories stay unchanged.
     for parent, child in ("/usr/lib", "modules"), ("/etc", "kubernetes"):
         added = ROOT / "added" / child
         (added / child).mkdir(parents=True)
@@ -44,7 +44,7 @@ def mount_folders(state):
 
 def start_and_run(state, command):
     started = time.monotonic()
-    mount_folders(state)
+    mount_directories(state)
     path = f"{ROOT}/bin:{ROOT}/clients/bin:{ROOT}/kubernetes/bin:{os.environ['PATH']}"
     os.environ.update(PATH=path, KUBECONFIG=f"{ROOT}/admin.conf", KUBECACHEDIR=f"{ROOT}/kubectl-cache")
     run("bash", "-ec", network.of_control_plane())

@@ -54,9 +54,9 @@ def build_from(recipe, tag, context):
     run(_PODMAN, "build", *options, f"--tag={tag}", "--file=-", context, stdin=recipe)
 
 
-def build(folder):
-    """It leaves ARCHIVE in the folder. podman's cache makes all but the first call quick."""
-    context = folder / "context"
+def build(directory):
+    """It leaves ARCHIVE in the directory. podman's cache makes all but the first call quick."""
+    context = directory / "context"
     build_ours()
     (packages,) = Path(first_release.install()[0]).parents[1].glob("lib/python*/site-packages")
     for package in packages.glob("vipline*"):
@@ -66,5 +66,5 @@ def build(folder):
     for tag, recipe in _RECIPES.items():
         build_from(recipe, tag, context)
     tags = VIPLINE, *_RECIPES, *os.environ.get("CLUSTER_IMAGES", "").split()
-    run(_PODMAN, "save", "--multi-image-archive", f"--output={folder / ARCHIVE}", *tags)
-    (folder / ARCHIVE).chmod(0o644)
+    run(_PODMAN, "save", "--multi-image-archive", f"--output={directory / ARCHIVE}", *tags)
+    (directory / ARCHIVE).chmod(0o644)

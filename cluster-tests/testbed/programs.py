@@ -13,7 +13,7 @@ from testbed.processes import run
 
 CACHE = CHECKOUT / ".cache"
 CLIENTS, DEBIAN = CACHE / f"cluster-clients-{kubernetes.VERSION}", CACHE / "cluster-debian"
-FOLDERS = {"kubernetes": kubernetes.PREFIX, "clients": CLIENTS, "debian": DEBIAN}
+DIRECTORIES = {"kubernetes": kubernetes.PREFIX, "clients": CLIENTS, "debian": DEBIAN}
 
 
 def install():
@@ -30,24 +30,24 @@ def promtool():
     return once(DEBIAN, _from_debian) / "usr/bin/promtool"
 
 
-def once(folder, fill):
+def once(directory, fill):
     CACHE.mkdir(exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
+    with open(f"{directory}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "complete").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            fill(folder)
-            (folder / "complete").touch()
-    return folder
+        if not (directory / "complete").exists():
+            shutil.rmtree(directory, ignore_errors=True)
+            fill(directory)
+            (directory / "complete").touch()
+    return directory
 
 
-def _from_conda_forge(folder):
+def _from_conda_forge(directory):
     require(shutil.which("micromamba"), "micromamba is needed to install kubectl, helm and CoreDNS")
     packages = f"kubernetes-client={kubernetes.VERSION}", "kubernetes-helm", "coredns"
-    run("micromamba", "create", "--quiet", "--yes", "--prefix", folder, "--channel", "conda-forge", *packages)
+    run("micromamba", "create", "--quiet", "--yes", "--prefix", directory, "--channel", "conda-forge", *packages)
 
 
-def _from_debian(folder):
+def _from_debian(directory):
     """Installing containerd or prometheus would start a service, so they are only unpacked."""
     if os.geteuid() == 0:
         run("apt-get", "update", "-qq")
@@ -55,4 +55,4 @@ def _from_debian(folder):
         packages = "containerd", "containernetworking-plugins", "prometheus"
         run("env", f"--chdir={scratch}", "apt-get", "download", *packages)
         for archive in Path(scratch).glob("*.deb"):
-            run("dpkg-deb", "--extract", archive, folder)
+            run("dpkg-deb", "--extract", archive, directory)

@@ -1,7 +1,9 @@
 """Tables and hooks over netlink, and the outline of the rules that libnftables cannot list."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from vipline.diagnose.doctor.rules.model import (
     BaseChain,
@@ -79,10 +81,24 @@ def _hook(family: str, chain: nl.Fields) -> BaseChain:
     )
 
 
+def chain_sizes(nftables: Nftables, table: ForeignTable) -> Counter[str]:
+    """The number of rules in each chain that is not a proxy's."""
+    sizes: Counter[str] = Counter()
+    for chain in table.chains:
+        if not table.is_left_unread(chain):
+            with suppress(FileNotFoundError):  # Its program has just deleted it.
+                sizes.update(chain for _ in _rules(nftables, table, chain))
+    return sizes
+
+
+def _rules(nftables: Nftables, table: ForeignTable, chain: str) -> Iterable[nl.Fields]:
+    selector = string(nl.NFTA_TABLE_NAME, table.name) + string(nl.NFTA_RULE_CHAIN, chain)
+    return nftables.dump_family(nl.NFT_MSG_GETRULE, nl.NFPROTO_BY_NAME[table.family], selector)
+
+
 def outline(nftables: Nftables, table: ForeignTable, chain: str) -> Iterator[tuple[int, ForeignRule]]:
     """Each rule with its handle. Only the verdict and simple comparisons are decoded."""
-    selector = string(nl.NFTA_TABLE_NAME, table.name) + string(nl.NFTA_RULE_CHAIN, chain)
-    for fields in nftables.dump_family(nl.NFT_MSG_GETRULE, nl.NFPROTO_BY_NAME[table.family], selector):
+    for fields in _rules(nftables, table, chain):
         rule = ForeignRule("", "")
         loaded = _UNKNOWN
         for packed in nl.split_expressions(fields.get(nl.NFTA_RULE_EXPRESSIONS, b"")):

@@ -1,11 +1,10 @@
 """Every table that is not a proxy's, each read by the best means that works."""
 
-import dataclasses
 import errno
 import json
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,10 +21,14 @@ from vipline.diagnose.doctor.rules.ownership import Ownership
 from vipline.diagnose.doctor.rules.programs import run, run_child
 from vipline.errors import Unavailable
 from vipline.kernel.nftables.messages import Nftables
+from vipline.wording import some
 
 _PROGRAMS = {"ip": "iptables", "ip6": "ip6tables"}
 _MAX_CHILDREN = 4
 _FEW_CHAINS = 100
+# libnftables takes about 8 kB for each rule that it lists, inside the proxy's Pod. Larger tables are read otherwise.
+_LARGE_TABLE_RULES = 10_000
+_LARGE_CHAIN_RULES = 1_000
 
 
 class Listing(NamedTuple):
@@ -95,14 +98,41 @@ def _few_chains(table: ForeignTable) -> list[str]:
 
 
 def _fill_nftables(table: ForeignTable, ipsets: Ipsets) -> str | None:
+    with Nftables() as nftables:
+        sizes = from_netlink.chain_sizes(nftables, table)
     try:
-        listing, _, text = run_child("nft", table.family, table.name, *_few_chains(table)).partition("\n")
-        _fill_from_json(table, json.loads(listing), text, ipsets)
+        if sizes.total() > _LARGE_TABLE_RULES:
+            return _fill_large(table, sizes, ipsets)
+        _fill_from_library(table, _few_chains(table), ipsets)
     except (Unavailable, ValueError) as error:
         for chain in (it for it in table.chains if not table.is_left_unread(it)):
             table.chains[chain] = list(_outline(table, chain).values())
         return f"libnftables cannot list {table} ({error}), so only its verdicts and plain tests were read"
     return None
+
+
+def _fill_from_library(table: ForeignTable, chains: list[str], ipsets: Ipsets) -> None:
+    """No `chains` means the whole table. The chains that are not listed get an outline."""
+    listing, _, text = run_child("nft", table.family, table.name, *chains).partition("\n")
+    _fill_from_json(table, json.loads(listing), text, ipsets)
+
+
+def _fill_large(table: ForeignTable, sizes: Counter[str], ipsets: Ipsets) -> str | None:
+    saved = _as_iptables_lists_it(table)
+    if all(len(saved.get(chain, ())) == size for chain, size in sizes.items()):
+        for chain in sizes:
+            table.chains[chain] = [rule_from_text(table, chain, line, ipsets) for line in saved.pop(chain)]
+        return None
+    outlined = [chain for chain, size in sizes.items() if size > _LARGE_CHAIN_RULES]
+    listed = [chain for chain in table.chains if chain not in outlined and not table.is_left_unread(chain)]
+    if 0 < len(listed) <= _FEW_CHAINS:
+        _fill_from_library(table, listed, ipsets)
+    else:
+        outlined = list(sizes)
+        for chain in outlined:
+            table.chains[chain] = list(_outline(table, chain).values())
+    of_outlined = f", and of chain {some(outlined)} only verdicts and plain tests" if outlined else ""
+    return f"{table} has {sizes.total():,} rules, so to save memory its sets were not read{of_outlined}"
 
 
 def _outline(table: ForeignTable, chain: str) -> dict[int, ForeignRule]:
@@ -140,8 +170,9 @@ def _fill_from_json(table: ForeignTable, objects: list[dict[str, Any]], text: st
                 rules.append(_outline(table, chain).get(handle, blank))
     named = {it["chain"]["name"] for it in objects if "chain" in it}
     for chain in (it for it in table.chains.keys() - named if not table.is_left_unread(it)):
-        # The rules of an anonymous chain cannot be deleted one by one.
-        table.chains[chain] = [dataclasses.replace(it, is_specific=False) for it in _outline(table, chain).values()]
+        table.chains[chain] = list(_outline(table, chain).values())
+        for outlined in table.chains[chain] if len(table.chains[chain]) <= _LARGE_CHAIN_RULES else ():
+            outlined.is_specific = False  # The chain is anonymous, so its rules cannot be deleted one by one.
 
 
 def _as_iptables_lists_it(table: ForeignTable) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from ipaddress import ip_network
 from typing import Any, Literal, NamedTuple, TypeGuard
 
@@ -34,7 +35,7 @@ def command_line(words: Iterable[str]) -> str:
     return " ".join(word if word == "!" else shlex.quote(word) for word in words)
 
 
-@dataclass
+@dataclass(slots=True)
 class ForeignRule:
     text: str
     # The command that deletes it.
@@ -144,6 +145,7 @@ class Field:
         return packet.get(self.name)
 
 
+@cache
 def read(name: str) -> Value:
     return Field(name)
 
@@ -160,11 +162,15 @@ def masked(value: Value, mask: int, xor: int = 0) -> Value:
 class OneOf:
     """A pattern is a number, a name, a range, a `Prefix`, or a tuple of those for a concatenation."""
 
+    # A ban list has one of these for each of its tens of thousands of rules.
+    __slots__ = "_exact", "_others", "_spans", "negated", "patterns", "value"
+
     def __init__(self, value: Value, patterns: Iterable[Any], negated: bool = False) -> None:
         self.value = value
         self.patterns = list(patterns)
         self.negated = negated
-        self._exact = set(filter(_is_exact, self.patterns))
+        exact = tuple(filter(_is_exact, self.patterns))
+        self._exact = exact if len(exact) <= _MAX_LINEAR_SCAN else frozenset(exact)
         self._others = [it for it in self.patterns if not _is_exact(it)]
         self._spans: RangeIndex[range] | None = None
         if len(self._others) > _MAX_LINEAR_SCAN and all(isinstance(it, range) for it in self._others):
