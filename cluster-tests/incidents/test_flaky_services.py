@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from lab.background import repeating
 from testbed import NODES
 from testbed.processes import TIMEOUT_SECONDS, retry, run
 from workload import WEB, address_of, apply, ask, pod, service
@@ -46,10 +47,11 @@ def test_a_healthy_cluster_has_no_finding():
 
 
 def test_clients_are_named_by_their_pods():
-    report = json.loads(plugin("connections", "web", "--by", "client", "-o", "json").stdout)
-    busy = {it["client"] for it in report["clients"] if it["newPerSecond"]}
-    assert busy >= {f"default/client-{node.name}" for node in NODES}
-    assert (report["warnings"], "default/web" in plugin("connections").stdout) == ([], True)
+    with repeating(lambda: ask(WEB, origin="client-node2"), 0.1):
+        report = json.loads(plugin("connections", "web", "--by", "client", "--seconds=5", "-o", "json").stdout)
+        services = plugin("connections").stdout
+    assert {it["client"] for it in report["clients"] if it["newPerSecond"]} == {"default/client-node2"}
+    assert (report["warnings"], "default/web" in services) == ([], True)
 
 
 def test_a_default_deny_policy_is_no_finding():

@@ -32,7 +32,7 @@ def mount_directories(state):
     run("mount", "--bind", "--mkdir", state, ROOT)
     for name, directory in programs.DIRECTORIES.items():
         run("mount", "--bind", "--read-only", "--mkdir", directory, ROOT / name)
-    # kube-proxy's Pod mounts /lib/modules, and kubeadm reads /etc/kubernetes. The machine's own directories stay unchanged.
+    # kube-proxy's Pod mounts /lib/modules, and kubeadm reads /etc/kubernetes. The machine's own stay unchanged.
     for parent, child in ("/usr/lib", "modules"), ("/etc", "kubernetes"):
         added = ROOT / "added" / child
         (added / child).mkdir(parents=True)
