@@ -28,6 +28,7 @@ EDITS = {
         " add element ip vipline frontend-shapes { 10.96.0.9 . icmp . 1 : 1:1 }'",
         "nft flush map ip vipline shapes",
         "nft 'flush chain ip vipline filter-forward; flush chain ip vipline filter-output;"
+        " flush chain ip vipline tag-external;"
         " delete set ip vipline cluster-ips; add set ip vipline cluster-ips { type mark; }'",
         "nft 'flush chain ip vipline nat-output; delete chain ip vipline nat-output; add chain ip vipline nat-output'",
     ],

@@ -183,8 +183,12 @@ def test_the_steering_moves_to_another_bit_and_table_under_traffic_but_never_to_
 
 @pytest.mark.parametrize("table", [118, 70000])
 def test_our_routes_and_rules_are_told_from_other_programs(lab, table):
-    ours = {routes.Route(4, table, "0.0.0.0", 0), routes.Route(6, table, "::", 0), routes.MarkRule(6, table, 8, 8)}
-    relay = routes.Route(4, routes.LOCAL_TABLE, "169.254.86.76", 32)
+    ours = {
+        routes.LocalRoute(4, table, "0.0.0.0", 0),
+        routes.LocalRoute(6, table, "::", 0),
+        routes.MarkRule(6, table, 8, 8),
+    }
+    relay = routes.LocalRoute(4, routes.LOCAL_TABLE, "169.254.86.76", 32)
     with lab.inside():
         routes.SteeringPlan.between((), {*ours, relay}).apply()
         assert routes.read_steering(table) == routes.read_steering_by_mark() == ours

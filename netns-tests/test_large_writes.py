@@ -12,7 +12,7 @@ from vipline_backends.kit.nft.monitor import Monitor
 @pytest.mark.parametrize("is_disturbed", [False, True])
 def test_a_commit_of_another_program_is_noticed_while_deaf(lab, is_disturbed):
     with lab.inside(), Nftables() as writer, closing(Monitor(writer, lambda *_: True)) as monitor:
-        with monitor.deaf():
+        with monitor.unsubscribed():
             writer.commit([requests.new_table(Table(4, "ours"))])
             if is_disturbed:
                 lab.sh("nft delete table ip ours")
@@ -24,7 +24,7 @@ def test_a_commit_of_another_program_is_noticed_while_deaf(lab, is_disturbed):
 def test_beside_a_busy_program_it_keeps_listening_and_needs_no_read(lab):
     with lab.inside(), Nftables() as writer, closing(Monitor(writer, lambda *_: False)) as monitor:
         lab.sh("nft add table ip theirs")
-        with monitor.deaf():
+        with monitor.unsubscribed():
             writer.commit([requests.new_table(Table(4, "ours"))])
             lab.sh("nft delete table ip theirs")
         assert not monitor.saw_changes()

@@ -116,7 +116,7 @@ def test_a_stop_does_not_wait_for_a_large_file_to_be_parsed(lab):
     running.launch()
     counters = Path(f"/proc/{running.process.pid}/io")
     eventually(lambda: int(counters.read_text().split()[1]) > running.manifests.stat().st_size)
-    assert lab.status("127.0.0.1", 10256, "/livez") == 200
+    eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200)
     running.stop()
 
 

@@ -178,8 +178,8 @@ def test_a_read_is_whole_and_bounded_while_a_neighbour_commits(lab, tables, monk
     for commit, most_listings in (shift_chains, 3), (change_a_set, 1):
         for _ in range(3):
             with repeating(commit, 0.001), lab.inside():
-                held = tables.read()
-            lines = {line.text for line in tables.plan(tables.desired, held).lines()}
+                actual = tables.read()
+            lines = {line.text for line in tables.plan(tables.desired, actual).lines()}
             assert lines <= {"chain ip vipline layout-3"}  # It is empty, so writing it again does no harm.
             assert 1 <= listings.count(4) <= most_listings
             assert not tables.drifted()

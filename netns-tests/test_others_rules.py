@@ -88,9 +88,13 @@ def test_a_migration_removes_kube_proxys_rules_beside_native_ones_and_keeps_its_
     proxy = lab.proxy(mode)
     proxy.write(*web(lambda at: at.s))
     proxy.start()
-    eventually(lambda: proxy.log().count("removed kube-proxy's 9 IPv"), len(places), seconds=30)
+    # In its own variant, iptables mode takes the nat table's KUBE-SERVICES over.
+    counts = ["8", "8", "9", "9"] if mode.variant else ["9"] * 4
+    eventually(lambda: sorted(re.findall("removed kube-proxy's ([0-9]+) IPv", proxy.log())), counts, seconds=30)
     state = lab.kernel_state()
-    assert set(re.findall(r"KUBE-[A-Z-]+", state)) == {"KUBE-FIREWALL", "KUBE-MARK-MASQ"}
+    kept = {"KUBE-FIREWALL", "KUBE-MARK-MASQ", *["KUBE-SERVICES"] * bool(mode.variant)}
+    assert set(re.findall(r"KUBE-[A-Z-]+", state)) == kept
+    assert "kubernetes service portals" not in state
     assert state.count("vpn0") == NATIVE_RULES.count("vpn0")
     assert reached(lab) == [{V4.s}, {V6.s}]
     # iptables itself cannot add a rule beside native ones.

@@ -74,13 +74,13 @@ def test_the_suite_tells_a_backends_author_what_it_lacks(tiny):
     ids=["import", "exit", "cleanup"],
 )
 def test_a_broken_backend_that_is_not_in_use_is_logged_and_passed_over(lab, tmp_path, source):
-    lab.sh("nft add table ip kube-proxy")
+    lab.sh("nft 'add table ip kube-proxy; add chain ip kube-proxy left-by-kube-proxy'")
     proxy = lab.proxy(NFTABLES)
     proxy.environment |= install(tmp_path, source)
     proxy.start().serve(*WEB)
     assert lab.reached("10.96.0.1") == {V4.r}
     assert proxy.log().count("the backend of mode extra is broken, and is passed over") == 1
-    assert "kube-proxy" not in lab.kernel_state()
+    assert "left-by-kube-proxy" not in lab.kernel_state()
 
 
 @pytest.mark.parametrize(

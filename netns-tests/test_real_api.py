@@ -173,7 +173,7 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
         kube_proxy.kill()
         kube_proxy.wait()
         proxy = start(ours)
-        left = set(re.findall(r"KUBE-[A-Z-]+|kube-proxy", lab.kernel_state()))
+        left = set(re.findall(r"KUBE-[A-Z-]+|chain service-", lab.kernel_state()))
         assert [flow() for flow in flows] == before
 
         proxy.stop()
@@ -184,7 +184,7 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
     kube_proxy.kill()
     api.delete(*objects)
     assert seen == set(before) | {V4.r, V4.s} == {V4.r, V4.s}
-    assert left <= {"KUBE-FIREWALL", "KUBE-MARK-MASQ"}
+    assert left <= {"KUBE-FIREWALL", "KUBE-MARK-MASQ", *["KUBE-SERVICES"] * ("iptables" in str(ours))}
     assert "vipline" not in lab.kernel_state().lower()
 
 

@@ -73,7 +73,7 @@ def test_other_programs_invalid_packets_pass(proxy):
                 pass
 
 
-@pytest.mark.modes(NFTABLES)
+@pytest.mark.modes(NFTABLES, IPTABLES_NFT, IPTABLES_LEGACY)
 def test_a_client_that_reconnects_from_a_fixed_port_reaches_a_live_endpoint(lab, mode, at):
     proxy = lab.proxy(mode).start()
     cluster_ip = at.cluster + "1"

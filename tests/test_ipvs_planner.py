@@ -7,8 +7,8 @@ from support.tracking import feed, settings
 from vipline.backend import load_backend
 from vipline.startup import tracker_for
 from vipline_backends.ipvs import planner
-from vipline_backends.ipvs.state import HeldIpvs
-from vipline_backends.kit.nft.tables import HeldTables
+from vipline_backends.ipvs.state import IpvsSnapshot
+from vipline_backends.kit.nft.tables import TablesSnapshot
 
 A, B = "10.244.2.1", "10.244.2.2"
 
@@ -80,5 +80,5 @@ def test_a_command_plans_as_a_proxy_that_found_a_scheduler_missing():
     proxy.backend._planner.missing_schedulers = {"mh"}
     objects = annotated(service("web", "10.96.0.1"), scheduler="source-hash"), endpoint_slice("web", [A, B])
     assert proxy.steps(*objects)[0] == "-A -s rr -b flag-3"
-    held = HeldIpvs(HeldTables({4: None, 6: None}), set(), proxy.backend._planner.expected, {})
-    assert command.backend.plan(proxy.tracker.ruleset, held).steps == []
+    actual = IpvsSnapshot(TablesSnapshot({4: None, 6: None}), set(), proxy.backend._planner.expected, {})
+    assert command.backend.plan(proxy.tracker.ruleset, actual).steps == []

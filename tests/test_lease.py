@@ -18,10 +18,10 @@ def test_an_unexpected_error_is_logged_once_and_renewals_go_on(monkeypatch, capl
     monkeypatch.setattr(lease, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(lease, "seconds_left", seconds_left)
     monkeypatch.setattr(lease, "renew", lambda _, table: renewed.add(str(table)))
-    monkeypatch.setattr(lease.Keeper, "_has_lease_set", lambda *_: True)
-    keeper = lease.Keeper(["vipline"])
+    monkeypatch.setattr(lease.LeaseRenewer, "_has_lease_set", lambda *_: True)
+    renewer = lease.LeaseRenewer(["vipline"])
     try:
         eventually(lambda: renewed, {"ip vipline", "ip6 vipline"})
     finally:
-        keeper.close()
+        renewer.close()
     assert [record.message.rpartition(": ")[2] for record in caplog.records] == ["odd reply"] * 2

@@ -36,13 +36,13 @@ def test_render_does_not_depend_on_the_order_of_objects(mode):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_printed_changes_add_up_to_a_fresh_render(mode, seed):
     rng, cluster, tracker, backend = random.Random(seed), {}, tracked(), backend_for(mode)
-    held = {line.text for line in backend.plan(tracker.ruleset, None).lines()}
+    actual = {line.text for line in backend.plan(tracker.ruleset, None).lines()}
     for _ in range(50):
         feed(tracker, *mutate(rng, cluster))
         changes = tracker.collect().changes
         lines = list(backend.plan_changes(tracker.ruleset, changes).lines())
-        held = held - {it.text for it in lines if it.sign == "-"} | {it.text for it in lines if it.sign == "+"}
-        assert held == {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
+        actual = actual - {it.text for it in lines if it.sign == "-"} | {it.text for it in lines if it.sign == "+"}
+        assert actual == {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 import pytest
 
 from vipline.addresses import pack
-from vipline.daemon.conntrack.staleness import HostAddresses, Judge, Suspects, may_strand_flows
+from vipline.daemon.conntrack.staleness import HostAddresses, StalenessTest, SweepScope, may_strand_flows
 from vipline.model import Endpoint, FrontendKey, HostFacts, Ruleset
 
 R, S = Endpoint("10.244.2.31", 53), Endpoint("10.244.2.32", 53)
@@ -22,10 +22,10 @@ RULESET = Ruleset(
 )
 
 
-def is_stale(address, port, target, suspects, targets):
+def is_stale(address, port, target, scope, targets):
     target = target or Endpoint(address, port)
     route = pack(address), port, pack(target.address), target.port
-    return Judge("udp", suspects, targets, HOST, RULESET).is_stale(route)
+    return StalenessTest("udp", scope, targets, HOST, RULESET).is_stale(route)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def is_stale(address, port, target, suspects, targets):
     ],
 )
 def test_a_udp_flow(address, port, target, targets, expected):
-    assert is_stale(address, port, target, Suspects({DNS, NODE_PORT}), targets) == expected
+    assert is_stale(address, port, target, SweepScope({DNS, NODE_PORT}), targets) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_a_udp_flow(address, port, target, targets, expected):
     ],
 )
 def test_a_flow_when_any_rule_may_have_been_missing(address, port, target, expected):
-    assert is_stale(address, port, target, Suspects(everything=True), LIVE) == expected
+    assert is_stale(address, port, target, SweepScope(everything=True), LIVE) == expected
 
 
 def test_an_endpoint_that_is_the_frontend_itself_keeps_its_flows():
     itself = Endpoint(DNS.address, DNS.port)
-    assert not is_stale(DNS.address, DNS.port, itself, Suspects({DNS}), {DNS: {itself}})
+    assert not is_stale(DNS.address, DNS.port, itself, SweepScope({DNS}), {DNS: {itself}})
 
 
 @pytest.mark.parametrize(

@@ -14,55 +14,58 @@ from vipline.kernel.sysctl import read_sysctl
 from vipline.model import Change, Frontend, FrontendKey, Ruleset, Scheduler
 from vipline_backends.iptables import loopback
 from vipline_backends.iptables.accepts import FORWARD_ACCEPT, INPUT_ACCEPT
+from vipline_backends.iptables.actual_frontends import actual_frontends
 from vipline_backends.iptables.counters import ChainCounters, Counted
-from vipline_backends.iptables.fixed import FILTER_SERVICES, NAT_SERVICES, Options, offers_loopback_node_ports
-from vipline_backends.iptables.held_frontends import held_frontends
+from vipline_backends.iptables.fixed import FILTER_SERVICES, NAT_SERVICES, RuleOptions, offers_loopback_node_ports
 from vipline_backends.iptables.loopback import RouteLocalnet
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, IptablesPlan
-from vipline_backends.iptables.planner import Planner
+from vipline_backends.iptables.planner import ChainPlanner
 from vipline_backends.iptables.removal import KUBE_PROXY, VIPLINE, Remover
 from vipline_backends.iptables.retry_table import TABLE_NAME, RetryTables
 from vipline_backends.iptables.syntax import PREFIX, frontend_of, is_managed
-from vipline_backends.iptables.tables import Held, RulesRefused, Tables
+from vipline_backends.iptables.tables import FamilySnapshot, RulesRefused, Variant
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 from vipline_backends.iptables.variant import VARIANTS, choose_variant
-from vipline_backends.kit.nft.tables import HeldTables
+from vipline_backends.kit.nft.tables import TablesSnapshot
 
 log = logging.getLogger(__name__)
 
 # A repair waits until our rules have been left alone for this long, but not for ever.
-_QUIET_SECONDS, _MAX_WAIT_SECONDS = 0.3, 1.0
+_QUIET_SECONDS = 0.3
+_MAX_WAIT_SECONDS = 1.0
 # While our chains are flushed but not yet deleted, it waits for this long.
 _FLUSHED_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 
 
 @dataclass
-class HeldChains(Snapshot):
-    families: dict[Family, Held]
+class IptablesSnapshot(Snapshot):
+    families: dict[Family, FamilySnapshot]
     route_localnet: RouteLocalnet
     # None where that table is not to be planned.
-    retry_tables: HeldTables | None = None
+    retry_tables: TablesSnapshot | None = None
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
         return {
             key
-            for family, held in self.families.items()
-            for chain, rules in held.chains.items()
+            for family, actual in self.families.items()
+            for chain, rules in actual.chains.items()
             if chain.name.startswith((ADDRESSES, NODE_PORTS))
             for rule in rules
             if "--comment" in rule and "--dport" in rule and (key := frontend_of(rule, family))
         }
 
     def frontends(self) -> list[Frontend]:
-        return [it for family, held in self.families.items() for it in held_frontends(family, held.chains)]
+        return [
+            frontend for family, actual in self.families.items() for frontend in actual_frontends(family, actual.chains)
+        ]
 
 
-def _is_flushed(actual: Held) -> bool:
+def _is_flushed(actual: FamilySnapshot) -> bool:
     return () in (actual.chains.get(NAT_SERVICES), actual.chains.get(FILTER_SERVICES))
 
 
-class IptablesBackend(Backend[HeldChains, IptablesPlan]):
+class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
     limits = (
         "an endpoint remembers 100 clients for session affinity, unless xt_recent's ip_list_tot is raised",
         "the retry of a refused connection may take a second",
@@ -82,9 +85,10 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         super().__init__(settings)
         self._mark = 1 << settings.masquerade_bit
         self._drops_invalid = not settings.conntrack_tcp_be_liberal
-        self._planners: dict[Family, Planner] = {}
-        # The first is the sysctl as the last plan leaves it, and the second as we last saw or set it.
-        self._route_localnet, self._was_routing = RouteLocalnet(), False
+        self._planners: dict[Family, ChainPlanner] = {}
+        # The sysctl as the last plan leaves it, and whether it was on when we last read or set it.
+        self._route_localnet = RouteLocalnet()
+        self._was_routing = False
         self._has_warned = False
         self._is_incremental = False
         self._retry_tables = RetryTables(settings)
@@ -97,7 +101,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         return choose_variant(self.settings.iptables_variant)
 
     @cached_property
-    def _tables(self) -> Tables:
+    def _tables(self) -> Variant:
         return VARIANTS[self._choice[0]]()
 
     def check(self) -> None:
@@ -121,13 +125,13 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         if tables := vars(self).pop("_tables", None):
             tables.close()
 
-    def read(self) -> HeldChains:
+    def read(self) -> IptablesSnapshot:
         actual = self._read_when_quiet()
         if (self._keeps_retry_tables and self._retry_tables.is_supported) or self._retry_tables.removable():
             actual.retry_tables = self._retry_tables.read()
         return actual
 
-    def _read_when_quiet(self) -> HeldChains:
+    def _read_when_quiet(self) -> IptablesSnapshot:
         """After another program's edit, wait for its script to end.
 
         A repair between `iptables -F` and `iptables -X` would fail the second, and leave the firewall off.
@@ -138,7 +142,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         while True:
             quiet_at = time.monotonic() + _QUIET_SECONDS
             actual = self._read()
-            ipv4 = actual.families.get(4, Held({}))
+            ipv4 = actual.families.get(4, FamilySnapshot({}))
             if self._was_routing and loopback.add_direct_guard(self._tables, ipv4.chains):
                 actual = self._read()
             is_flushed = any(map(_is_flushed, actual.families.values()))
@@ -151,26 +155,31 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
             if time.monotonic() >= deadline:
                 return self._read()
 
-    def _read(self) -> HeldChains:
+    def _read(self) -> IptablesSnapshot:
         self._tables.watch()
         route_localnet = loopback.read_route_localnet()
         self._was_routing = route_localnet.is_on
-        return HeldChains({family: self._tables.read(family, is_managed) for family in read_families()}, route_localnet)
+        return IptablesSnapshot(
+            {family: self._tables.read(family, is_managed) for family in read_families()}, route_localnet
+        )
 
-    def plan(self, desired: Ruleset, held: HeldChains | None) -> IptablesPlan:
+    def plan(self, desired: Ruleset, actual: IptablesSnapshot | None) -> IptablesPlan:
         self._is_incremental = False
-        held = held or HeldChains({}, RouteLocalnet())
-        self._route_localnet = held.route_localnet
-        plan = self._finish(self._plan_afresh(desired, it, held.families.get(it, Held({}))) for it in FAMILIES)
-        self._plans_retry_tables = held.retry_tables is not None
+        actual = actual or IptablesSnapshot({}, RouteLocalnet())
+        self._route_localnet = actual.route_localnet
+        plan = self._finish(
+            self._plan_from_scratch(desired, family, actual.families.get(family, FamilySnapshot({})))
+            for family in FAMILIES
+        )
+        self._plans_retry_tables = actual.retry_tables is not None
         if self._plans_retry_tables:
-            plan.retry_tables = self._retry_tables.plan(desired, held.retry_tables)
+            plan.retry_tables = self._retry_tables.plan(desired, actual.retry_tables)
         return plan
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> IptablesPlan:
-        def plan_family(planner: Planner) -> FamilyPlan:
+        def plan_family(planner: ChainPlanner) -> FamilyPlan:
             if planner.rules != desired.families.get(planner.family):
-                return self._plan_afresh(desired, planner.family, Held(planner.chains))
+                return self._plan_from_scratch(desired, planner.family, FamilySnapshot(planner.chains))
             ours = (change for change in changes if change.key.family == planner.family)
             return planner.plan_changes(ours, desired.health_check_ports)
 
@@ -186,16 +195,18 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         plans = list(families)
         return IptablesPlan(plans, None if self._route_localnet.is_on == was_on else not was_on)
 
-    def _plan_afresh(self, desired: Ruleset, family: Family, held: Held) -> FamilyPlan:
-        rules, guards_loopback = desired.families.get(family), False
+    def _plan_from_scratch(self, desired: Ruleset, family: Family, actual: FamilySnapshot) -> FamilyPlan:
+        rules = desired.families.get(family)
+        guards_loopback = False
         if family == 4:
-            is_wanted, was_wanted = bool(rules and rules.loopback_node_ports), offers_loopback_node_ports(held.chains)
+            is_wanted = bool(rules and rules.loopback_node_ports)
+            was_wanted = offers_loopback_node_ports(actual.chains)
             self._route_localnet = self._route_localnet.after_plan(is_wanted=is_wanted, was_wanted=was_wanted)
             guards_loopback = is_wanted or self._route_localnet.is_on
-        options = Options(self._mark, self._drops_invalid, guards_loopback, self.settings.service_metrics)
-        planner = self._planners[family] = Planner(family, rules, options)
+        options = RuleOptions(self._mark, self._drops_invalid, guards_loopback, self.settings.service_metrics)
+        planner = self._planners[family] = ChainPlanner(family, rules, options)
         frontends = (frontend for key, frontend in desired.frontends.items() if key.family == family)
-        return planner.plan(frontends, desired.health_check_ports, held)
+        return planner.plan(frontends, desired.health_check_ports, actual)
 
     def apply(self, plan: IptablesPlan) -> None:
         if plan.route_localnet is False and not loopback.turn_off():
@@ -236,7 +247,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
 
     def open_counters(self) -> ChainCounters:
         def counted(family: Family) -> Counted:
-            """It runs on the counters' thread, and copying a dict is one step for the interpreter."""
+            """Runs on the counters' thread. Copying a dict is atomic in CPython."""
             return planner.counted.copy() if (planner := self._planners.get(family)) else {}
 
         return ChainCounters(VARIANTS[self._choice[0]](), counted)
@@ -250,7 +261,7 @@ class IptablesBackend(Backend[HeldChains, IptablesPlan]):
         return [*rules, Document("sysctl", "sysctl -p -", f"{ROUTE_LOCALNET} = 1\n")] if plan.route_localnet else rules
 
     def _remover(self, removal: Removal) -> Remover:
-        variants = [it for it in VARIANTS if removal != "leftovers" or it != self._choice[0]]
+        variants = [variant for variant in VARIANTS if removal != "leftovers" or variant != self._choice[0]]
         return Remover(KUBE_PROXY if removal == "kube-proxy" else VIPLINE, variants, self.successor, self._mark)
 
     def removable(self, removal: Removal) -> Sequence[str]:

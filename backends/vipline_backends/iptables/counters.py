@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from vipline.addresses import FAMILIES, Family
 from vipline.backend import Action, ConnectionCounters
 from vipline.model import FrontendKey
-from vipline_backends.iptables.tables import Tables
+from vipline_backends.iptables.tables import Variant
 
 # The frontend and action that each counting chain counts, by the chain's name.
 Counted = Mapping[str, tuple[FrontendKey, Action]]
 
 
 class ChainCounters(ConnectionCounters):
-    def __init__(self, tables: Tables, counted: Callable[[Family], Counted]) -> None:
+    def __init__(self, tables: Variant, counted: Callable[[Family], Counted]) -> None:
         self._tables = tables
         self._counted = counted
 

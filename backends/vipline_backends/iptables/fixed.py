@@ -34,7 +34,8 @@ from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 _SERVICES, _LOCAL, _HAIRPIN = (PREFIX + name for name in ("SERVICES", "LOCAL", "HAIRPIN"))
 OTHER_PORTS = f"{PREFIX}OTHER-PORTS"
 POSTROUTING = ChainId(NAT, f"{PREFIX}POSTROUTING")
-NAT_SERVICES, FILTER_SERVICES = ChainId(NAT, _SERVICES), ChainId(FILTER, _SERVICES)
+NAT_SERVICES = ChainId(NAT, _SERVICES)
+FILTER_SERVICES = ChainId(FILTER, _SERVICES)
 # This empty chain records that KUBE-MARK-MASQ was there before us, and so is not ours to delete.
 MARK_CHAIN_WAS_FOUND = ChainId(NAT, f"{PREFIX}KEEP-MARK-MASQ")
 # A TCP segment beyond the window is not translated, and the reset that answers it would end the connection.
@@ -43,7 +44,7 @@ _SKIP_LOOPBACK = {4: "-d 127.0.0.0/8 -j RETURN", 6: "-d ::1/128 -j RETURN"}
 _UNTRANSLATED = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT"
 
 
-class Options(NamedTuple):
+class RuleOptions(NamedTuple):
     """What the rules take from the settings and from the host."""
 
     masquerade_mark: int
@@ -52,11 +53,11 @@ class Options(NamedTuple):
     counts_connections: bool
 
 
-def fixed_chains(family: Family, rules: FamilyRules, health_check_ports: Set[int], options: Options) -> Chains:
+def fixed_chains(family: Family, rules: FamilyRules, health_check_ports: Set[int], options: RuleOptions) -> Chains:
     """The nat table translates. The filter table has the same tree, for the connections that nobody translated."""
     mark = options.masquerade_mark
     marked = f"--mark {mark:#x}/{mark:#x}"
-    ranges = [""] if rules.node_port_ranges is None else [f"-d {cidr(it)}" for it in rules.node_port_ranges]
+    ranges = [""] if rules.node_port_ranges is None else [f"-d {cidr(network)}" for network in rules.node_port_ranges]
     dispatch = [
         f"-j {ADDRESSES}",
         f"-m addrtype --dst-type LOCAL -j {_LOCAL}",
@@ -138,4 +139,6 @@ def _return_unless_hairpin(family: Family) -> Rules:
             yield from (masked(family, half | 1 << bit, top | 1 << bit) for half in (0, top))
         yield masked(family, top, top)
 
-    return tuple(rule for it in tests() for rule in (f"-s {it} ! -d {it} -j RETURN", f"! -s {it} -d {it} -j RETURN"))
+    return tuple(
+        rule for test in tests() for rule in (f"-s {test} ! -d {test} -j RETURN", f"! -s {test} -d {test} -j RETURN")
+    )

@@ -28,7 +28,7 @@ from vipline.model import (
     PodInterface,
     Scheduler,
 )
-from vipline_backends.iptables.fixed import OTHER_PORTS, Options
+from vipline_backends.iptables.fixed import OTHER_PORTS, RuleOptions
 from vipline_backends.iptables.syntax import (
     PREFIX,
     Rules,
@@ -83,7 +83,7 @@ def counting_chains(key: FrontendKey) -> dict[Action, str]:
 
 
 class Translator:
-    def __init__(self, family: Family, family_rules: FamilyRules, options: Options) -> None:
+    def __init__(self, family: Family, family_rules: FamilyRules, options: RuleOptions) -> None:
         self._family = family
         self._detector = family_rules.pod_detector
         self._mark = set_mark(options.masquerade_mark)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vipline.kernel.sysctl import is_sysctl_writable, read_sysctl, set_sysctl
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, Rewrite
 from vipline_backends.iptables.syntax import DIRECT_LOOPBACK_GUARD, FILTER, INPUT, LOOPBACK_GUARD, ChainId, Chains
-from vipline_backends.iptables.tables import Tables
+from vipline_backends.iptables.tables import Variant
 
 # The kubelet and kube-proxy keep the same rule in this chain, with a comment.
 KUBELETS_GUARD = ChainId(FILTER, "KUBE-FIREWALL")
@@ -46,27 +46,30 @@ def turn_off() -> bool:
     return set_sysctl(ROUTE_LOCALNET, 0, is_final=True)
 
 
-def is_guarded(tables: Tables, guards: Iterable[ChainId]) -> bool:
+def is_guarded(tables: Variant, guards: Iterable[ChainId]) -> bool:
     """Whether one of these chains holds the guard rule, and INPUT sends every packet there."""
     chains = set(guards).intersection(tables.chains(4))
-    held = tables.read(4, chains.__contains__).chains if chains else {}
+    actual = tables.read(4, chains.__contains__).chains if chains else {}
 
     def has(chain: ChainId, rule: str) -> bool:
-        return rule in (_COMMENT.sub("", listed) for listed in held.get(chain, ()))
+        return rule in (_COMMENT.sub("", listed) for listed in actual.get(chain, ()))
 
     return any(has(_HOOK, f"-j {chain.name}") and has(chain, LOOPBACK_GUARD) for chain in chains)
 
 
-def add_guard(tables: Tables, *, alone: bool = False) -> None:
+def add_guard(tables: Variant, *, alone: bool = False) -> None:
     """Add the guard rule without a sync. With `alone`, it replaces the other rules of its chain."""
-    held = tables.read(4, INPUT.__eq__).chains
-    old = held.get(INPUT)
+    actual = tables.read(4, INPUT.__eq__).chains
+    old = actual.get(INPUT)
     others = () if alone else tuple(rule for rule in old or () if rule != LOOPBACK_GUARD)
-    rewrites = {INPUT: Rewrite(old, (LOOPBACK_GUARD, *others)), _HOOK: Rewrite(held.get(_HOOK), (f"-j {INPUT.name}",))}
+    rewrites = {
+        INPUT: Rewrite(old, (LOOPBACK_GUARD, *others)),
+        _HOOK: Rewrite(actual.get(_HOOK), (f"-j {INPUT.name}",)),
+    }
     tables.write(FamilyPlan(4, {chain: rewrite for chain, rewrite in rewrites.items() if rewrite.old != rewrite.new}))
 
 
-def add_direct_guard(tables: Tables, actual: Chains) -> bool:
+def add_direct_guard(tables: Variant, actual: Chains) -> bool:
     """Replace a flushed guard with one in the built-in chain, which pins none of our chains. True if it did so."""
     hooks = actual.get(_HOOK, ())
     is_in_place = f"-j {INPUT.name}" in hooks and LOOPBACK_GUARD in actual.get(INPUT, ())

@@ -7,9 +7,9 @@ from functools import partial
 from vipline.addresses import Family
 from vipline.backend import Action
 from vipline.model import Change, FamilyRules, Frontend, FrontendKey, Kind
-from vipline_backends.iptables.fixed import MARK_CHAIN_WAS_FOUND, Options, fixed_chains
+from vipline_backends.iptables.actual_frontends import first_turn
+from vipline_backends.iptables.fixed import MARK_CHAIN_WAS_FOUND, RuleOptions, fixed_chains
 from vipline_backends.iptables.frontends import FrontendRules, Translator, counting_chains
-from vipline_backends.iptables.held_frontends import first_turn
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.syntax import (
     BUILT_IN,
@@ -25,16 +25,17 @@ from vipline_backends.iptables.syntax import (
     hooked_chain,
     is_ours,
 )
-from vipline_backends.iptables.tables import Held
+from vipline_backends.iptables.tables import FamilySnapshot
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS, Path, path_to
-from vipline_backends.kit.turns import FirstTurns
+from vipline_backends.kit.round_robin import RoundRobinOffsets
 
 
-class Planner:
-    """It serves one set of family rules, or None for a family that is off. If they change, a new planner is made."""
+class ChainPlanner:
+    """Plans one family's chains. `rules` is None if the family is off. If they change, a new planner is made."""
 
-    def __init__(self, family: Family, rules: FamilyRules | None, options: Options) -> None:
-        self.family, self.rules = family, rules
+    def __init__(self, family: Family, rules: FamilyRules | None, options: RuleOptions) -> None:
+        self.family = family
+        self.rules = rules
         # What the kernel holds once the last plan is applied.
         self.chains: Chains = {}
         # The chains that count connections, by name, and the frontends whose endpoints' health is watched.
@@ -47,14 +48,14 @@ class Planner:
         self._skips: dict[FrontendKey, set[str]] = defaultdict(set)
         self._health_check_ports: Set[int] | None = None
         self._owned: Counter[str] = Counter()
-        self._turns = FirstTurns()
+        self._round_robin = RoundRobinOffsets()
 
-    def plan(self, frontends: Iterable[Frontend], health_check_ports: Set[int], held: Held) -> FamilyPlan:
-        """Plan from `held` to these frontends. It is called once, and `plan_changes` goes on from its result."""
-        frontends = self._turns.adopt(frontends, partial(first_turn, held.chains))
+    def plan(self, frontends: Iterable[Frontend], health_check_ports: Set[int], actual: FamilySnapshot) -> FamilyPlan:
+        """Plan from `actual` to these frontends. It is called once, and `plan_changes` goes on from its result."""
+        frontends = self._round_robin.adopt(frontends, partial(first_turn, actual.chains))
         plan = self._plan_changes((Change(None, frontend) for frontend in frontends), health_check_ports)
-        ours = dict(self._ours(held.chains))
-        kept = {chain for chain in held.pinned if chain in ours}
+        ours = dict(self._ours(actual.chains))
+        kept = {chain for chain in actual.pinned if chain in ours}
         is_first_start = not any(chain.table == NAT and is_ours(chain.name) for chain in ours)
         if MARK_CHAIN in ours and (is_first_start or MARK_CHAIN_WAS_FOUND in ours):
             kept.add(MARK_CHAIN_WAS_FOUND)
@@ -65,9 +66,9 @@ class Planner:
         plan.rewrites = {chain: rewrite for chain, rewrite in pairs if rewrite.old != rewrite.new}
         return plan
 
-    def _ours(self, held: Chains) -> Iterator[tuple[ChainId, Rules]]:
-        """A jump to KUBE-MARK-MASQ is somebody else's rule, and so is that chain in a family that is off."""
-        for chain, rules in held.items():
+    def _ours(self, actual: Chains) -> Iterator[tuple[ChainId, Rules]]:
+        """Our chains and hooks. A jump to KUBE-MARK-MASQ is not ours, nor is that chain in a family that is off."""
+        for chain, rules in actual.items():
             if chain.name in BUILT_IN:
                 hooks = tuple(rule for rule in rules if is_ours(hooked_chain(chain.table, rule).name))
                 if chain.table in (NAT, FILTER) and hooks:
@@ -78,7 +79,7 @@ class Planner:
                 yield chain, rules
 
     def plan_changes(self, changes: Iterable[Change], health_check_ports: Set[int]) -> FamilyPlan:
-        return self._plan_changes(map(self._turns.advance, changes), health_check_ports)
+        return self._plan_changes(map(self._round_robin.advance, changes), health_check_ports)
 
     def _plan_changes(self, changes: Iterable[Change], health_check_ports: Set[int]) -> FamilyPlan:
         plan = FamilyPlan(self.family, owned=self._owned)

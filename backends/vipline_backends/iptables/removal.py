@@ -21,7 +21,7 @@ from vipline_backends.iptables.syntax import (
     is_ours,
     set_mark,
 )
-from vipline_backends.iptables.tables import Selector, Tables
+from vipline_backends.iptables.tables import Selector, Variant
 from vipline_backends.iptables.variant import VARIANTS
 
 log = logging.getLogger(__name__)
@@ -51,13 +51,13 @@ KUBE_PROXY = Owner("kube-proxy", _is_kube_proxys, ChainId(NAT, "KUBE-POSTROUTING
 class _OwnedChains(NamedTuple):
     """The owner's chains in one variant and family."""
 
-    tables: Tables
+    tables: Variant
     family: Family
     chains: set[ChainId]
 
 
 @contextlib.contextmanager
-def _opened() -> Iterator[list[Tables]]:
+def _opened() -> Iterator[list[Variant]]:
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(contextlib.closing(kind())) for kind in VARIANTS.values()]
 
@@ -100,10 +100,10 @@ class Remover:
             if failures:
                 raise failures[0]
 
-    def _variants_and_families(self, variants: list[Tables]) -> list[tuple[Tables, Family]]:
+    def _variants_and_families(self, variants: list[Variant]) -> list[tuple[Variant, Family]]:
         return [(tables, family) for tables in variants if tables.variant in self._variants for family in FAMILIES]
 
-    def _find(self, variants: list[Tables]) -> list[_OwnedChains]:
+    def _find(self, variants: list[Variant]) -> list[_OwnedChains]:
         owned_chains = []
         for tables, family in self._variants_and_families(variants):
             listed = tables.chains(family)
@@ -114,7 +114,7 @@ class Remover:
                 owned_chains.append(_OwnedChains(tables, family, chains))
         return owned_chains
 
-    def _entry_chain_owner(self, tables: Tables, family: Family, listed: Collection[ChainId]) -> Owner:
+    def _entry_chain_owner(self, tables: Variant, family: Family, listed: Collection[ChainId]) -> Owner:
         """A removal of kube-proxy's rules can only empty the chain while ours jump to it. It then goes with ours."""
         if NAT_SERVICES not in listed:
             return KUBE_PROXY
@@ -122,7 +122,7 @@ class Remover:
         is_abandoned = not rules and self._successor != KUBE_PROXY.name
         return VIPLINE if rules == ENTRY_RULES or is_abandoned else KUBE_PROXY
 
-    def _protect_loopback(self, variants: list[Tables], owned_chains: list[_OwnedChains]) -> None:
+    def _protect_loopback(self, variants: list[Variant], owned_chains: list[_OwnedChains]) -> None:
         """route_localnet may stay on only if some guard stays too. Whoever has one may be relying on the sysctl."""
         first = next((owned.tables for owned in owned_chains if owned.family == 4), None)
         if first is None or not loopback.is_on():
@@ -155,8 +155,8 @@ class Remover:
             self._hand_over_mark_chain(owned)
         elif not self._successor and self._owner is VIPLINE and MARK_CHAIN_WAS_FOUND not in chains:
             # We made KUBE-MARK-MASQ, and no proxy follows us. It goes unless another program's rule jumps to it.
-            held = tables.read(family, MARK_CHAIN.__eq__)
-            if held.chains.keys() == {MARK_CHAIN} and not held.pinned:
+            actual = tables.read(family, MARK_CHAIN.__eq__)
+            if actual.chains.keys() == {MARK_CHAIN} and not actual.pinned:
                 tables.delete(family, MARK_CHAIN.__eq__, with_hooks=True)
 
     def _hand_over_mark_chain(self, owned: _OwnedChains) -> None:

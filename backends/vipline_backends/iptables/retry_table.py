@@ -30,16 +30,17 @@ from vipline_backends.kit.nft import (
     lease,
     matches,
     names,
+    reconnects,
     retries,
     retry_picks,
 )
-from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, EARLY_PRIORITY, Surroundings, base_chain
+from vipline_backends.kit.nft.fixed import AFTER_DNAT_PRIORITY, CLEAR_PRIORITY, EARLY_PRIORITY, TableConfig, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.nft.statements import RETURN, Dnat, InSet, Rule, goto, jump
-from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
+from vipline_backends.kit.nft.tables import Tables, TablesPlan, TablesSnapshot
 from vipline_backends.kit.nft.values import CT_PROTOCOL, PRIORITY, SADDR, Mapped, concatenate
 
 log = logging.getLogger(__name__)
@@ -90,11 +91,12 @@ class RetryLayout(Layout):
             rules.append((jump(affinity.recall_chain(traffic, shape.is_node_port)),))
         return [*rules, (RETURN,)]
 
-    def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        """All acts only while the lease lasts, so that a table which is left behind does nothing."""
-        family, monitors_data = self.family, evidence.MONITORED_DATA in features
+    def fixed_items(self, config: TableConfig, features: AbstractSet[Hashable]) -> Iterator[Item]:
+        """The table changes traffic only while the lease lasts, so one that is left behind does no harm."""
+        family = self.family
+        monitors_data = evidence.MONITORED_DATA in features
         yield lease.LEASE
-        yield from fixed.dispatch_items(family, surroundings.rules, if_unknown=RETURN)
+        yield from fixed.dispatch_items(family, config.rules, if_unknown=RETURN)
         yield from retries.items(
             family,
             monitors_data=monitors_data,
@@ -112,11 +114,12 @@ class RetryLayout(Layout):
         yield Chain("look-up", ((jump("services"),), (CLEAR_PRIORITY,)))
         monitor_rule, monitor_chain = evidence.after_dnat_items()
         yield monitor_chain
+        yield reconnects.declaration(family)
         has_slot = matches.bits_equal(PRIORITY, names.SLOT_TAG_MASK, SLOT_BASES[INTERNAL])
         for hook in "prerouting", "output":
             look_up = *may_translate, matches.is_protocol("tcp"), lease.IS_HELD, goto("look-up")
             yield base_chain(f"retry-{hook}", "nat", hook, EARLY_PRIORITY, look_up)
-            after_dnat = monitor_rule, (has_slot, goto("translated"))
+            after_dnat = reconnects.rule(family), monitor_rule, (has_slot, goto("translated"))
             yield base_chain(f"after-dnat-{hook}", "filter", hook, AFTER_DNAT_PRIORITY, *after_dnat)
 
     def _sticky_items(self, timeouts: Sequence[affinity.Timeout]) -> Iterator[Item]:
@@ -130,7 +133,7 @@ class RetryLayout(Layout):
 
     def numbered_names(self, frontend: Frontend) -> Iterable[str]:
         sticky = (pool.affinity for _, pool in pools(frontend) if pool.affinity and pool.retries)
-        return [it.range_group or it.group for it in sticky]
+        return [shared.range_group or shared.group for shared in sticky]
 
     def acquire(self, name: str) -> None:
         self._groups.acquire(name)
@@ -160,7 +163,7 @@ def _if_monitored(frontend: Frontend | None) -> Frontend | None:
 
 
 class RetryTables(Tables[RetryLayout]):
-    """It listens for others' commits only during a read: those of our own iptables rules would flood it."""
+    """Subscribes to notifications only during a read, since those of our own iptables rules would flood it."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(lambda family: RetryLayout(settings, family), takes_lease=True)
@@ -176,7 +179,7 @@ class RetryTables(Tables[RetryLayout]):
             return False
         return True
 
-    def read(self) -> HeldTables:
+    def read(self) -> TablesSnapshot:
         self.sockets.monitor.listen(True)
         try:
             return super().read()
@@ -184,7 +187,7 @@ class RetryTables(Tables[RetryLayout]):
             self.sockets.monitor.listen(False)
 
     @contextlib.contextmanager
-    def _unheard(self) -> Iterator[None]:
+    def _without_notifications(self) -> Iterator[None]:
         yield
 
     def drifted(self) -> bool:
@@ -197,10 +200,10 @@ class RetryTables(Tables[RetryLayout]):
         families = {family: replace(rules, service_cidrs=()) for family, rules in desired.families.items()}
         return Ruleset(families if is_there else {}, {})
 
-    def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
+    def plan(self, desired: Ruleset, actual: TablesSnapshot | None) -> TablesPlan:
         frontends = {key: frontend for key, frontend in desired.frontends.items() if _if_monitored(frontend)}
         self._monitored_count = len(frontends)
-        return super().plan(replace(self._narrowed(desired), frontends=frontends), held)
+        return super().plan(replace(self._narrowed(desired), frontends=frontends), actual)
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         narrowed = (Change(_if_monitored(old), _if_monitored(new)) for old, new in changes)

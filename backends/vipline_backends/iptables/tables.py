@@ -12,7 +12,7 @@ from vipline_backends.iptables.syntax import ChainId, Chains
 Selector = Callable[[ChainId], bool]
 
 
-class Held(NamedTuple):
+class FamilySnapshot(NamedTuple):
     """Some chains of one family, as the kernel has them."""
 
     # A built-in chain is here only if it jumps to a selected chain, and then with just those rules.
@@ -27,7 +27,7 @@ class RulesRefused(WriteFailed):
         self.rules = rules
 
 
-class Tables(ABC):
+class Variant(ABC):
     """One variant's tables, in both families. No method creates a table unless it has a rule to put there."""
 
     variant: ClassVar[str]
@@ -44,7 +44,7 @@ class Tables(ABC):
         """The chains of the nat, filter and mangle tables. It is quick, since it decodes no rule."""
 
     @abstractmethod
-    def read(self, family: Family, is_selected: Selector) -> Held: ...
+    def read(self, family: Family, is_selected: Selector) -> FamilySnapshot: ...
 
     @abstractmethod
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:

@@ -9,9 +9,9 @@ from vipline_backends.iptables.legacy.programs import find
 from vipline_backends.iptables.legacy.raw import chain_names
 from vipline_backends.iptables.legacy.tables import LegacyTables
 from vipline_backends.iptables.nft.tables import NftTables
-from vipline_backends.iptables.tables import Tables
+from vipline_backends.iptables.tables import Variant
 
-VARIANTS: Mapping[str, type[Tables]] = {"nft": NftTables, "legacy": LegacyTables}
+VARIANTS: Mapping[str, type[Variant]] = {"nft": NftTables, "legacy": LegacyTables}
 # The kubelet makes these chains in the mangle table of the variant that the host uses.
 _HINTS = ("KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY")
 

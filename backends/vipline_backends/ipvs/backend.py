@@ -26,16 +26,16 @@ from vipline_backends.ipvs import device
 from vipline_backends.ipvs.drift import DriftScanner
 from vipline_backends.ipvs.kube_proxy import kube_proxy_leftovers, remove_kube_proxy
 from vipline_backends.ipvs.layout import IpvsLayout
-from vipline_backends.ipvs.planner import Planner
+from vipline_backends.ipvs.planner import ServerPlanner
 from vipline_backends.ipvs.schedulers import BY_ANNOTATION, stood_in_for
-from vipline_backends.ipvs.servers import OURS, Mark, Options, ServerId, Step, counted
-from vipline_backends.ipvs.state import HeldIpvs, IpvsPlan
+from vipline_backends.ipvs.servers import OURS, Mark, ServerId, ServerOptions, Step, counted
+from vipline_backends.ipvs.state import IpvsPlan, IpvsSnapshot
 from vipline_backends.ipvs.wire import Ipvs, listed_servers
 from vipline_backends.kit.nft.tables import Tables
 from vipline_backends.kit.routes import (
     PROTOCOL,
+    LocalRoute,
     MarkRule,
-    Route,
     Steering,
     SteeringPlan,
     foreign_use,
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 _PROBE = Mark(4, 0x75000000)
 
 
-class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
+class IpvsBackend(Backend[IpvsSnapshot, IpvsPlan]):
     limits = (
         "session affinity is kept for each address and port of a Service, not shared among them",
         "open connections end when their Service or its port is deleted",
@@ -65,12 +65,12 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._tables = Tables(lambda family: IpvsLayout(settings, family), takes_lease=not settings.once)
-        self._planner = Planner(settings, lambda key: self._tables.layouts[key.family].pool_mark(key))
+        self._planner = ServerPlanner(settings, lambda key: self._tables.layouts[key.family].pool_mark(key))
         self._scanner = DriftScanner(self._planner)
         self._steering: set[Steering] = set()
         self._addresses: dict[int, list[str]] = {}
         self._addresses_for: object = None
-        # Only `tune` can find them out, since that takes a write.
+        # The schedulers that this kernel lacks. Only `tune` can tell, since the test is a write.
         self._missing_schedulers: set[str] | None = None
 
     @cached_property
@@ -106,8 +106,12 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
 
     def _load_schedulers(self) -> None:
         default = self.settings.ipvs_scheduler
-        additions = {name: Step("A", _PROBE, None, Options(name, OURS)) for name in (default, *BY_ANNOTATION.values())}
-        failures = self._ipvs.write([step for it in additions.values() for step in (Step("D", _PROBE, None), it)])
+        additions = {
+            name: Step("A", _PROBE, None, ServerOptions(name, OURS)) for name in (default, *BY_ANNOTATION.values())
+        }
+        failures = self._ipvs.write(
+            [step for addition in additions.values() for step in (Step("D", _PROBE, None), addition)]
+        )
         self._ipvs.write([Step("D", _PROBE, None)])
         missing = {name for name, step in additions.items() if failures.get(step) == errno.ENOENT}
         if default in missing:
@@ -125,16 +129,17 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
             self._ipvs.close()
             del self._ipvs
 
-    def read(self) -> HeldIpvs:
-        tables, listed = self._tables.read(), self._ipvs.virtual_servers()
+    def read(self) -> IpvsSnapshot:
+        tables = self._tables.read()
+        listed = self._ipvs.virtual_servers()
         servers = {server: self._ipvs.with_real_servers(server, options) for server, options in listed.items()}
-        ours = {server: it for server, it in servers.items() if it.options.flags & OURS}
-        foreign = {server: it for server, it in servers.items() if server not in ours}
+        ours = {server: state for server, state in servers.items() if state.options.flags & OURS}
+        foreign = {server: state for server, state in servers.items() if server not in ours}
         self._scanner.reset(len(foreign))
-        return HeldIpvs(tables, _with_device(read_steering_by_mark()), ours, foreign)
+        return IpvsSnapshot(tables, _with_device(read_steering_by_mark()), ours, foreign)
 
     def _node_port_addresses(self, desired: Ruleset) -> dict[int, list[str]]:
-        """Without a host to look at, a node port is shown on the unspecified address."""
+        """The addresses that serve node ports. In a plan without a host, that is the unspecified address."""
         if self._addresses_for != (desired.host, desired.families):
             self._addresses_for = desired.host, desired.families
             self._addresses = {
@@ -143,32 +148,37 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
             }
         return self._addresses
 
-    def _plan_steering(self, desired: Ruleset, held: set[Steering]) -> SteeringPlan:
-        table, mark = self.settings.ipvs_routing_table, self.settings.ipvs_steering_mark
+    def _plan_steering(self, desired: Ruleset, actual: set[Steering]) -> SteeringPlan:
+        table = self.settings.ipvs_routing_table
+        mark = self.settings.ipvs_steering_mark
         self._steering = {device.DEVICE}
         for family in desired.families:
-            self._steering |= {Route(family, table, NODE_PORT_ADDRESS[family], 0), MarkRule(family, table, mark, mark)}
-        return SteeringPlan.between(held, self._steering)
+            self._steering |= {
+                LocalRoute(family, table, NODE_PORT_ADDRESS[family], 0),
+                MarkRule(family, table, mark, mark),
+            }
+        return SteeringPlan.between(actual, self._steering)
 
-    def plan(self, desired: Ruleset, held: HeldIpvs | None) -> IpvsPlan:
+    def plan(self, desired: Ruleset, actual: IpvsSnapshot | None) -> IpvsPlan:
         if not re.fullmatch("[a-z0-9_]{1,15}", self.settings.ipvs_scheduler):
             raise ConfigError(f"{self.settings.ipvs_scheduler!r} is not the name of an IPVS scheduler")
-        owners = held.tables.owners() if held else {}
-        tables = self._tables.plan(desired, held.tables if held else None)
-        addresses, servers = self._node_port_addresses(desired), held.servers if held else {}
-        for server, foreign in held.foreign.items() if held else ():
+        owners = actual.tables.owners() if actual else {}
+        tables = self._tables.plan(desired, actual.tables if actual else None)
+        addresses = self._node_port_addresses(desired)
+        servers = actual.servers if actual else {}
+        for server, foreign in actual.foreign.items() if actual else ():
             # Somebody else's server on one of our frontends, such as kube-proxy's, is taken over with its connections.
             if isinstance(server, FrontendKey):
                 has_node_ports = server.address in addresses.get(server.family, ())
                 if match_frontend(desired.frontends, server, has_node_ports=has_node_ports):
                     servers[server] = foreign
         self._planner.missing_schedulers = (
-            stood_in_for(it.options for it in servers.values())
+            stood_in_for(state.options for state in servers.values())
             if self._missing_schedulers is None
             else self._missing_schedulers
         )
         steps = self._planner.plan(desired, addresses, servers, owners)
-        return IpvsPlan(tables, self._plan_steering(desired, held.steering if held else set()), steps)
+        return IpvsPlan(tables, self._plan_steering(desired, actual.steering if actual else set()), steps)
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> IpvsPlan:
         tables = self._tables.plan_changes(desired, changes)
@@ -176,8 +186,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         return IpvsPlan(tables, self._plan_steering(desired, self._steering), steps)
 
     def apply(self, plan: IpvsPlan) -> None:
-        """A second pool is in place before packets are marked for it, and source ranges before a frontend opens."""
-        if any(isinstance(it, Route) for it in plan.steering.added):
+        """Order matters: fwmark servers come before the rules that mark for them, and source ranges before a server."""
+        if any(isinstance(step, LocalRoute) for step in plan.steering.added):
             self._require_own_routing_table()
         plan.steering.add()
         self._write([step for step in plan.steps if isinstance(step.server, Mark) and step.verb != "D"])
@@ -188,8 +198,8 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
     def _write(self, steps: list[Step]) -> None:
         failures = self._ipvs.write(steps)
         for step, number in failures.items():
-            owners = (self._planner.owner(it.server) for it, error in failures.items() if error != errno.ENOMEM)
-            raise WriteFailed(f"ipvsadm {step}: {os.strerror(number)}", {it.key for it in owners if it})
+            owners = (self._planner.owner(failed.server) for failed, error in failures.items() if error != errno.ENOMEM)
+            raise WriteFailed(f"ipvsadm {step}: {os.strerror(number)}", {owner.key for owner in owners if owner})
 
     def drifted(self) -> bool:
         return (
@@ -230,7 +240,7 @@ class IpvsBackend(Backend[HeldIpvs, IpvsPlan]):
         if removal != "cleanup":
             return kube_proxy_leftovers(self.settings.ipvs_exclude_cidrs) if removal == "kube-proxy" else ()
         servers = _our_servers()
-        tables = sorted({it.table for it in read_steering_by_mark()})
+        tables = sorted({steering.table for steering in read_steering_by_mark()})
         return [
             *([f"vipline's {counted(len(servers), 'IPVS virtual server')}"] if servers else ()),
             *self._tables.removable(),

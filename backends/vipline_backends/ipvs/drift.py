@@ -2,7 +2,7 @@
 
 import time
 
-from vipline_backends.ipvs.planner import Planner
+from vipline_backends.ipvs.planner import ServerPlanner
 from vipline_backends.ipvs.servers import OURS, ServerId
 from vipline_backends.ipvs.wire import Ipvs
 
@@ -14,7 +14,7 @@ _MIN_SERVERS = 8
 class DriftScanner:
     """Reads the virtual servers in turn, a few at each check, so that its cost does not grow with the cluster."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: ServerPlanner) -> None:
         self._planner = planner
         self._unread: list[ServerId] = []
         self._unread_draining: list[ServerId] = []
@@ -44,10 +44,10 @@ class DriftScanner:
             if expected := self._planner.expected.get(server):
                 if ipvs.options(server) != expected.options:
                     return True
-                held = ipvs.with_real_servers(server, expected.options)
-                if held.weights != expected.weights:
+                actual = ipvs.with_real_servers(server, expected.options)
+                if actual.weights != expected.weights:
                     return True
                 expected.idle = (
-                    frozenset(endpoint for endpoint in held.idle if not held.weights[endpoint]) or expected.idle
+                    frozenset(endpoint for endpoint in actual.idle if not actual.weights[endpoint]) or expected.idle
                 )
         return False

@@ -16,28 +16,36 @@ from vipline.config.settings import Settings
 from vipline.model import FamilyRules, Forward, Frontend, FrontendKey, Kind, Origin
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import datatypes, elements, evidence, matches, names, values
-from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, Surroundings, base_chain
+from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, TableConfig, base_chain
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.objects import Chain, Item, Set
-from vipline_backends.kit.nft.reader import HeldTable
+from vipline_backends.kit.nft.reader import TableSnapshot
 from vipline_backends.kit.nft.shapes import PoolShape, Shape
 from vipline_backends.kit.nft.statements import ACCEPT, DROP, RETURN, Assign, Dnat, InSet, Match, Rule, goto, jump
-from vipline_backends.kit.nft.values import MARK, PRIORITY, Bitwise, Field, Mapped, concatenate
+from vipline_backends.kit.nft.values import MARK, PRIORITY, Bitwise, Mapped, PacketField, concatenate
 
 # Priorities of hooks. DNAT is at -100, and IPVS takes packets at 99 in input and at -98 in output.
-_AFTER_DNAT, _BEFORE_IPVS, _AFTER_IPVS_INPUT, _AFTER_IPVS_OUTPUT = -90, 97, 101, -89
+_AFTER_DNAT = -90
+_BEFORE_IPVS = 97
+_AFTER_IPVS_INPUT = 101
+_AFTER_IPVS_OUTPUT = -89
 _NF_IP_PRI_RAW = -300
-_STEERED, _OUTSIDE_POOLS, _POOL_MARKS = "steered", "outside-pools", "pool-marks"
-_TWO_POOLS, _MONITORED = "two-pools", "monitored"
-_IS_NEW, _IS_INVALID = matches.in_state("new"), matches.in_state("invalid")
+_STEERED = "steered"
+_OUTSIDE_POOLS = "outside-pools"
+_POOL_MARKS = "pool-marks"
+_TWO_POOLS = "two-pools"
+_MONITORED = "monitored"
+_IS_NEW = matches.in_state("new")
+_IS_INVALID = matches.in_state("invalid")
 _IS_TCP_BUT_NO_SYN = (
     matches.is_protocol("tcp"),
     Match(Bitwise(values.TCP_FLAGS, "&", bytes([datatypes.TCP_FLAGS["syn"]])), b"\0"),
 )
-_IS_ORIGINAL, _IS_REPLY = Match(values.CT_DIRECTION, b"\0"), Match(values.CT_DIRECTION, b"\1")
+_IS_ORIGINAL = Match(values.CT_DIRECTION, b"\0")
+_IS_REPLY = Match(values.CT_DIRECTION, b"\1")
 
 
-def outside_pool_marks(table: HeldTable) -> Iterator[tuple[FrontendKey, int]]:
+def outside_pool_marks(table: TableSnapshot) -> Iterator[tuple[FrontendKey, int]]:
     for packed in table.elements.get(_OUTSIDE_POOLS, ()):
         if key := elements.unpack_key(elements.key_of(packed)):
             yield key, int.from_bytes(elements.value_of(packed), sys.byteorder)
@@ -90,19 +98,25 @@ class IpvsLayout(Layout):
             entries.own[_STEERED] = [elements.element(elements.pack_key(frontend.key))]
         return entries
 
-    def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        yield from super().fixed_items(surroundings, features)
+    def fixed_items(self, config: TableConfig, features: AbstractSet[Hashable]) -> Iterator[Item]:
+        yield from super().fixed_items(config, features)
         yield from self._steering_items()
-        yield from self._outside_pool_items(surroundings.rules)
+        yield from self._outside_pool_items(config.rules)
         yield from self._after_ipvs_items(features)
 
     def _steering_items(self) -> Iterator[Item]:
-        key, steer = matches.frontend_key(self.family), matches.set_mark_bits(self._steering_mark)
+        key = matches.frontend_key(self.family)
+        steer = matches.set_mark_bits(self._steering_mark)
         flow = concatenate(values.CT_ORIGINAL_DADDR[self.family], values.CT_PROTOCOL, values.CT_ORIGINAL_DPORT)
         # ICMP errors about a connection, which tell the endpoint of a smaller MTU.
         errors: list[Rule] = [
-            (matches.in_state("related"), matches.is_protocol(it, values.CT_PROTOCOL), InSet(flow, _STEERED), steer)
-            for it in ("tcp", "udp")
+            (
+                matches.in_state("related"),
+                matches.is_protocol(protocol, values.CT_PROTOCOL),
+                InSet(flow, _STEERED),
+                steer,
+            )
+            for protocol in ("tcp", "udp")
         ]
         yield Set(_STEERED, matches.key_type(self.family))
         yield base_chain(
@@ -125,7 +139,7 @@ class IpvsLayout(Layout):
 
     def _outside_pool_items(self, rules: FamilyRules) -> Iterator[Item]:
         is_outside = matches.origin_test(self.family, (Origin.OUTSIDE,), rules)
-        by_address, by_port = (matches.frontend_key(self.family, it) for it in (False, True))
+        by_address, by_port = (matches.frontend_key(self.family, is_node_port) for is_node_port in (False, True))
         yield Set(_TWO_POOLS, matches.key_type(self.family))
         yield Set(_OUTSIDE_POOLS, matches.key_type(self.family), (datatypes.MARK,))
         yield Set(_POOL_MARKS, (datatypes.MARK,))
@@ -191,8 +205,8 @@ class IpvsLayout(Layout):
         yield base_chain("after-ipvs-output", "filter", "output", _AFTER_IPVS_OUTPUT, *rules)
 
 
-def _copying(source: Field, target: Field) -> Iterator[Rule]:
-    """It goes bit by bit, because nft refuses to assign a field of one type to a field of another."""
+def _copying(source: PacketField, target: PacketField) -> Iterator[Rule]:
+    """Rules that copy one field to another bit by bit, because nft refuses an assignment between types."""
     yield (matches.set_number(target, 0),)
     yield Match(source, bytes(4)), RETURN
     for bit in (1 << place for place in range(32)):

@@ -19,7 +19,7 @@ class _DesiredServer(NamedTuple):
     outcome: Outcome | None
 
 
-class Planner:
+class ServerPlanner:
     """`expected` is what the kernel holds once the last plan has been applied."""
 
     def __init__(self, settings: Settings, pool_mark: Callable[[FrontendKey], int | None]) -> None:
@@ -39,20 +39,20 @@ class Planner:
         self,
         desired: Ruleset,
         node_port_addresses: Mapping[int, list[str]],
-        held: dict[ServerId, Server],
+        actual: dict[ServerId, Server],
         last_owners: Mapping[FrontendKey, str],
     ) -> list[Step]:
-        self.expected = held
+        self.expected = actual
         self._node_port_addresses = node_port_addresses
         self._owners = {}
         self._marks = {}
         servers = {server for frontend in desired.frontends.values() for server in self._servers_of(frontend)}
-        self.draining = {server: deadlines for server, deadlines in self.draining.items() if server in held}
+        self.draining = {server: deadlines for server, deadlines in self.draining.items() if server in actual}
         names: dict[ServerId, str | None] = {
-            server: last_owners.get(server) for server in held if isinstance(server, FrontendKey)
+            server: last_owners.get(server) for server in actual if isinstance(server, FrontendKey)
         }
         return [
-            step for server in servers | held.keys() for step in self._reconcile(server, desired, names.get(server))
+            step for server in servers | actual.keys() for step in self._reconcile(server, desired, names.get(server))
         ]
 
     def plan_changes(
@@ -108,24 +108,24 @@ class Planner:
 
     def _reconcile(self, server: ServerId, desired: Ruleset, last_owner: str | None = None) -> list[Step]:
         target = self._desired_server(server, desired)
-        held = self.expected.pop(server, None)
+        actual = self.expected.pop(server, None)
         if target is None:
             owner = self._owners.pop(server, None)
             self.draining.pop(server, None)
-            return [Step("D", server, owner.service if owner else last_owner)] if held else []
+            return [Step("D", server, owner.service if owner else last_owner)] if actual else []
         self._owners[server] = target.frontend
         service = target.frontend.service
         pool = target.outcome if isinstance(target.outcome, Forward) else None
         options = server_options(pool, self._settings.ipvs_scheduler, self.missing_schedulers)
         weights = real_server_weights(pool, options) if pool else {}
-        if held:
-            weights |= dict.fromkeys(self._still_draining(server, held, weights, target.frontend), 0)
+        if actual:
+            weights |= dict.fromkeys(self._still_draining(server, actual, weights, target.frontend), 0)
         if target.outcome is None and not weights:
-            return [Step("D", server, service)] if held else []
+            return [Step("D", server, service)] if actual else []
 
         self.expected[server] = Server(options, weights)
-        before = held.weights if held else {}
-        steps = [] if held and held.options == options else [Step("E" if held else "A", server, service, options)]
+        before = actual.weights if actual else {}
+        steps = [] if actual and actual.options == options else [Step("E" if actual else "A", server, service, options)]
         # The weights of 0 come last, so that new connections always have somewhere to go.
         for endpoint, weight in weights.items():
             if before.get(endpoint) != weight:
@@ -135,7 +135,7 @@ class Planner:
         ]
 
     def _still_draining(
-        self, server: ServerId, held: Server, pool: Mapping[Endpoint, int], frontend: Frontend
+        self, server: ServerId, actual: Server, pool: Mapping[Endpoint, int], frontend: Frontend
     ) -> list[Endpoint]:
         """The real servers that have left the pool, and stay at weight 0 for the sake of their connections.
 
@@ -150,7 +150,7 @@ class Planner:
         known |= dict.fromkeys(drained, now + self._settings.ipvs_drain_timeout + _DRAIN_CHECK_SECONDS)
         deadlines = {
             endpoint: deadline
-            for endpoint in sorted(held.weights.keys() - pool.keys() - held.idle)
+            for endpoint in sorted(actual.weights.keys() - pool.keys() - actual.idle)
             if (frontend.key.protocol == "tcp" or endpoint in frontend.serving or endpoint in frontend.lingering)
             and endpoint.address not in frontend.dead_addresses
             and (deadline := known.get(endpoint, now + self._settings.ipvs_drain_timeout)) > now

@@ -8,7 +8,7 @@ from vipline_backends.ipvs.servers import (
     IP_VS_SVC_F_SCHED_SH_FALLBACK,
     IP_VS_SVC_F_SCHED_SH_PORT,
     OURS,
-    Options,
+    ServerOptions,
 )
 from vipline_backends.kit.slots import slots_for_each
 
@@ -27,7 +27,7 @@ _WITH_WEIGHTS = {"lc": "wlc", "sh": "mh"}
 _FALLBACK_FLAGS = {"wrr": 1 << 28, "mh": 1 << 29, "wlc": 1 << 30}
 
 
-def server_options(pool: Forward | None, default: str, missing: Collection[str]) -> Options:
+def server_options(pool: Forward | None, default: str, missing: Collection[str]) -> ServerOptions:
     """`missing` are the schedulers that this kernel lacks. The default serves in their place."""
     name, hashes_port = default, default == "mh"  # kube-proxy, too, puts the source port into that hash.
     if pool and pool.scheduler:
@@ -44,16 +44,16 @@ def server_options(pool: Forward | None, default: str, missing: Collection[str])
     if name in ("sh", "mh"):
         # Without the fallback, a client that hashes to a server of weight 0 is turned away.
         flags |= IP_VS_SVC_F_SCHED_SH_FALLBACK | (IP_VS_SVC_F_SCHED_SH_PORT if hashes_port else 0)
-    return Options(name, flags | (IP_VS_SVC_F_PERSISTENT if seconds else 0), seconds)
+    return ServerOptions(name, flags | (IP_VS_SVC_F_PERSISTENT if seconds else 0), seconds)
 
 
-def stood_in_for(held: Iterable[Options]) -> set[str]:
+def stood_in_for(actual: Iterable[ServerOptions]) -> set[str]:
     """The schedulers that the writer of these servers found missing."""
-    flags = {options.flags for options in held}
+    flags = {options.flags for options in actual}
     return {name for name, flag in _FALLBACK_FLAGS.items() if any(bits & flag for bits in flags)}
 
 
-def real_server_weights(pool: Forward, options: Options) -> dict[Endpoint, int]:
+def real_server_weights(pool: Forward, options: ServerOptions) -> dict[Endpoint, int]:
     # wrr gives the heaviest servers their extra turns first, so a long round would leave the others idle for long.
     weights = slots_for_each(pool.weights) if pool.weights and options.scheduler == "wrr" else pool.weights
     serving = dict(zip(pool.endpoints, weights, strict=True)) if weights else dict.fromkeys(pool.endpoints, 1)

@@ -28,7 +28,7 @@ class Mark(NamedTuple):
 ServerId = FrontendKey | Mark
 
 
-class Options(NamedTuple):
+class ServerOptions(NamedTuple):
     scheduler: str
     flags: int
     persistence_seconds: int = 0
@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
 
 class Server(Struct):
-    options: Options
+    options: ServerOptions
     weights: dict[Endpoint, int]
     # These real servers had no connection when they were last read.
     idle: frozenset[Endpoint] = frozenset()
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     verb: Literal["A", "E", "D", "a", "e", "d"]
     server: ServerId
     service: str | None
-    options: Options | None = None
+    options: ServerOptions | None = None
     endpoint: Endpoint | None = None
     weight: int = 0
 

@@ -9,13 +9,13 @@ from vipline.model import Endpoint, Frontend, FrontendKey
 from vipline_backends.ipvs.layout import outside_pool_marks
 from vipline_backends.ipvs.servers import Mark, Server, ServerId, Step
 from vipline_backends.kit.nft.names import EXTERNAL
-from vipline_backends.kit.nft.tables import HeldTables, TablesPlan
+from vipline_backends.kit.nft.tables import TablesPlan, TablesSnapshot
 from vipline_backends.kit.routes import Steering, SteeringPlan
 
 
 @dataclass
-class HeldIpvs(Snapshot):
-    tables: HeldTables
+class IpvsSnapshot(Snapshot):
+    tables: TablesSnapshot
     steering: set[Steering]
     servers: dict[ServerId, Server]
     # Other programs' virtual servers, which lack our flag.

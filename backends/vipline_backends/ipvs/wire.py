@@ -27,9 +27,9 @@ from vipline_backends.ipvs.servers import (
     IP_VS_SVC_F_PERSISTENT,
     TAMPERED,
     Mark,
-    Options,
     Server,
     ServerId,
+    ServerOptions,
     Step,
 )
 
@@ -86,7 +86,7 @@ def _identity(server: ServerId) -> bytes:
 
 
 @lru_cache(8)
-def _options(options: Options, family: Family) -> bytes:
+def _options(options: ServerOptions, family: Family) -> bytes:
     return (
         string(_IPVS_SVC_ATTR_SCHED_NAME, options.scheduler)
         + attribute(_IPVS_SVC_ATTR_FLAGS, _U32(options.flags) + b"\xff" * 4)
@@ -121,7 +121,7 @@ def _payload(step: Step) -> bytes:
     )
 
 
-def listed_servers() -> dict[ServerId, Options]:
+def listed_servers() -> dict[ServerId, ServerOptions]:
     """All programs' virtual servers. Unlike a request, this does not load the module."""
     if not os.path.exists("/proc/thread-self/net/ip_vs"):
         return {}
@@ -188,24 +188,24 @@ class Ipvs:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
             return _number(handle.getsockopt(socket.IPPROTO_IP, _IP_VS_SO_GET_INFO, 12)[8:])
 
-    def virtual_servers(self) -> dict[ServerId, Options]:
+    def virtual_servers(self) -> dict[ServerId, ServerOptions]:
         return dict(self._parse(self._netlink.request(self._family_id, NLM_F_DUMP, _command(_IPVS_CMD_GET_SERVICE))))
 
-    def options(self, server: ServerId) -> Options | None:
+    def options(self, server: ServerId) -> ServerOptions | None:
         request = _command(_IPVS_CMD_GET_SERVICE) + nested(_IPVS_CMD_ATTR_SERVICE, _identity(server))
         try:
             return dict(self._parse(self._netlink.request(self._family_id, 0, request))).get(server)
         except ProcessLookupError:
             return None
 
-    def _parse(self, replies: Iterator[bytes]) -> Iterator[tuple[ServerId, Options]]:
+    def _parse(self, replies: Iterator[bytes]) -> Iterator[tuple[ServerId, ServerOptions]]:
         for reply in replies:
             fields = attributes(attributes(reply, 4)[_IPVS_CMD_ATTR_SERVICE])
             family: Family = 4 if _number(fields[_IPVS_SVC_ATTR_AF]) == socket.AF_INET else 6
             flags = _number(fields[_IPVS_SVC_ATTR_FLAGS]) & ~IP_VS_SVC_F_HASHED
-            options = Options(text_of(fields[_IPVS_SVC_ATTR_SCHED_NAME]), flags)
+            options = ServerOptions(text_of(fields[_IPVS_SVC_ATTR_SCHED_NAME]), flags)
             if flags & IP_VS_SVC_F_PERSISTENT:
-                options = Options(
+                options = ServerOptions(
                     *options[:2],
                     _number(fields[_IPVS_SVC_ATTR_TIMEOUT]),
                     fields[_IPVS_SVC_ATTR_NETMASK] == _WHOLE_MASKS[family],
@@ -216,7 +216,7 @@ class Ipvs:
                 address = unpack(fields[_IPVS_SVC_ATTR_ADDR][: 4 if family == 4 else 16])
                 yield FrontendKey(address, protocol, int.from_bytes(fields[_IPVS_SVC_ATTR_PORT])), options
 
-    def with_real_servers(self, server: ServerId, options: Options) -> Server:
+    def with_real_servers(self, server: ServerId, options: ServerOptions) -> Server:
         weights = {}
         idle = []
         request = _command(_IPVS_CMD_GET_DEST) + nested(_IPVS_CMD_ATTR_SERVICE, _identity(server))

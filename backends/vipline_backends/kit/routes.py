@@ -21,7 +21,7 @@ _LOOPBACK_IFINDEX = 1
 _RULE_PRIORITY = 8
 
 
-class Route(NamedTuple):
+class LocalRoute(NamedTuple):
     family: Family
     table: int
     address: str
@@ -67,12 +67,12 @@ class DummyDevice(NamedTuple):
         iproute.link(verb, ifname=self.name, kind="dummy")
 
 
-Steering = Route | MarkRule | DummyDevice
+Steering = LocalRoute | MarkRule | DummyDevice
 
 
-def _our_routes(table: int) -> list[Route]:
+def _our_routes(table: int) -> list[LocalRoute]:
     return [
-        Route(route.family, route.table, route.address, route.length, route.type)
+        LocalRoute(route.family, route.table, route.address, route.length, route.type)
         for route in list_routes(table, PROTOCOL)
     ]
 
@@ -93,7 +93,7 @@ def read_steering(table: int) -> set[Steering]:
     }
 
 
-def read_steering_by_mark() -> set[Route | MarkRule]:
+def read_steering_by_mark() -> set[LocalRoute | MarkRule]:
     """Our rules, and the routes that deliver what they select, whichever table an earlier run was told to use."""
     return {
         *_our_rules(),
@@ -115,8 +115,8 @@ class SteeringPlan:
     added: list[Steering]
 
     @classmethod
-    def between(cls, held: Collection[Steering], desired: Collection[Steering]) -> "SteeringPlan":
-        return cls(sorted({*held} - {*desired}, key=repr), sorted({*desired} - {*held}, key=repr))
+    def between(cls, actual: Collection[Steering], desired: Collection[Steering]) -> "SteeringPlan":
+        return cls(sorted({*actual} - {*desired}, key=repr), sorted({*desired} - {*actual}, key=repr))
 
     def lines(self) -> Iterator[Line]:
         yield from (Line(None, "+", step.command("add")) for step in self.added)

@@ -16,7 +16,7 @@ def outside_differs(frontend: Frontend) -> bool:
     return internal is not outside
 
 
-def held_pool(weights: Mapping[Endpoint, int]) -> Forward | None:
+def actual_pool(weights: Mapping[Endpoint, int]) -> Forward | None:
     """For `Snapshot.frontends`: the pool that the kernel holds, if any."""
     endpoints = tuple(sorted(weights))
     return Forward(endpoints, weights=tuple(weights[endpoint] for endpoint in endpoints)) if endpoints else None

@@ -55,7 +55,7 @@ def _slots_in_order(pool: Forward) -> Sequence[Endpoint]:
     if not pool.weights:
         return slots(pool.endpoints)
     if pool.scheduler is Scheduler.ROUND_ROBIN:
-        return list(map(pool.endpoints.__getitem__, weighted_turns(pool.weights)))
+        return list(map(pool.endpoints.__getitem__, weighted_round_robin(pool.weights)))
     counts = zip(pool.endpoints, slots_for_each(pool.weights), strict=True)
     copies = [(endpoint, copy) for endpoint, count in counts for copy in range(count)]
     return _placed(
@@ -64,7 +64,7 @@ def _slots_in_order(pool: Forward) -> Sequence[Endpoint]:
 
 
 @lru_cache(64)
-def weighted_turns(weights: tuple[int, ...]) -> list[int]:
+def weighted_round_robin(weights: tuple[int, ...]) -> list[int]:
     """One cycle of weighted round robin, as indexes into the pool. Each endpoint is spread evenly over it."""
     counts = enumerate(slots_for_each(weights))
     turns = [((turn + 0.5) / count, place) for place, count in counts for turn in range(count)]

@@ -10,13 +10,12 @@ from vipline.kernel.nftables.expressions import Expression
 from vipline.kernel.nftables.messages import Table, delete_tables
 from vipline.model import Change, Ruleset, Scheduler
 from vipline_backends.kit.nft import affinity, placeholder
-from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.nftables import reconnects
+from vipline_backends.kit.nft.tables import Tables, TablesPlan, TablesSnapshot
 from vipline_backends.nftables.layout import DnatLayout
 from vipline_backends.nftables.upgrade import AffinityUpgrade
 
 
-class NftablesBackend(Backend[HeldTables, TablesPlan]):
+class NftablesBackend(Backend[TablesSnapshot, TablesPlan]):
     node_ports_default_to_primary = True
     supports_weights = True
     schedulers = Scheduler.RANDOM, Scheduler.ROUND_ROBIN, Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH
@@ -40,12 +39,12 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
     def stop(self) -> None:
         self._tables.close(shorten_lease=self.is_clean_stop)
 
-    def read(self) -> HeldTables:
+    def read(self) -> TablesSnapshot:
         return self._tables.read()
 
-    def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
+    def plan(self, desired: Ruleset, actual: TablesSnapshot | None) -> TablesPlan:
         self._is_full_plan = True
-        return self._tables.plan(desired, held)
+        return self._tables.plan(desired, actual)
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         return self._tables.plan_changes(desired, changes)
@@ -64,20 +63,24 @@ class NftablesBackend(Backend[HeldTables, TablesPlan]):
         return self._tables.drifted()
 
     def observe_traffic(self) -> Observations:
-        nftables = self._tables.sockets.nftables
-        return self._tables.observe()._replace(
-            affinity_overflows=sum(map(self._new_overflows, self._tables.planners)),
-            reconnects=[reconnect for table in self._our_tables() for reconnect in reconnects.read(nftables, table)],
-        )
+        overflows = sum(map(self._new_overflows, self._tables.planners))
+        return self._tables.observe()._replace(affinity_overflows=overflows)
 
     def _new_overflows(self, family: Family) -> int:
-        """The counter starts again when its chain is rewritten. What it held before our start is not news."""
-        planner, total = self._tables.planners[family], 0
+        """Overflows since the last call. The counter restarts when its chain is rewritten, and may predate us."""
+        planner = self._tables.planners[family]
+        total = 0
         if affinity.AFFINITY in planner.structure.sets:
             rules = self._tables.sockets.nftables.rules(planner.layout.table, affinity.REMEMBER_ENDPOINT)
-            counters = (Expression.parse(*it) for rule in rules for it in rule.expressions if it[0] == "counter")
+            counters = (
+                Expression.parse(*expression)
+                for rule in rules
+                for expression in rule.expressions
+                if expression[0] == "counter"
+            )
             total = sum(counter.number("packets") for counter in counters)
-        before, self._overflows[family] = self._overflows.get(family, total), total
+        before = self._overflows.get(family, total)
+        self._overflows[family] = total
         return total - before if total >= before else total
 
     def lacking(self, desired: Ruleset) -> Sequence[Line]:

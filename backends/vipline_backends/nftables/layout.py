@@ -21,6 +21,7 @@ from vipline_backends.kit.nft import (
     matches,
     names,
     placeholder,
+    reconnects,
     retries,
     retry_picks,
 )
@@ -29,13 +30,13 @@ from vipline_backends.kit.nft.fixed import (
     AFTER_DNAT_PRIORITY,
     CLEAR_PRIORITY,
     HookRules,
-    Surroundings,
+    TableConfig,
     base_chain,
     note_used_endpoint,
 )
 from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL, SLOT_BASES
-from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Item, Set, StaticElement
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, table_name
 from vipline_backends.kit.nft.statements import DROP, RETURN, Assign, Dnat, Rule, Statement, VerdictMap, goto, jump
 from vipline_backends.kit.nft.values import (
@@ -52,7 +53,6 @@ from vipline_backends.kit.nft.values import (
     concatenate,
 )
 from vipline_backends.kit.slots import is_hashed, pool_slots, slot_count, table_of
-from vipline_backends.nftables import reconnects
 
 _TRANSLATE = {False: "translate", True: "translate-node-port"}
 _METHODS: Mapping[Scheduler | None, str] = {
@@ -73,7 +73,9 @@ class DnatLayout(Layout):
         self._groups = Ids(fixed_bits=0x80000000, free_bits=0x7FFEFFFF)
 
     def pool_shape(self, frontend: Frontend, pool: Forward) -> PoolShape:
-        method, owner, table = "pick", "", b""
+        method = "pick"
+        owner = ""
+        table = b""
         if (pool.scheduler is not None or pool.shares_table) and len(pool.endpoints) > 1:
             # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
             method = _METHODS.get(pool.scheduler, "pick")
@@ -96,10 +98,11 @@ class DnatLayout(Layout):
     def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
         for traffic, pool in (INTERNAL, shape.internal), (EXTERNAL, shape.outside):
             if isinstance(pool, PoolShape) and pool.table:
-                name, base = table_name(pool.table), SLOT_BASES[traffic]
+                name = table_name(pool.table)
+                base = SLOT_BASES[traffic]
                 yield Set(name, (datatypes.CLASSID,), (datatypes.CLASSID,))
                 for number, slot in enumerate(array("H", pool.table), base):
-                    yield Member(name, elements.element(host_u32(number), elements.value(host_u32(base + slot))))
+                    yield StaticElement(name, elements.element(host_u32(number), elements.value(host_u32(base + slot))))
             if isinstance(pool, PoolShape) and pool.retries:
                 yield from self._retry_rules(shape, traffic, pool)[1]
         yield from super().shape_items(shape, rules)
@@ -125,7 +128,7 @@ class DnatLayout(Layout):
         return [*retry, (recall,), choose_by_hash, choose]
 
     def _slot(self, pool: PoolShape, base: int) -> Value:
-        """A hash leaves the destination out, so that every node and every address of a Service give the same."""
+        """The expression that picks a slot. A hash omits the destination, so all nodes and addresses agree."""
         if pool.slots == 1:
             return Constant(datatypes.CLASSID, datatypes.host_u32(base))
         if pool.method in ("pick", "turns"):
@@ -136,16 +139,16 @@ class DnatLayout(Layout):
     def features(self, shape: Shape) -> Iterable[Hashable]:
         return [*affinity.timeouts_of(shape), *evidence.features(shape)]
 
-    def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        yield from super().fixed_items(surroundings, features)
+    def fixed_items(self, config: TableConfig, features: AbstractSet[Hashable]) -> Iterator[Item]:
+        yield from super().fixed_items(config, features)
         yield from self._translation_items()
         after_dnat: list[Rule] = [(CLEAR_PRIORITY,)]
-        if timeouts := sorted(it for it in features if isinstance(it, affinity.Timeout)):
+        if timeouts := sorted(feature for feature in features if isinstance(feature, affinity.Timeout)):
             yield from affinity.items(self.family, timeouts, _TRANSLATE)
             after_dnat.insert(0, (jump(affinity.REMEMBER),))
         # A packet is still tagged if another program has translated it.
         yield Chain("translated", ((*placeholder.REMOVE_TAG, RETURN), note_used_endpoint(self.family), *after_dnat))
-        yield from placeholder.items(self.family, surroundings.rules)
+        yield from placeholder.items(self.family, config.rules)
         yield reconnects.declaration(self.family)
         rules: list[Rule] = [reconnects.rule(self.family)]
         if evidence.MONITORED in features:
@@ -160,7 +163,8 @@ class DnatLayout(Layout):
             yield base_chain(f"after-dnat-{hook}", "filter", hook, AFTER_DNAT_PRIORITY, *rules)
 
     def _translation_items(self) -> Iterator[Item]:
-        family, address = self.family, datatypes.ADDRESS[self.family]
+        family = self.family
+        address = datatypes.ADDRESS[self.family]
 
         def dnat(map_name: str, is_node_port: bool) -> Dnat:
             return Dnat(family, Mapped(concatenate(matches.frontend_key(family, is_node_port), PRIORITY), map_name))
@@ -170,7 +174,7 @@ class DnatLayout(Layout):
         for part, map_name in enumerate(names.ENDPOINT_MAPS):
             yield Chain(f"dnat-{part}", ((dnat(map_name, False),),))
             link = elements.element(part.to_bytes(address.size), elements.verdict("jump", f"dnat-{part}"))
-            yield Member(names.ENDPOINT_PARTS, link)
+            yield StaticElement(names.ENDPOINT_PARTS, link)
         last_bits = Bitwise(DADDR[family], "&", (len(names.ENDPOINT_MAPS) - 1).to_bytes(address.size))
         yield Chain(_TRANSLATE[False], _with_fallbacks(VerdictMap(last_bits, names.ENDPOINT_PARTS)))
         yield Chain(_TRANSLATE[True], _with_fallbacks(dnat(names.NODE_PORT_ENDPOINTS, True)))
@@ -196,7 +200,7 @@ class DnatLayout(Layout):
 
 
 def _shares_table(pool: Forward) -> bool:
-    """Turns have a chain for each frontend, and each chain would bring the whole table along."""
+    """Round robin shares no lookup table: it has a chain for each frontend, and each would need the whole table."""
     has_table = is_hashed(pool) or bool(pool.weights)
     return pool.shares_table and has_table and pool.scheduler is not Scheduler.ROUND_ROBIN
 

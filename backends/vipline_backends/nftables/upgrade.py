@@ -11,14 +11,16 @@ from vipline_backends.kit.nft.plan import TablePlan
 
 log = logging.getLogger(__name__)
 
-_ADDRESSES, _PORTS = "affinity-addresses", "affinity-ports"
-_COPIED_AT_ONCE, _ATTEMPTS = 500, 3
+_ADDRESSES = "affinity-addresses"
+_PORTS = "affinity-ports"
+_COPIED_AT_ONCE = 500
+_ATTEMPTS = 3
 # No change is applied meanwhile, so maps that took longer than this to copy are not copied twice.
 _SECOND_COPY_SECONDS = 2.0
 
 
 class AffinityUpgrade:
-    """Called before the hooks are swapped, and again after, for the clients that came in between."""
+    """Copies the affinity entries. It runs before the hooks are swapped, and again after for new clients."""
 
     def __init__(self, nftables: Nftables) -> None:
         self._nftables = nftables
@@ -30,8 +32,12 @@ class AffinityUpgrade:
         leaves_layout_1 = any(isinstance(old, Set) and old.name == _ADDRESSES for old, _ in plan.items)
         if not leaves_layout_1 or affinity.AFFINITY not in plan.sets or table in self._slow:
             return
-        started, copied = time.monotonic(), self._copied.setdefault(table, set())
-        ports = {elements.key_of(it): elements.value_of(it) for it in self._nftables.changing_elements(table, _PORTS)}
+        started = time.monotonic()
+        copied = self._copied.setdefault(table, set())
+        ports = {
+            elements.key_of(packed): elements.value_of(packed)
+            for packed in self._nftables.changing_elements(table, _PORTS)
+        }
         converted = []
         for packed in self._nftables.changing_elements(table, _ADDRESSES):
             if (key := elements.key_of(packed)) in ports and key not in copied:
@@ -46,7 +52,7 @@ class AffinityUpgrade:
 
     def _add(self, table: Table, converted: list[bytes]) -> None:
         """A client that the new rules have already remembered is refused, which undoes its whole batch."""
-        batch = [requests.change_elements(table, (), [{affinity.AFFINITY: [it]}])[0] for it in converted]
+        batch = [requests.change_elements(table, (), [{affinity.AFFINITY: [element]}])[0] for element in converted]
         for _ in range(_ATTEMPTS):
             failures = self._nftables.attempt(batch, commits=True)
             batch = [request for index, request in enumerate(batch) if index not in failures]
@@ -55,7 +61,8 @@ class AffinityUpgrade:
 
 
 def _converted(table: Table, address_element: bytes, port: bytes) -> bytes:
-    key, fields = elements.key_of(address_element), elements.fields_of(address_element)
+    key = elements.key_of(address_element)
+    fields = elements.fields_of(address_element)
     endpoint = elements.value_of(address_element) + port.ljust(4, b"\0")
     kinds = elements.NFTA_SET_ELEM_TIMEOUT, elements.NFTA_SET_ELEM_EXPIRATION
     times = b"".join(attribute(kind, fields[kind]) for kind in kinds if kind in fields)

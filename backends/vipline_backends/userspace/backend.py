@@ -22,8 +22,8 @@ from vipline.config.settings import Settings
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Ruleset, Scheduler
 from vipline_backends.kit.nft import placeholder
 from vipline_backends.kit.nft.names import DNAT_TABLE
-from vipline_backends.kit.nft.tables import HeldTables, Tables, TablesPlan
-from vipline_backends.kit.routes import LOCAL_TABLE, Route, Steering, SteeringPlan, read_steering, remove_steering
+from vipline_backends.kit.nft.tables import Tables, TablesPlan, TablesSnapshot
+from vipline_backends.kit.routes import LOCAL_TABLE, LocalRoute, Steering, SteeringPlan, read_steering, remove_steering
 from vipline_backends.userspace.layout import RELAY_ADDRESSES, RELAY_PORTS, RelayLayout
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class HeldSteering(Snapshot):
-    tables: HeldTables
+class RelaySnapshot(Snapshot):
+    tables: TablesSnapshot
     routes: set[Steering]
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
@@ -58,7 +58,7 @@ class RelayPlan(Plan):
         return bool(self.routes.added or self.routes.removed or self.tables)
 
 
-class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
+class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
     limits = (
         "endpoints see this node's address, never the client's",
         "SCTP is not relayed",
@@ -99,18 +99,20 @@ class UserspaceBackend(Backend[HeldSteering, RelayPlan]):
             self.cleanup()
         self._tables.close(shorten_lease=self.is_clean_stop)
 
-    def read(self) -> HeldSteering:
-        return HeldSteering(self._tables.read(), read_steering(LOCAL_TABLE))
+    def read(self) -> RelaySnapshot:
+        return RelaySnapshot(self._tables.read(), read_steering(LOCAL_TABLE))
 
-    def _plan_routes(self, desired: Ruleset, held: set[Steering]) -> SteeringPlan:
-        self._routes = {Route(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in desired.families}
-        return SteeringPlan.between(held, self._routes)
+    def _plan_routes(self, desired: Ruleset, actual: set[Steering]) -> SteeringPlan:
+        self._routes = {
+            LocalRoute(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in desired.families
+        }
+        return SteeringPlan.between(actual, self._routes)
 
-    def plan(self, desired: Ruleset, held: HeldSteering | None) -> RelayPlan:
+    def plan(self, desired: Ruleset, actual: RelaySnapshot | None) -> RelayPlan:
         frontends = {**dict.fromkeys(self._relay.balancer.frontends if self._relay else ()), **desired.frontends}
-        tables = self._tables.plan(desired, held.tables if held else None)
+        tables = self._tables.plan(desired, actual.tables if actual else None)
         return RelayPlan(
-            tables, self._plan_routes(desired, held.routes if held else set()), desired.families, frontends
+            tables, self._plan_routes(desired, actual.routes if actual else set()), desired.families, frontends
         )
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> RelayPlan:

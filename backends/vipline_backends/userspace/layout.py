@@ -11,7 +11,7 @@ from vipline.addresses import Family
 from vipline.model import Endpoint, Forward, Frontend
 from vipline_backends.kit.nft import matches
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, HookRules, Surroundings
+from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY, HookRules, TableConfig
 from vipline_backends.kit.nft.layout import Entries, Layout
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
 from vipline_backends.kit.nft.objects import Chain, Item
@@ -35,8 +35,8 @@ class RelayLayout(Layout):
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
         return [(CLEAR_PRIORITY, goto(f"{traffic}relay"))]
 
-    def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
-        yield from super().fixed_items(surroundings, features)
+    def fixed_items(self, config: TableConfig, features: AbstractSet[Hashable]) -> Iterator[Item]:
+        yield from super().fixed_items(config, features)
         yield from self.endpoint_maps()
         for traffic, port in RELAY_PORTS.items():
             to_relay = Dnat(self.family, Endpoint(RELAY_ADDRESSES[self.family], port))

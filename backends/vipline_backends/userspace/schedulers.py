@@ -8,7 +8,7 @@ from vipline.addresses import pack
 from vipline.model import Endpoint, Forward, Scheduler
 from vipline_backends.kit.hashing import HASH_SEED
 from vipline_backends.kit.nft.jhash import jhash
-from vipline_backends.kit.slots import is_hashed, table_of, weighted_turns
+from vipline_backends.kit.slots import is_hashed, table_of, weighted_round_robin
 
 
 class Schedule:
@@ -25,7 +25,7 @@ class Schedule:
         if is_hashed(pool) or (pool.weights and pool.scheduler is Scheduler.RANDOM):
             self._slots = table_of(pool)
         elif pool.weights and pool.scheduler is not Scheduler.LEAST_CONNECTIONS:
-            self._slots = weighted_turns(pool.weights)
+            self._slots = weighted_round_robin(pool.weights)
 
     def pick(
         self, allowed: Sequence[Endpoint], client: tuple[str, int], load: Counter[Endpoint], *, is_retry: bool

@@ -23,7 +23,7 @@ _REMOVAL_SECONDS = 600.0
 _READY_SECONDS = 30.0
 
 
-class Failure(NamedTuple):
+class RemovalFailure(NamedTuple):
     mode: str
     message: str
     # A fault in a plug-in's code will not go away by itself, so it is not tried again.
@@ -46,17 +46,17 @@ def removals(mode: str, *, keep_mode: str = "", keep_kube_proxy: bool = False) -
 
 async def remove_rules(
     settings: Settings, modes: Sequence[str] = (), *, keep_mode: str = "", keep_kube_proxy: bool = False
-) -> list[Failure]:
+) -> list[RemovalFailure]:
     """Run the removals of these backends, or of all. Each has its own thread, and one failure stops no other."""
     successor = keep_mode or ("kube-proxy" if keep_kube_proxy else "")
 
-    async def remove_mode(mode: str) -> Failure | None:
+    async def remove_mode(mode: str) -> RemovalFailure | None:
         desired = removals(mode, keep_mode=keep_mode, keep_kube_proxy=keep_kube_proxy)
         try:
             async with Worker(f"remove-{mode}") as worker, asyncio.timeout(_REMOVAL_SECONDS):
                 return await worker.call(_remove, settings, mode, desired, successor)
         except TimeoutError:
-            return Failure(mode, f"cannot remove the rules of mode {mode}: it took too long", is_transient=False)
+            return RemovalFailure(mode, f"cannot remove the rules of mode {mode}: it took too long", is_transient=False)
 
     names = modes or backend_names()
     async with Worker("import") as worker:
@@ -75,7 +75,7 @@ def _bundled_in_removal_order(settings: Settings) -> list[str]:
     return sorted(order, key=order.__getitem__)
 
 
-def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor: str) -> Failure | None:
+def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor: str) -> RemovalFailure | None:
     try:
         netns.enter(settings.netns)
         backend = load_backend(mode, settings)
@@ -89,7 +89,7 @@ def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor
         finally:
             backend.stop()
     except (ViplineError, OSError) as error:
-        return Failure(mode, f"cannot remove the rules of mode {mode}: {error}", is_transient=True)
+        return RemovalFailure(mode, f"cannot remove the rules of mode {mode}: {error}", is_transient=True)
     except (Exception, SystemExit) as error:
         return _broken(mode, error)
     return None
@@ -97,7 +97,7 @@ def _remove(settings: Settings, mode: str, desired: Sequence[Removal], successor
 
 def find_leftovers(
     settings: Settings, desired: Callable[[str], Sequence[Removal]]
-) -> tuple[list[Leftover], list[Failure]]:
+) -> tuple[list[Leftover], list[RemovalFailure]]:
     """What the removals that are `desired` of each installed mode would find now."""
     found = list[Leftover]()
     failures = []
@@ -114,7 +114,9 @@ def find_leftovers(
                 finally:
                     backend.stop()
         except (ViplineError, OSError) as error:
-            failures.append(Failure(mode, f"cannot look for the rules of mode {mode}: {error}", is_transient=True))
+            failures.append(
+                RemovalFailure(mode, f"cannot look for the rules of mode {mode}: {error}", is_transient=True)
+            )
         except (Exception, SystemExit) as error:
             failures.append(_broken(mode, error))
     return found, failures
@@ -129,8 +131,10 @@ def find_removable(settings: Settings, removal: Removal) -> tuple[list[Leftover]
     return found, [failure.message for failure in failures if failure.is_transient]
 
 
-def _broken(mode: str, error: BaseException) -> Failure:
-    return Failure(mode, f"the backend of mode {mode} is broken, and is passed over: {error!r}", is_transient=False)
+def _broken(mode: str, error: BaseException) -> RemovalFailure:
+    return RemovalFailure(
+        mode, f"the backend of mode {mode} is broken, and is passed over: {error!r}", is_transient=False
+    )
 
 
 def _method(backend: AnyBackend, removal: Removal) -> Callable[[], None]:

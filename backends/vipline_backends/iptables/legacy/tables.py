@@ -11,13 +11,13 @@ from vipline_backends.iptables.legacy import programs, raw
 from vipline_backends.iptables.legacy.watch import Watch
 from vipline_backends.iptables.plan import FamilyPlan, Rewrite
 from vipline_backends.iptables.syntax import BUILT_IN, FILTER, INPUT, NAT, TABLES, ChainId, Chains, hooked_chain
-from vipline_backends.iptables.tables import Held, Selector, Tables
+from vipline_backends.iptables.tables import FamilySnapshot, Selector, Variant
 
 # Older versions of iptables are not tested, and before 1.8.6 they cannot be told which lock file to take.
 _MIN_VERSION = (1, 8, 7)
 
 
-class LegacyTables(Tables):
+class LegacyTables(Variant):
     variant = "legacy"
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class LegacyTables(Tables):
     def chains(self, family: Family) -> list[ChainId]:
         return [ChainId(table, name) for table in TABLES for name in raw.chain_names(family, table)]
 
-    def read(self, family: Family, is_selected: Selector) -> Held:
+    def read(self, family: Family, is_selected: Selector) -> FamilySnapshot:
         chains: Chains = {}
         pinned: set[ChainId] = set()
         tables = {chain.table for chain in self.chains(family) if is_selected(chain)}
@@ -55,7 +55,7 @@ class LegacyTables(Tables):
                         chains[chain] = jumps
                     else:
                         pinned.update(hooked_chain(table, rule) for rule in jumps)
-        return Held(chains, pinned)
+        return FamilySnapshot(chains, pinned)
 
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:
         # A writer replaces the table, and only then puts the old counts back.
@@ -70,9 +70,11 @@ class LegacyTables(Tables):
                 programs.restore(plan.family, plan.script(_accept_positions(plan)), lock)
 
     def unhook(self, family: Family, is_selected: Selector) -> None:
-        held = self.read(family, is_selected).chains
+        actual = self.read(family, is_selected).chains
         self.write(
-            FamilyPlan(family, {chain: Rewrite(rules, None) for chain, rules in held.items() if chain.name in BUILT_IN})
+            FamilyPlan(
+                family, {chain: Rewrite(rules, None) for chain, rules in actual.items() if chain.name in BUILT_IN}
+            )
         )
 
     def delete(self, family: Family, is_selected: Selector, *, with_hooks: bool = False) -> None:

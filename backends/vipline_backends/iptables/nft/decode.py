@@ -33,7 +33,7 @@ from vipline.kernel.nftables.messages import (
 )
 from vipline.model import PROTOCOL_NAMES
 from vipline_backends.iptables.nft import constants as nf
-from vipline_backends.iptables.nft.extensions import EXTENSIONS, spell_mark_test, spell_ports
+from vipline_backends.iptables.nft.extensions import EXTENSIONS, format_mark_test, format_ports
 from vipline_backends.iptables.syntax import address_bits, masked
 
 # A function from the last bytes of a clause to the clause's text.
@@ -123,7 +123,7 @@ def _verdict_or_range(packed: bytes) -> str:
             return f"-j {verb.upper()}" if verb.upper() in nf.VERDICTS else f"{_JUMP_OPTIONS[verb]} {chain}"
         case [_, "range"], [load, test]:
             if _loaded(load) == nf.DESTINATION_PORT and test.number("op") == NFT_RANGE_EQ:
-                return _PORT_MATCH + spell_ports(
+                return _PORT_MATCH + format_ports(
                     *(int.from_bytes(_value(test, field)) for field in ("from_data", "to_data"))
                 )
     raise LookupError
@@ -147,7 +147,7 @@ def _formatter(packed: bytes, family: Family) -> Formatter:
 def _extension(option: str, name: str, revision: int, family: Family, info: bytes) -> str:
     extension = EXTENSIONS.get(name)
     if extension and extension.revision == revision:
-        options = extension.spell(info, family)
+        options = extension.to_text(info, family)
         if nf.xt_align(extension.pack(options.split(" "), family)) == info:
             return f"{option} {name} {options}"
     return f"{option} {name} [other options]"
@@ -165,7 +165,7 @@ def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, f
             return lambda value: start + unpack(value.ljust(size, b"\0")) + "/" + end
     if mask is not None and loaded == (NFT_META_MARK,):
         number = partial(int.from_bytes, byteorder=sys.byteorder)
-        return lambda value: f"-m mark {spell_mark_test(number(value), number(mask), bool(negation))}"
+        return lambda value: f"-m mark {format_mark_test(number(value), number(mask), bool(negation))}"
     if mask == nf.TCP_FLAG_RST and loaded == nf.TCP_FLAGS and not negation:
         return lambda value: _PORT_MATCH + ("--tcp-flags RST RST" if value == mask else "[other options]")
     if mask is not None:
@@ -173,6 +173,6 @@ def _comparison(loaded: tuple[int, ...], mask: bytes | None, test: Expression, f
     if loaded == (NFT_META_L4PROTO,) or (family, loaded) == (4, nf.IPV4_PROTOCOL):
         return lambda value: f"{negation}-p {PROTOCOL_NAMES[int.from_bytes(value)]}"
     if loaded == nf.DESTINATION_PORT and not negation:
-        return lambda value: _PORT_MATCH + spell_ports(int.from_bytes(value), int.from_bytes(value))
+        return lambda value: _PORT_MATCH + format_ports(int.from_bytes(value), int.from_bytes(value))
     (key,) = loaded
     return lambda value: f"{negation}{_INTERFACE_OPTIONS[key]} {text_of(value)}{'' if 0 in value else '+'}"

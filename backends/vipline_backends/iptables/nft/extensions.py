@@ -14,14 +14,14 @@ from vipline_backends.iptables.syntax import PROBABILITY_SCALE, every, probabili
 
 
 class Extension(NamedTuple):
-    """`pack` takes the words that follow the name in a rule, and `spell` gives them back as one text.
+    """`pack` takes the words that follow the name in a rule, and `to_text` gives them back as one text.
 
-    `spell` need not check the fields that we never set, because its caller packs the result again and compares.
+    `to_text` need not check the fields that we never set, because its caller packs the result again and compares.
     """
 
     revision: int
     pack: Callable[[list[str], Family], bytes]
-    spell: Callable[[bytes, Family], str]
+    to_text: Callable[[bytes, Family], str]
 
 
 def _negation(is_inverted: int) -> str:
@@ -35,10 +35,10 @@ def _ports(before: bytes, after: bytes) -> Extension:
         first, _colon, last = words[1].partition(":")
         return before + _PORT_RANGE.pack(int(first), int(last or first)) + after
 
-    return Extension(0, pack_ports, lambda info, _: spell_ports(*_PORT_RANGE.unpack_from(info, len(before))))
+    return Extension(0, pack_ports, lambda info, _: format_ports(*_PORT_RANGE.unpack_from(info, len(before))))
 
 
-def spell_ports(first: int, last: int) -> str:
+def format_ports(first: int, last: int) -> str:
     return f"--dport {first}" if first == last else f"--dport {first}:{last}"
 
 
@@ -58,15 +58,15 @@ def _pack_tcp(words: list[str], family: Family) -> bytes:
     return _XT_TCP_IS_RESET if " ".join(words) == _IS_RESET else _TCP_PORTS.pack(words, family)
 
 
-def _spell_tcp(info: bytes, family: Family) -> str:
-    return _IS_RESET if info.startswith(_XT_TCP_IS_RESET) else _TCP_PORTS.spell(info, family)
+def _format_tcp(info: bytes, family: Family) -> str:
+    return _IS_RESET if info.startswith(_XT_TCP_IS_RESET) else _TCP_PORTS.to_text(info, family)
 
 
 def _pack_comment(words: list[str], _: Family) -> bytes:
     return _XT_COMMENT_INFO.pack(" ".join(words[1:])[1:-1].encode())
 
 
-def _spell_comment(info: bytes, _: Family) -> str:
+def _format_comment(info: bytes, _: Family) -> str:
     return f'--comment "{info.rstrip(bytes(1)).decode()}"'
 
 
@@ -82,7 +82,7 @@ def _pack_addrtype(words: list[str], _: Family) -> bytes:
     return _XT_ADDRTYPE_INFO_V1.pack(0, kind, is_inverted * _XT_ADDRTYPE_INVERT_DEST)
 
 
-def _spell_addrtype(info: bytes, _: Family) -> str:
+def _format_addrtype(info: bytes, _: Family) -> str:
     source, _dest, flags = _XT_ADDRTYPE_INFO_V1.unpack_from(info)
     return f"{_negation(flags)}--{'src' if source else 'dst'}-type LOCAL"
 
@@ -108,7 +108,7 @@ def _pack_conntrack(words: list[str], _: Family) -> bytes:
     return _XT_CONNTRACK_MTINFO3.pack(_XT_CONNTRACK_STATE, (words[0] == "!") * _XT_CONNTRACK_STATE, states, 0)
 
 
-def _spell_conntrack(info: bytes, _: Family) -> str:
+def _format_conntrack(info: bytes, _: Family) -> str:
     flags, inverted, states, status = _XT_CONNTRACK_MTINFO3.unpack_from(info)
     if text := _CONNTRACK_TEXTS.get((flags, inverted, states, status)):
         return text
@@ -123,7 +123,7 @@ def _mark_and_mask(words: list[str]) -> list[int]:
     return [int(number, 16) for number in words[-1].split("/")]
 
 
-def spell_mark_test(mark: int, mask: int, is_inverted: int) -> str:
+def format_mark_test(mark: int, mask: int, is_inverted: int) -> str:
     return f"{_negation(is_inverted)}--mark {mark:#x}/{mask:#x}"
 
 
@@ -140,7 +140,7 @@ def _pack_statistic(words: list[str], _: Family) -> bytes:
     return _XT_STATISTIC_INFO.pack(_XT_STATISTIC_MODE_RANDOM, share, share)
 
 
-def _spell_statistic(info: bytes, _: Family) -> str:
+def _format_statistic(info: bytes, _: Family) -> str:
     mode, value, _count = _XT_STATISTIC_INFO.unpack_from(info)
     return every(value + 1) if mode == _XT_STATISTIC_MODE_NTH else probability(value / PROBABILITY_SCALE)
 
@@ -162,7 +162,7 @@ def _pack_recent(words: list[str], _: Family) -> bytes:
     return _XT_RECENT_MTINFO_V1.pack(seconds, flags, name, "--rdest" in words, mask)
 
 
-def _spell_recent(info: bytes, family: Family) -> str:
+def _format_recent(info: bytes, family: Family) -> str:
     seconds, flags, name, is_destination, mask = _XT_RECENT_MTINFO_V1.unpack_from(info)
     verb = _RECENT_VERBS.get(flags, f"--update --seconds {seconds} --reap")
     side = "--rdest" if is_destination else "--rsource"
@@ -185,7 +185,7 @@ def _pack_dnat(words: list[str], family: Family) -> bytes:
     return _NF_NAT_RANGE2.pack(_NF_NAT_RANGE_MAP_IPS | _NF_NAT_RANGE_PROTO_SPECIFIED, address, address, port, port)
 
 
-def _spell_dnat(info: bytes, family: Family) -> str:
+def _format_dnat(info: bytes, family: Family) -> str:
     _, address, _, port, _ = _NF_NAT_RANGE2.unpack_from(info)
     return f"--to-destination {host_port(unpack(address[: _ADDRESS_SIZE[family]]), int.from_bytes(port))}"
 
@@ -195,32 +195,32 @@ _REJECT_INFO = struct.Struct("=I")
 _REJECT_WITH = {4: {"icmp-port-unreachable": 3, "tcp-reset": 7}, 6: {"icmp6-port-unreachable": 4, "tcp-reset": 6}}
 
 
-def _spell_reject(info: bytes, family: Family) -> str:
+def _format_reject(info: bytes, family: Family) -> str:
     names = {number: name for name, number in _REJECT_WITH[family].items()}
     return f"--reject-with {names[_REJECT_INFO.unpack_from(info)[0]]}"
 
 
 # Matches have names in lower case, and targets in upper case.
 EXTENSIONS: Mapping[str, Extension] = {
-    "tcp": Extension(0, _pack_tcp, _spell_tcp),
+    "tcp": Extension(0, _pack_tcp, _format_tcp),
     "udp": _ports(_ANY_PORT, bytes(2)),
     "sctp": _ports(b"", _REST_OF_XT_SCTP_INFO),
-    "comment": Extension(0, _pack_comment, _spell_comment),
-    "addrtype": Extension(1, _pack_addrtype, _spell_addrtype),
-    "conntrack": Extension(3, _pack_conntrack, _spell_conntrack),
-    "statistic": Extension(0, _pack_statistic, _spell_statistic),
-    "recent": Extension(1, _pack_recent, _spell_recent),
+    "comment": Extension(0, _pack_comment, _format_comment),
+    "addrtype": Extension(1, _pack_addrtype, _format_addrtype),
+    "conntrack": Extension(3, _pack_conntrack, _format_conntrack),
+    "statistic": Extension(0, _pack_statistic, _format_statistic),
+    "recent": Extension(1, _pack_recent, _format_recent),
     "mark": Extension(
         1,
         lambda words, _: _XT_MARK_MTINFO1.pack(*_mark_and_mask(words), words[0] == "!"),
-        lambda info, _: spell_mark_test(*_XT_MARK_MTINFO1.unpack_from(info)),
+        lambda info, _: format_mark_test(*_XT_MARK_MTINFO1.unpack_from(info)),
     ),
     "MARK": Extension(
         2,
         lambda words, _: _XT_MARK_TGINFO2.pack(*_mark_and_mask(words)),
         lambda info, _: "--set-xmark {:#x}/{:#x}".format(*_XT_MARK_TGINFO2.unpack_from(info)),
     ),
-    "DNAT": Extension(2, _pack_dnat, _spell_dnat),
+    "DNAT": Extension(2, _pack_dnat, _format_dnat),
     "MASQUERADE": Extension(0, lambda _, family: _MASQUERADE_RANDOM_FULLY[family], lambda *_: "--random-fully"),
-    "REJECT": Extension(0, lambda words, family: _REJECT_INFO.pack(_REJECT_WITH[family][words[1]]), _spell_reject),
+    "REJECT": Extension(0, lambda words, family: _REJECT_INFO.pack(_REJECT_WITH[family][words[1]]), _format_reject),
 }

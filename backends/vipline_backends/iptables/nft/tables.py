@@ -33,7 +33,7 @@ from vipline_backends.iptables.syntax import (
     is_ours,
     target_of,
 )
-from vipline_backends.iptables.tables import Held, RulesRefused, Selector, Tables
+from vipline_backends.iptables.tables import FamilySnapshot, RulesRefused, Selector, Variant
 from vipline_backends.kit.nft.batches import batches, commit_each
 from vipline_backends.kit.nft.monitor import Monitor
 
@@ -48,7 +48,7 @@ _REMOVAL_BATCH = 500
 _REMOVAL_PAUSE_SECONDS = 0.02
 
 
-class NftTables(Tables):
+class NftTables(Variant):
     variant = "nft"
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class NftTables(Tables):
         rules = self._complete_dump(lambda: self._rules(family, chain))
         return {handle: rule for handle, rule in rules.items() if is_selected(hooked_chain(chain.table, rule))}
 
-    def read(self, family: Family, is_selected: Selector) -> Held:
+    def read(self, family: Family, is_selected: Selector) -> FamilySnapshot:
         listed = self._complete_dump(lambda: self.chains(family))
         chains: Chains = {}
         for chain in listed:
@@ -122,7 +122,7 @@ class NftTables(Tables):
             if chain.name not in BUILT_IN
             and int.from_bytes(listed[chain][nl.NFTA_CHAIN_USE]) > len(rules) + jumps[chain]
         }
-        return Held(chains, pinned)
+        return FamilySnapshot(chains, pinned)
 
     def packets(self, family: Family, names: Collection[str]) -> dict[str, int]:
         """Dump each chain separately, since a dump of the table would mostly be of other rules."""
@@ -143,7 +143,7 @@ class NftTables(Tables):
         steps = requests.steps(plan, self._hook_changes(plan))
         in_batches = batches(steps, checked_size, min(_BATCH_BYTES, self._nftables.largest_write))
         transactions = ([request for step in batch for request in step] for batch in in_batches)
-        commit_each(transactions, self._commit, self._monitor.deaf if self._monitor else nullcontext)
+        commit_each(transactions, self._commit, self._monitor.unsubscribed if self._monitor else nullcontext)
 
     def _enlarge_socket_buffer(self, step: requests.Step, size: int) -> None:
         """Enlarge the socket buffer for a very long chain, which must be written in one transaction."""
@@ -155,10 +155,10 @@ class NftTables(Tables):
     def _hook_changes(self, plan: FamilyPlan) -> list[Request]:
         changes = []
         for chain, (old, new) in sorted(item for item in plan.rewrites.items() if item[0].name in BUILT_IN):
-            held = self._nftables.chain(Table(plan.family, chain.table), chain.name)
-            if held is None:
+            actual = self._nftables.chain(Table(plan.family, chain.table), chain.name)
+            if actual is None:
                 changes += [requests.new_built_in_chain(plan.family, chain)] if new else []
-            elif new and nl.NFTA_CHAIN_HOOK not in held:
+            elif new and nl.NFTA_CHAIN_HOOK not in actual:
                 raise WriteFailed(
                     f"chain {chain.name} of table {Table(plan.family, chain.table)} has no hook: rename it"
                 )

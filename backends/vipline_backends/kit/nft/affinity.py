@@ -23,11 +23,15 @@ from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.statements import RETURN, Assign, Counter, Dynset, InSet, Rule, goto
 from vipline_backends.kit.nft.values import DADDR, DPORT, PRIORITY, SADDR, Bitwise, Jhash, Key, Mapped, concatenate
 
-AFFINITY, REMEMBER, REMEMBER_ENDPOINT = "affinity", "remember", "remember-endpoint"
+AFFINITY = "affinity"
+REMEMBER = "remember"
+REMEMBER_ENDPOINT = "remember-endpoint"
 MAX_REMEMBERED_CLIENTS = 262144
 # This set has its one element for so long after the last overflow. The time is Kubernetes' default for affinity.
-_FULL, _FULL_SECONDS = "affinity-full", 10800
-_HASHES, _SEED = 0xFFFFFFFF, 1
+_FULL = "affinity-full"
+_FULL_SECONDS = 10800
+_HASHES = 0xFFFFFFFF
+_SEED = 1
 # Layout 1 knew an IPv6 client by these bits, so its entries can be carried across only if we do too.
 _IPV6_CLIENT_BITS = bytes(4) + b"\xff" * 12
 
@@ -93,7 +97,8 @@ def _client(family: Family) -> tuple[Rule, Key]:
 
 def items(family: Family, timeouts: Sequence[Timeout], translate: Mapping[bool, str]) -> Iterator[Item]:
     """`translate` names the chains that take a slot, for an address and for a node port."""
-    key_type, (prepare, client) = matches.key_type(family), _client(family)
+    key_type = matches.key_type(family)
+    (prepare, client) = _client(family)
     client_type = (datatypes.ADDRESS[4], CLASSID) if family == 4 else (CLASSID,)
     yield Set(AFFINITY, client_type, (CLASSID,), MAX_REMEMBERED_CLIENTS)
     yield Set(_FULL, (datatypes.ADDRESS[family],), size=16)

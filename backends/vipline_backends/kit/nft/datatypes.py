@@ -24,7 +24,7 @@ class Datatype(NamedTuple):
     # The kernel stores nft's number for the type with a set, and never interprets it.
     number: int
     size: int
-    spell: Callable[[bytes], str]
+    to_text: Callable[[bytes], str]
     is_host_endian: bool = False
     is_bitmask: bool = False
 
@@ -39,12 +39,12 @@ def host_number(data: bytes) -> int:
 
 
 def _bits(names: Mapping[str, int]) -> Callable[[bytes], str]:
-    def spell(data: bytes) -> str:
+    def to_text(data: bytes) -> str:
         number = host_number(data)
         known = [name for name, bit in names.items() if number & bit]
         return ",".join(known) if known and not number & ~sum(names.values()) else f"{number:#x}"
 
-    return spell
+    return to_text
 
 
 def _classid(data: bytes) -> str:
@@ -101,9 +101,9 @@ def type_from_kernel(number: int, size: int) -> Type:
     return (Datatype(f"<{size} bytes>", number, size, lambda data: f"0x{data.hex()}"),)
 
 
-def spell(data: bytes, parts: Sequence[Datatype]) -> str:
+def format_parts(data: bytes, parts: Sequence[Datatype]) -> str:
     texts = []
     for part in parts:
-        texts.append(part.spell(data[: part.size]))
+        texts.append(part.to_text(data[: part.size]))
         data = data[part.padded_size :]
     return " . ".join(texts)

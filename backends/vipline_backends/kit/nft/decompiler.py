@@ -19,12 +19,12 @@ from vipline.kernel.nftables.messages import HeldRule
 from vipline.model import Endpoint
 from vipline_backends.kit.nft import datatypes, statements, values
 from vipline_backends.kit.nft.statements import Rule, Statement
-from vipline_backends.kit.nft.values import Bitwise, Constant, Field, Key, Mapped, Value
+from vipline_backends.kit.nft.values import Bitwise, Constant, Key, Mapped, PacketField, Value
 
 
-def decompile(held: HeldRule, family: Family) -> Rule:
+def decompile(actual: HeldRule, family: Family) -> Rule:
     """A result counts only if it compiles to the same expressions again, so nothing can hide in what we skip."""
-    expressions = [Expression.parse(*expression) for expression in held.expressions]
+    expressions = [Expression.parse(*expression) for expression in actual.expressions]
     try:
         rule = tuple(_Registers(family).run(expressions))
         if [expression.normalized() for expression in statements.compile_rule(rule)] == [
@@ -33,7 +33,7 @@ def decompile(held: HeldRule, family: Family) -> Rule:
             return rule
     except (LookupError, ValueError, OverflowError):
         pass
-    return (statements.Unknown(held.handle, tuple(expression.name for expression in expressions)),)
+    return (statements.Unknown(actual.handle, tuple(expression.name for expression in expressions)),)
 
 
 def _selector(expression: Expression) -> tuple[object, ...]:
@@ -42,14 +42,14 @@ def _selector(expression: Expression) -> tuple[object, ...]:
 
 
 @cache
-def _fields(family: Family) -> dict[tuple[object, ...], list[Field]]:
-    found: dict[tuple[object, ...], list[Field]] = {}
+def _fields(family: Family) -> dict[tuple[object, ...], list[PacketField]]:
+    found: dict[tuple[object, ...], list[PacketField]] = {}
     for field in values.fields_of(family):
         found.setdefault(_selector(field.load(0)[0]), []).append(field)
     return found
 
 
-def _field(expression: Expression, family: Family) -> Field:
+def _field(expression: Expression, family: Family) -> PacketField:
     """A source port and an ICMP type start at the same offset, and differ in length."""
     fields = _fields(family)[_selector(expression)]
     return next((field for field in fields if field.type.size == expression.number("len")), fields[0])
@@ -75,7 +75,7 @@ class _Registers:
     def _take_key(self, expression: Expression, register: str = "sreg") -> Key:
         word = word_of(expression.number(register))
         parts = []
-        while isinstance(part := self._values.pop(word, None), Field | Bitwise):
+        while isinstance(part := self._values.pop(word, None), PacketField | Bitwise):
             parts.append(part)
             word += part.words
         return values.concatenate(*parts)
@@ -101,7 +101,7 @@ class _Registers:
                 )
             case "lookup":
                 return Mapped(self._take_key(expression), text_of(expression.fields["set"]))
-            case "bitwise" if isinstance(field := self._take(expression), Field):
+            case "bitwise" if isinstance(field := self._take(expression), PacketField):
                 mask = unpack_value(expression.fields["mask"])
                 xor = unpack_value(expression.fields["xor"])
                 if len(mask) != field.type.size:
@@ -114,7 +114,7 @@ class _Registers:
 
     def _statement(self, expression: Expression) -> Statement:
         match expression.name:
-            case "cmp" if isinstance(value := self._take(expression), Field | Bitwise):
+            case "cmp" if isinstance(value := self._take(expression), PacketField | Bitwise):
                 data = unpack_value(expression.fields["data"])
                 data = data.ljust(len(value.operand), b"\0") if isinstance(value, Bitwise) else data
                 return statements.Match(value, data, expression.number("op") == NFT_CMP_NEQ)
@@ -125,7 +125,7 @@ class _Registers:
                     self._take_key(expression), text_of(expression.fields["set"]), bool(expression.number("flags"))
                 )
             case "immediate":
-                return statements.Verdict(*unpack_verdict(expression.fields["data"]))
+                return statements.VerdictStatement(*unpack_verdict(expression.fields["data"]))
             case "meta" | "payload":
                 field = _field(expression, self._family)
                 assigned = self._take(expression)
@@ -148,9 +148,9 @@ class _Registers:
                 return statements.Dynset(operation, name, key, stored, seconds, "expr" in expression.fields)
         raise ValueError
 
-    def _nat_target(self, expression: Expression) -> Mapped | Endpoint | Field:
+    def _nat_target(self, expression: Expression) -> Mapped | Endpoint | PacketField:
         address = self._take(expression, "reg_addr_min")
-        if isinstance(address, Mapped | Field):
+        if isinstance(address, Mapped | PacketField):
             return address
         if isinstance(address, Constant) and isinstance(port := self._take(expression, "reg_proto_min"), Constant):
             return Endpoint(unpack(address.data), int.from_bytes(port.data))

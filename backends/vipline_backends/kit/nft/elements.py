@@ -132,9 +132,9 @@ def identities(listed: Sequence[bytes]) -> list[bytes]:
 def describe(packed: bytes, key_type: Type, value_type: Type) -> str:
     """The element in nft's syntax."""
     key = key_of(packed)
-    text = datatypes.spell(key, key_type) if key else "*"
+    text = datatypes.format_parts(key, key_type) if key else "*"
     if note := comment_of(packed):
         text += f' comment "{note}"'
     if value_type == (datatypes.VERDICT,):
         return f"{text} : {' '.join(unpack_verdict(fields_of(packed).get(NFTA_SET_ELEM_DATA, b'')))}".rstrip()
-    return f"{text} : {datatypes.spell(value_of(packed), value_type)}" if value_type else text
+    return f"{text} : {datatypes.format_parts(value_of(packed), value_type)}" if value_type else text

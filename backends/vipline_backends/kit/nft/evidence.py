@@ -20,16 +20,23 @@ from vipline_backends.kit.nft.statements import RETURN, Dynset, InSet, Match, Ru
 from vipline_backends.kit.nft.values import CT_STATUS, DADDR, DPORT, L4PROTO, SADDR, SPORT, Bitwise, Key, concatenate
 
 # These are keyed by the endpoint: it has sent a client a packet just now, and it has replied to datagrams before.
-HEARD, _REPLIED = "heard", "replied"
+HEARD = "heard"
+_REPLIED = "replied"
 # These are keyed by the frontend and the endpoint.
-_ASKED, _REFUSED, _ACCEPTED = "asked", "refused", "accepted"
-REQUEST_CHAIN, REPLY_CHAIN = "monitor-request", "monitor-reply"
+_ASKED = "asked"
+_REFUSED = "refused"
+_ACCEPTED = "accepted"
+REQUEST_CHAIN = "monitor-request"
+REPLY_CHAIN = "monitor-reply"
 # Features of a table: some pool is monitored, and some pool's TCP data is.
-MONITORED, MONITORED_DATA = "monitored", "monitored-data"
+MONITORED = "monitored"
+MONITORED_DATA = "monitored-data"
 
 # The core reads twice a second. `asked` must expire before `heard`, or an endpoint that answered would look silent.
 # The kernel keeps a timeout in ticks, and these are whole at any rate of them.
-_HEARD_SECONDS, SIGN_SECONDS, _REPLIED_SECONDS = 1, 0.9, 3600
+_HEARD_SECONDS = 1
+SIGN_SECONDS = 0.9
+_REPLIED_SECONDS = 3600
 # A younger element of `asked` may only be waiting out the round trip.
 _MIN_UNANSWERED_SECONDS = 0.25
 SET_SIZE = 65535
@@ -41,7 +48,7 @@ _PORT_UNREACH = {4: 3, 6: 4}  # ICMP_PORT_UNREACH, ICMPV6_PORT_UNREACH
 _NO_PATH = {4: (0, 1), 6: (0, 3)}
 
 IS_REPLY = Match(values.CT_DIRECTION, b"\1")
-IS_TCP_FLOW, _IS_UDP_FLOW = (matches.is_protocol(it, values.CT_PROTOCOL) for it in ("tcp", "udp"))
+IS_TCP_FLOW, _IS_UDP_FLOW = (matches.is_protocol(protocol, values.CT_PROTOCOL) for protocol in ("tcp", "udp"))
 _IS_UDP = matches.is_protocol("udp")
 # A packet between the node and itself meets the output hook and then prerouting, and must count once.
 _SKIP_SECOND_PASS: Rule = matches.is_interface(values.IIFNAME, "lo"), RETURN
@@ -91,7 +98,10 @@ def items(family: Family, *, monitors_data: bool, on_failure: Rule = (), on_acce
 
 def features(shape: Shape) -> set[str]:
     pools = shape.pools()
-    flags = {MONITORED: any(it.is_monitored for it in pools), MONITORED_DATA: any(it.monitors_data for it in pools)}
+    flags = {
+        MONITORED: any(pool.is_monitored for pool in pools),
+        MONITORED_DATA: any(pool.monitors_data for pool in pools),
+    }
     return {feature for feature, is_used in flags.items() if is_used}
 
 
@@ -146,7 +156,8 @@ def _reply_chains(family: Family, on_failure: Rule, on_accept: Rule) -> Iterator
         ),
     )
     # Conntrack kills an entry whose first reply is a reset.
-    dying, assured = datatypes.CT_STATUSES["dying"], datatypes.CT_STATUSES["assured"]
+    dying = datatypes.CT_STATUSES["dying"]
+    assured = datatypes.CT_STATUSES["assured"]
     answers_syn = matches.bits_equal(CT_STATUS, dying | assured, dying)
     has_refused = InSet(concatenate(flow_frontend(family), flow_endpoint(family)), _REFUSED)
     rules: list[Rule] = [

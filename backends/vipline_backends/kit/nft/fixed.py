@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vipline.addresses import Family, Network, family_of, pack
 from vipline.model import Block, FamilyRules, Ruleset
 from vipline_backends.kit.nft import counters, datatypes, elements, lease, matches, names, values
-from vipline_backends.kit.nft.objects import Chain, Hook, Item, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Hook, Item, Set, StaticElement
 from vipline_backends.kit.nft.statements import (
     ACCEPT,
     DROP,
@@ -19,15 +19,16 @@ from vipline_backends.kit.nft.statements import (
     Match,
     Reject,
     Rule,
-    Verdict,
     VerdictMap,
+    VerdictStatement,
     goto,
     jump,
 )
 from vipline_backends.kit.nft.values import DADDR, PRIORITY, SADDR, Bitwise, Mapped, concatenate
 
 # The kernel runs nat chains in order until one translates. Those of iptables and of kube-proxy are at -100.
-EARLY_PRIORITY, LATE_PRIORITY = -101, -99
+EARLY_PRIORITY = -101
+LATE_PRIORITY = -99
 # All nat chains of a hook run at -100, whatever their own priority. So a filter chain here sees the translated packet.
 AFTER_DNAT_PRIORITY = -98
 # Every way out of our nat chains but a drop clears the priority, or leaves a slot's number there to be cleared.
@@ -39,15 +40,15 @@ _MAX_USED_ENDPOINTS = 262144
 _USED_ENDPOINT_SECONDS = 5 * 24 * 3600
 
 
-class Surroundings(NamedTuple):
-    """All that one family's chains depend on, but for its frontends."""
+class TableConfig(NamedTuple):
+    """Everything that one family's chains depend on, except its frontends."""
 
     rules: FamilyRules
     spared_addresses: frozenset[str] = frozenset()
     routes: frozenset[Network] = frozenset()
 
     @classmethod
-    def of(cls, desired: Ruleset, family: Family) -> "Surroundings | None":
+    def of(cls, desired: Ruleset, family: Family) -> "TableConfig | None":
         rules = desired.families.get(family)
         if rules is None or not rules.service_cidrs:
             return cls(rules) if rules else None
@@ -84,7 +85,9 @@ def hook_items(family: Family, extra: HookRules, *, counts: bool) -> Iterator[It
     port on the nodes where a Local Service has no endpoint.
     """
     yield lease.LEASE
-    serve, let_pass, late_block = jump("services"), (_IS_BLOCKED, CLEAR_PRIORITY), (_IS_BLOCKED, goto("blocked"))
+    serve = jump("services")
+    let_pass = (_IS_BLOCKED, CLEAR_PRIORITY)
+    late_block = (_IS_BLOCKED, goto("blocked"))
     yield base_chain(
         "early-prerouting", "nat", "prerouting", EARLY_PRIORITY, (lease.IS_HELD, serve), let_pass, *extra.early
     )
@@ -105,7 +108,7 @@ def hook_items(family: Family, extra: HookRules, *, counts: bool) -> Iterator[It
     yield Chain("blocked", tuple(rules))
 
 
-def dispatch_items(family: Family, rules: FamilyRules, if_unknown: Verdict = DROP) -> Iterator[Item]:
+def dispatch_items(family: Family, rules: FamilyRules, if_unknown: VerdictStatement = DROP) -> Iterator[Item]:
     """From `services` to the chain of a frontend's shape.
 
     The large maps hold only data. If they held verdicts, the kernel would check them whole for loops at each change.
@@ -129,7 +132,7 @@ def masquerade_items(family: Family, mark: int) -> Iterator[Item]:
     shifts = range(0, 8 * address.size, 4)  # The last nibbles come first, since they differ most often.
     yield Set(names.SAME_NIBBLE, (address, address))
     for number in {nibble << shift for shift in shifts for nibble in range(16)}:
-        yield Member(names.SAME_NIBBLE, elements.element(number.to_bytes(address.size) * 2))
+        yield StaticElement(names.SAME_NIBBLE, elements.element(number.to_bytes(address.size) * 2))
     masks = [(0xF << shift).to_bytes(address.size) for shift in shifts]
     pairs = [concatenate(Bitwise(SADDR[family], "&", mask), Bitwise(DADDR[family], "&", mask)) for mask in masks]
     differences: list[Rule] = [(InSet(pair, names.SAME_NIBBLE, negated=True), RETURN) for pair in pairs]
@@ -144,9 +147,10 @@ def masquerade_items(family: Family, mark: int) -> Iterator[Item]:
     )
 
 
-def filter_items(family: Family, surroundings: Surroundings, *, drops_invalid: bool) -> Iterator[Item]:
+def filter_items(family: Family, config: TableConfig, *, drops_invalid: bool) -> Iterator[Item]:
     """The filter chains, which stop the new connections that nobody has translated."""
-    rules, destination = surroundings.rules, DADDR[family]
+    rules = config.rules
+    destination = DADDR[family]
     yield Set(names.REJECTED, matches.key_type(family))
     yield Set(names.CLUSTER_IPS, (datatypes.ADDRESS[family],))
     # The kernel limits the rate of ICMP errors, and a TCP client that gets none waits until it times out.
@@ -174,7 +178,7 @@ def filter_items(family: Family, surroundings: Surroundings, *, drops_invalid: b
     # An address that is bound here, as a DNS cache binds a ClusterIP, keeps its other ports.
     yield base_chain("filter-output", "filter", "output", 0, *first, (matches.IS_TO_HOST, ACCEPT), *leaving)
     if rules.service_cidrs:
-        yield from _unused_address_items(family, surroundings)
+        yield from _unused_address_items(family, config)
 
 
 def _invalid_tcp_items(family: Family, rules: FamilyRules) -> Iterator[Item]:
@@ -200,12 +204,12 @@ def note_used_endpoint(family: Family) -> Rule:
     return matches.is_protocol("tcp"), note
 
 
-def _unused_address_items(family: Family, surroundings: Surroundings) -> Iterator[Item]:
+def _unused_address_items(family: Family, config: TableConfig) -> Iterator[Item]:
     whole = 8 * datatypes.ADDRESS[family].size
-    spared = {(whole, pack(it)) for it in surroundings.spared_addresses if family_of(it) == family}
-    spared |= {(it.prefixlen, it.network_address.packed) for it in surroundings.routes if it.version == family}
+    spared = {(whole, pack(address)) for address in config.spared_addresses if family_of(address) == family}
+    spared |= {(route.prefixlen, route.network_address.packed) for route in config.routes if route.version == family}
     lengths = sorted({whole, *(length for length, _ in spared)})
     yield from (Set(f"{names.SPARED}{length}", (datatypes.ADDRESS[family],)) for length in lengths)
-    yield from (Member(f"{names.SPARED}{length}", elements.element(address)) for length, address in spared)
+    yield from (StaticElement(f"{names.SPARED}{length}", elements.element(address)) for length, address in spared)
     tests = (InSet(matches.prefix_of(DADDR[family], length), f"{names.SPARED}{length}") for length in lengths)
     yield Chain("unused-address", (*((test, ACCEPT) for test in tests), (DROP,)))

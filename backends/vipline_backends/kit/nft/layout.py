@@ -1,4 +1,4 @@
-"""What frontends call for in a table: a chain for each shape, and elements for each frontend."""
+"""The desired content of a table: a chain for each shape, and elements for each frontend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -13,9 +13,9 @@ from vipline.model import Block, Endpoint, FamilyRules, Forward, Frontend, Kind,
 from vipline_backends.kit.labels import label
 from vipline_backends.kit.nft import counters, datatypes, elements, fixed, matches, names
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.fixed import Surroundings
+from vipline_backends.kit.nft.fixed import TableConfig
 from vipline_backends.kit.nft.names import EXTERNAL, INTERNAL
-from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Item, Set, StaticElement
 from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, prefix_lengths, sources_chain_name
 from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
 from vipline_backends.kit.nft.values import SADDR, concatenate
@@ -27,9 +27,9 @@ _pack_and_keep = lru_cache(8192)(elements.pack_endpoint)
 
 
 class Entries(NamedTuple):
-    # The keys of these start with the frontend's.
+    # The elements that belong to this frontend alone. Their keys start with the frontend's key.
     own: Elements
-    # Several frontends may call for these. Each is the name of a set and an element.
+    # The elements that several frontends may share, each with the name of its set.
     shared: list[tuple[str, bytes]]
 
 
@@ -40,7 +40,7 @@ def pools(frontend: Frontend) -> list[tuple[str, Forward]]:
 
 
 def _packed(slots: Sequence[Endpoint]) -> list[bytes]:
-    """Weights and hashes repeat their endpoints, and a large pool has nearly the same ones at its next change."""
+    """Pack the endpoints, with a cache for large pools, which repeat endpoints and change few at a time."""
     return list(map(elements.pack_endpoint if len(slots) < _FEW_SLOTS else _pack_and_keep, slots))
 
 
@@ -76,11 +76,11 @@ class Layout(ABC):
         """What a shape needs of `fixed_items`, which is given the features of all shapes that are in use."""
         return ()
 
-    def shape_members(self, shape: Shape, number: bytes) -> Iterator[Member]:
+    def shape_members(self, shape: Shape, number: bytes) -> Iterator[StaticElement]:
         """The elements that have the shape's number as their key."""
-        yield Member(names.SHAPES, elements.element(number, elements.verdict("goto", chain_name(shape))))
+        yield StaticElement(names.SHAPES, elements.element(number, elements.verdict("goto", chain_name(shape))))
         if any(pool.retries for pool in shape.pools()):
-            yield Member(names.RETRY_SHAPES, elements.element(number))
+            yield StaticElement(names.RETRY_SHAPES, elements.element(number))
 
     def numbered_names(self, frontend: Frontend) -> Iterable[str]:
         """Names that need a number for as long as the frontend exists. The planner calls `acquire` and `release`."""
@@ -92,11 +92,11 @@ class Layout(ABC):
     def release(self, name: str) -> None:  # noqa: B027
         pass
 
-    def fixed_items(self, surroundings: Surroundings, features: AbstractSet[Hashable]) -> Iterator[Item]:
+    def fixed_items(self, config: TableConfig, features: AbstractSet[Hashable]) -> Iterator[Item]:
         yield from fixed.hook_items(self.family, self.hook_rules, counts=self._counts)
-        yield from fixed.dispatch_items(self.family, surroundings.rules)
+        yield from fixed.dispatch_items(self.family, config.rules)
         yield from fixed.masquerade_items(self.family, self.masquerade_mark)
-        yield from fixed.filter_items(self.family, surroundings, drops_invalid=self.drops_invalid)
+        yield from fixed.filter_items(self.family, config, drops_invalid=self.drops_invalid)
         yield from counters.counter_sets(self.family) if self._counts else ()
 
     def shape(self, frontend: Frontend) -> Shape:
@@ -113,8 +113,9 @@ class Layout(ABC):
         return self.pool_shape(frontend, outcome) if isinstance(outcome, Forward) else outcome
 
     def shape_items(self, shape: Shape, rules: FamilyRules) -> Iterator[Item]:
-        """No rule here may name a map that grows with the cluster: the kernel would walk it for each new chain."""
-        family, lines = self.family, list[Rule]()
+        """A shape's chain. It must name no large map, which the kernel would walk for each new chain."""
+        family = self.family
+        lines = list[Rule]()
         if shape.source_prefix_lengths is not None:
             yield from self._source_items(shape.source_prefix_lengths)
             lines += (jump(sources_chain_name(shape.source_prefix_lengths)),), fixed.RETURN_IF_BLOCKED
@@ -134,7 +135,8 @@ class Layout(ABC):
 
     def _source_items(self, lengths: tuple[int, ...]) -> Iterator[Item]:
         """There is a hash set for each prefix length: a set of intervals is slow to load, and refuses overlaps."""
-        family, allowed = self.family, list[Rule]()
+        family = self.family
+        allowed = list[Rule]()
         for length in lengths:
             yield Set(f"sources-{length}", (*matches.key_type(family), datatypes.ADDRESS[family]))
             key = concatenate(matches.frontend_key(family), matches.prefix_of(SADDR[family], length))

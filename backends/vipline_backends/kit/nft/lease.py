@@ -61,7 +61,7 @@ def lapsed(table_name: str) -> list[Table]:
         return [table for table in messages.existing_tables(table_name) if not seconds_left(nftables, table)]
 
 
-class Keeper:
+class LeaseRenewer:
     """Renews leases on a thread of its own, so that neither the API server nor a long sync can make one lapse."""
 
     def __init__(self, table_names: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from vipline.model import PROTOCOL_NUMBERS, FamilyRules, Origin, PodInterface, P
 from vipline_backends.kit.nft import datatypes, values
 from vipline_backends.kit.nft.datatypes import Type, host_u32
 from vipline_backends.kit.nft.statements import Assign, Match, Rule
-from vipline_backends.kit.nft.values import DADDR, SADDR, Bitwise, Constant, Field, Key, concatenate
+from vipline_backends.kit.nft.values import DADDR, SADDR, Bitwise, Constant, Key, PacketField, concatenate
 
 _LOOPBACK = {4: ip_network("127.0.0.0/8"), 6: ip_network("::1/128")}
 _LOCAL = host_u32(datatypes.RTN_LOCAL)
@@ -25,29 +25,29 @@ def frontend_key(family: Family, is_node_port: bool = False, *, before_dnat: boo
     return concatenate(prefix_of(address, 0) if is_node_port else address, values.L4PROTO, port)
 
 
-def prefix_of(address: Field, length: int) -> Field | Bitwise:
+def prefix_of(address: PacketField, length: int) -> PacketField | Bitwise:
     bits = 8 * address.type.size
     mask = ((1 << length) - 1) << (bits - length)
     return address if length == bits else Bitwise(address, "&", mask.to_bytes(address.type.size))
 
 
-def is_in(address: Field, network: Network, negated: bool = False) -> Match:
+def is_in(address: PacketField, network: Network, negated: bool = False) -> Match:
     return Match(prefix_of(address, network.prefixlen), network.network_address.packed, negated)
 
 
-def is_protocol(protocol: Protocol, field: Field = values.L4PROTO) -> Match:
+def is_protocol(protocol: Protocol, field: PacketField = values.L4PROTO) -> Match:
     return Match(field, bytes([PROTOCOL_NUMBERS[protocol]]))
 
 
-def is_interface(field: Field, name: str, *, is_prefix: bool = False, negated: bool = False) -> Match:
+def is_interface(field: PacketField, name: str, *, is_prefix: bool = False, negated: bool = False) -> Match:
     return Match(field, name.encode() if is_prefix else name.encode().ljust(datatypes.IFNAMSIZ, b"\0"), negated)
 
 
-def bits_equal(field: Field, mask: int, desired: int, negated: bool = False) -> Match:
+def bits_equal(field: PacketField, mask: int, desired: int, negated: bool = False) -> Match:
     return Match(Bitwise(field, "&", host_u32(mask)), host_u32(desired), negated)
 
 
-def has_any_bit(field: Field, mask: int) -> Match:
+def has_any_bit(field: PacketField, mask: int) -> Match:
     return bits_equal(field, mask, 0, negated=True)
 
 
@@ -55,7 +55,7 @@ def in_state(*states: str) -> Match:
     return has_any_bit(values.CT_STATE, sum(datatypes.CT_STATES[state] for state in states))
 
 
-def set_number(field: Field, number: int) -> Assign:
+def set_number(field: PacketField, number: int) -> Assign:
     return Assign(field, Constant(field.type, host_u32(number)))
 
 

@@ -1,4 +1,4 @@
-"""Hearing of other programs' commits to nftables, which holds the rules of iptables-nft too."""
+"""Notifications of other programs' commits to nftables, which include those of iptables-nft."""
 
 import contextlib
 import ctypes
@@ -20,18 +20,20 @@ class Monitor:
     """`concerns_us` is given the type and payload of each notification. Those of `writer` are never seen."""
 
     def __init__(self, writer: Nftables, concerns_us: _Test, is_our_own: _Test = lambda *_: False) -> None:
-        self._writer, self._concerns_us, self._is_our_own = writer, concerns_us, is_our_own
+        self._writer = writer
+        self._concerns_us = concerns_us
+        self._is_our_own = is_our_own
         self._notifications = Netlink(NETLINK_NETFILTER, [_NFNLGRP_NFTABLES])
-        self._has_heard = self._others_write = False
+        self._saw_change = self._others_write = False
         _ignore_sender(self._notifications.socket, writer.port_id)
 
     def close(self) -> None:
         self._notifications.close()
 
     def reset(self) -> None:
-        """Call it before reading the kernel."""
+        """Forget earlier notifications. Call it before reading the kernel."""
         self._notifications.discard_pending()
-        self._has_heard = self._others_write = False
+        self._saw_change = self._others_write = False
 
     def listen(self, is_on: bool) -> None:
         if is_on:
@@ -40,8 +42,8 @@ class Monitor:
             self._notifications.unsubscribe(_NFNLGRP_NFTABLES)
 
     @contextlib.contextmanager
-    def deaf(self) -> Iterator[None]:
-        """For one large commit of ours. While anybody listens, half of its time goes to building notifications.
+    def unsubscribed(self) -> Iterator[None]:
+        """Unsubscribe for one large commit of ours, which takes twice as long while any socket is subscribed.
 
         The generation shows whether another program has committed meanwhile, but not what. That costs a whole read, so
         where others are seen to write, we keep listening.
@@ -57,12 +59,12 @@ class Monitor:
         finally:
             self._notifications.subscribe([_NFNLGRP_NFTABLES])
         if self._writer.generation() != generation + 1:
-            self._has_heard = self._others_write = True
+            self._saw_change = self._others_write = True
 
     def saw_changes(self) -> bool:
         """Whether any notification since `reset` has concerned us, or has been lost."""
         self.saw_since_last_call(self._concerns_us)
-        return self._has_heard
+        return self._saw_change
 
     def saw_since_last_call(self, matters: _Test) -> bool:
         """Whether any notification since the last call passes this test, or has been lost."""
@@ -70,14 +72,14 @@ class Monitor:
         try:
             for kind, payload in self.notifications():
                 self._others_write |= kind != NFT_MSG_NEWGEN and not self._is_our_own(kind, payload)
-                self._has_heard = self._has_heard or self._concerns_us(kind, payload)
+                self._saw_change = self._saw_change or self._concerns_us(kind, payload)
                 found = found or matters(kind, payload)
         except OSError:
-            self._has_heard = self._others_write = found = True
+            self._saw_change = self._others_write = found = True
         return found
 
     def notifications(self) -> Iterator[tuple[int, bytes]]:
-        """Take those that are waiting. OSError(ENOBUFS), raised last, means that some were lost."""
+        """Take the pending notifications. OSError(ENOBUFS), raised last, means that some were lost."""
         return ((kind, payload) for kind, _, payload in self._notifications.pending())
 
 

@@ -9,13 +9,18 @@ TABLE_COMMENT = "managed by vipline"
 DNAT_TABLE = "vipline"
 
 # These lead from a frontend to the number of its shape, and from there to the shape's chain.
-FRONTEND_SHAPES, NODE_PORT_SHAPES, SHAPES = "frontend-shapes", "node-port-shapes", "shapes"
+FRONTEND_SHAPES = "frontend-shapes"
+NODE_PORT_SHAPES = "node-port-shapes"
+SHAPES = "shapes"
 # The TCP endpoints that connections have been translated to. Packets fill this set.
 USED_ENDPOINTS = "used-endpoints"
 # The numbers of the shapes whose failed connections are retried.
 RETRY_SHAPES = "retry-shapes"
-REJECTED, CLUSTER_IPS = "rejected", "cluster-ips"
-SAME_NIBBLE, ENDPOINT_PARTS, SPARED = "same-nibble", "endpoint-parts", "spared-"
+REJECTED = "rejected"
+CLUSTER_IPS = "cluster-ips"
+SAME_NIBBLE = "same-nibble"
+ENDPOINT_PARTS = "endpoint-parts"
+SPARED = "spared-"
 
 # The time that the kernel takes to list a map grows with the square of its size. So endpoints are spread over
 # several, by the last bits of the frontend's address.
@@ -25,12 +30,15 @@ NODE_PORT_ENDPOINTS = "node-port-endpoints"
 SLOT_TABLE = "slots-"
 
 # Pods and the node are internal traffic, and all others external. The names of their sets and chains start so.
-INTERNAL, EXTERNAL = "", "outside-"
+INTERNAL = ""
+EXTERNAL = "outside-"
 # A slot's number is its traffic's base plus its place. The upper bits tell it from any priority of another program's.
 SLOT_BASES = {INTERNAL: 0x76800000, EXTERNAL: 0x76900000}
-SLOT_TAG_MASK, SLOT_TRAFFIC_MASK = 0xFFE00000, 0xFFF00000
+SLOT_TAG_MASK = 0xFFE00000
+SLOT_TRAFFIC_MASK = 0xFFF00000
 # A shape's chain returns with one of four numbers from here on, to have a connection dropped or rejected.
-BLOCKED_BASE, BLOCKED_MASK = 0x769FFFF0, 0xFFFFFFFC
+BLOCKED_BASE = 0x769FFFF0
+BLOCKED_MASK = 0xFFFFFFFC
 # A connection that still has this number in the late nat chain is left to kube-proxy: see placeholder.py.
 KUBE_PROXY_TAG = 0x769FFFE0
 

@@ -116,14 +116,14 @@ class Set(Struct, frozen=True):
         )
 
 
-class Member(NamedTuple):
+class StaticElement(NamedTuple):
     """An element that is part of the table's structure, and not one frontend's: it comes and goes with the chains."""
 
     set: str
     packed: bytes
 
 
-Item = Chain | Set | Member
+Item = Chain | Set | StaticElement
 
 
 def _u32(kind: int, number: int) -> bytes:

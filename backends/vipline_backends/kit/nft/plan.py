@@ -10,11 +10,11 @@ from vipline.kernel.nftables.messages import Table
 from vipline.model import FrontendKey
 from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Item, Set, StaticElement
 from vipline_backends.kit.nft.statements import rule_text
 from vipline_backends.kit.rules import changed_rules
 
-ItemT = TypeVar("ItemT", Chain, Set, Member)
+ItemT = TypeVar("ItemT", Chain, Set, StaticElement)
 _Sign = Literal["+", "-"]
 
 
@@ -106,7 +106,7 @@ class TablePlan:
             for sign, place in changed_rules(texts.get("-", ()), texts.get("+", ())):
                 yield Line(None, sign, texts[sign][place])
         members: dict[_Sign, Elements] = {"-": defaultdict(list), "+": defaultdict(list)}
-        for pair in self.changed(Member):
+        for pair in self.changed(StaticElement):
             for sign, member in _signed(*pair):
                 members[sign][member.set].append(member.packed)
         for sign, changed in members.items():
@@ -114,7 +114,7 @@ class TablePlan:
 
 
 def _sort_key(item: Item | None) -> tuple[object, ...]:
-    return item if isinstance(item, Member) else (item.name if item else "",)
+    return item if isinstance(item, StaticElement) else (item.name if item else "",)
 
 
 def _signed(old: ItemT | None, new: ItemT | None) -> Iterator[tuple[_Sign, ItemT]]:

@@ -6,22 +6,22 @@ from typing import Generic, TypeVar
 
 from vipline.model import Change, Frontend, FrontendKey
 from vipline_backends.kit.nft import elements, names
+from vipline_backends.kit.nft.actual_frontends import FirstSlots
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.fixed import Surroundings
-from vipline_backends.kit.nft.held_frontends import FirstSlots
+from vipline_backends.kit.nft.fixed import TableConfig
 from vipline_backends.kit.nft.layout import Entries, Layout
-from vipline_backends.kit.nft.objects import Chain, Item, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Item, Set, StaticElement
 from vipline_backends.kit.nft.plan import Group, LazyGroups, TablePlan
-from vipline_backends.kit.nft.reader import HeldTable
+from vipline_backends.kit.nft.reader import TableSnapshot
 from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.structure import ItemChanges, Structure, count, item_id
-from vipline_backends.kit.turns import FirstTurns
+from vipline_backends.kit.round_robin import RoundRobinOffsets
 
 LayoutT = TypeVar("LayoutT", bound=Layout)
 _SharedElement = tuple[str, bytes]
 
 
-class Planner(Generic[LayoutT]):
+class TablePlanner(Generic[LayoutT]):
     """Plans one table. It stores no frontend's elements, since they can be recomputed from a change's old frontend."""
 
     def __init__(self, make_layout: Callable[[], LayoutT]) -> None:
@@ -29,32 +29,32 @@ class Planner(Generic[LayoutT]):
         self.layout = make_layout()
         self.structure = Structure(self.layout)
         self._shared: Counter[_SharedElement] = Counter()
-        self._turns = FirstTurns()
+        self._round_robin = RoundRobinOffsets()
         self._unfinished: LazyGroups | None = None
 
     def plan(
-        self, surroundings: Surroundings | None, frontends: Sequence[Frontend], held: HeldTable | None
+        self, config: TableConfig | None, frontends: Sequence[Frontend], actual: TableSnapshot | None
     ) -> TablePlan:
         """Plan from what the kernel holds, which this consumes. Call it once, before any `plan_changes`."""
-        if held:
-            frontends = self._turns.adopt(frontends, FirstSlots(held).of)
+        if actual:
+            frontends = self._round_robin.adopt(frontends, FirstSlots(actual).of)
         shapes = list(map(self.layout.shape, frontends))
         self._acquire(frontends, set(shapes))
-        self.structure.update(surroundings, Counter(shapes))
+        self.structure.update(config, Counter(shapes))
         plan = TablePlan(self.layout.table, self.structure.sets)
-        if held and not (surroundings and can_update_in_place(held, self.structure.items.values())):
+        if actual and not (config and can_update_in_place(actual, self.structure.items.values())):
             plan.deletes_table = True
-            held = None
-        if surroundings is None:
+            actual = None
+        if config is None:
             return plan
-        plan.creates_table = held is None
-        plan.wakes_table = held is not None and held.is_dormant
-        held = held or HeldTable({}, {})
-        plan.items = self._item_changes(held)
-        groups = self._element_changes(frontends, shapes, held)
+        plan.creates_table = actual is None
+        plan.wakes_table = actual is not None and actual.is_dormant
+        actual = actual or TableSnapshot({}, {})
+        plan.items = self._item_changes(actual)
+        groups = self._element_changes(frontends, shapes, actual)
         if plan.creates_table:
             plan.groups = self._unfinished = LazyGroups(
-                groups, lambda: Planner(self._make_layout).plan(surroundings, frontends, None).groups
+                groups, lambda: TablePlanner(self._make_layout).plan(config, frontends, None).groups
             )
         else:
             plan.groups = list(groups)
@@ -69,21 +69,21 @@ class Planner(Generic[LayoutT]):
     def _entries(self, frontend: Frontend, shape: Shape) -> Entries:
         return self.layout.entries(frontend, shape, self.structure.shape_numbers[shape])
 
-    def _item_changes(self, held: HeldTable) -> ItemChanges:
+    def _item_changes(self, actual: TableSnapshot) -> ItemChanges:
         desired = self.structure.items
         # The elements of a set that is to go are left alone: after an upgrade, they serve until the hooks are swapped.
-        holders = filter(names.holds_members, held.elements.keys() & self.structure.sets.keys())
-        listed: list[Item] = [Member(name, packed) for name in holders for packed in held.elements.pop(name)]
-        listed += held.chains.values()
-        listed += held.sets.values()
+        holders = filter(names.holds_members, actual.elements.keys() & self.structure.sets.keys())
+        listed: list[Item] = [StaticElement(name, packed) for name in holders for packed in actual.elements.pop(name)]
+        listed += actual.chains.values()
+        listed += actual.sets.values()
         found = {item_id(item): item for item in listed}
         pairs = ((found.get(key), desired.get(key)) for key in found.keys() | desired.keys())
         return [(old, new) for old, new in pairs if old != new]
 
     def _element_changes(
-        self, frontends: Sequence[Frontend], shapes: Sequence[Shape], held: HeldTable
+        self, frontends: Sequence[Frontend], shapes: Sequence[Shape], actual: TableSnapshot
     ) -> Iterator[Group]:
-        present = {name: found for name, found in held.elements.items() if found and name in self.structure.sets}
+        present = {name: found for name, found in actual.elements.items() if found and name in self.structure.sets}
         groups = list[Group]()
         shared = _SharedGroups()
         for frontend, shape in zip(frontends, shapes, strict=True):
@@ -97,7 +97,7 @@ class Planner(Generic[LayoutT]):
                 if uses == 1 and (not present or _take_out({element[0]: [element[1]]}, present)):
                     shared.of(frontend.service).added.setdefault(element[0], []).append(element[1])
         if any(present.values()):
-            owners = held.owners() | {frontend.key: frontend.service for frontend in frontends}
+            owners = actual.owners() | {frontend.key: frontend.service for frontend in frontends}
             self._add_leftovers(groups, shared, present, owners)
         yield from (*groups, *shared.values())
         # Copy the keys, so that they do not pin the plan's memory through heap fragmentation.
@@ -135,18 +135,18 @@ class Planner(Generic[LayoutT]):
                     groups.append(group)
                 group.removed.setdefault(name, []).append(packed)
 
-    def plan_changes(self, surroundings: Surroundings | None, changes: Sequence[Change]) -> TablePlan:
+    def plan_changes(self, config: TableConfig | None, changes: Sequence[Change]) -> TablePlan:
         if self._unfinished:  # A plan that was neither applied nor printed has yet to count its shared elements.
             self._unfinished.finish()
             self._unfinished = None
-        had_table = self.structure.surroundings is not None
+        had_table = self.structure.config is not None
         old_sets = self.structure.sets
         plan = TablePlan(self.layout.table, old_sets)
         shape_steps: Counter[Shape] = Counter()
         if changes:
-            plan.groups = self._changed_groups(list(map(self._turns.advance, changes)), shape_steps)
-        plan.items = self.structure.update(surroundings, shape_steps)
-        if surroundings is None:
+            plan.groups = self._changed_groups(list(map(self._round_robin.advance, changes)), shape_steps)
+        plan.items = self.structure.update(config, shape_steps)
+        if config is None:
             return TablePlan(self.layout.table, deletes_table=had_table)
         plan.creates_table = not had_table
         if self.structure.sets is not old_sets:
@@ -209,11 +209,11 @@ def _without(these: Elements, those: Elements) -> Elements:
     return {name: list(difference) for name, difference in differences.items() if difference}
 
 
-def can_update_in_place(held: HeldTable, desired: Iterable[Item]) -> bool:
+def can_update_in_place(actual: TableSnapshot, desired: Iterable[Item]) -> bool:
     """A set cannot be redefined, nor a plain chain hooked or a base chain unhooked, while rules refer to it."""
     for item in desired:
-        if isinstance(item, Set) and held.sets.get(item.name, item) != item:
+        if isinstance(item, Set) and actual.sets.get(item.name, item) != item:
             return False
-        if isinstance(item, Chain) and (held.chains.get(item.name, item).hook is None) != (item.hook is None):
+        if isinstance(item, Chain) and (actual.chains.get(item.name, item).hook is None) != (item.hook is None):
             return False
     return True

@@ -28,7 +28,7 @@ _ATTEMPTS = 3
 
 
 @dataclass
-class HeldTable:
+class TableSnapshot:
     chains: dict[str, Chain]
     sets: dict[str, Set]
     is_dormant: bool = False
@@ -48,7 +48,7 @@ class HeldTable:
         return {key: service_of(note) for packed, note in named if note and (key := elements.unpack_key(packed))}
 
 
-def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> HeldTable | None:
+def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> TableSnapshot | None:
     """Read the table, even while other programs commit.
 
     A commit to any table marks a dump as interrupted, so we repeat the dump only if a notification shows that it was
@@ -62,16 +62,16 @@ def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> HeldTable 
     for _ in range(_ATTEMPTS):
         monitor.saw_since_last_call(could_shift_our_listing)  # What came before this attempt cannot harm it.
         nftables.was_interrupted = False
-        held = _read_structure(nftables, table)
-        if held is None or not (nftables.was_interrupted and monitor.saw_since_last_call(could_shift_our_listing)):
+        actual = _read_structure(nftables, table)
+        if actual is None or not (nftables.was_interrupted and monitor.saw_since_last_call(could_shift_our_listing)):
             break
-    for name, nft_set in held.sets.items() if held else ():
-        if held and not nft_set.size and names.is_worth_reading(name):
-            held.elements[name] = nftables.elements(table, name)
-    return held
+    for name, nft_set in actual.sets.items() if actual else ():
+        if actual and not nft_set.size and names.is_worth_reading(name):
+            actual.elements[name] = nftables.elements(table, name)
+    return actual
 
 
-def _read_structure(nftables: Nftables, table: Table) -> HeldTable | None:
+def _read_structure(nftables: Nftables, table: Table) -> TableSnapshot | None:
     fields = nftables.table(table)
     if fields is None:
         return None
@@ -92,4 +92,4 @@ def _read_structure(nftables: Nftables, table: Table) -> HeldTable | None:
         for nft_set in map(Set.parse, nftables.sets(table))
         if not nft_set.odd_flags & NFT_SET_ANONYMOUS
     }
-    return HeldTable(chains, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))
+    return TableSnapshot(chains, sets, bool(int.from_bytes(fields[NFTA_TABLE_FLAGS]) & NFT_TABLE_F_DORMANT))

@@ -21,18 +21,24 @@ from vipline_backends.kit.nft.evidence import IS_TCP_FLOW, SET_SIZE, flow_fronte
 from vipline_backends.kit.nft.fixed import CLEAR_PRIORITY
 from vipline_backends.kit.nft.objects import Chain, Item, Set
 from vipline_backends.kit.nft.statements import DROP, RETURN, Assign, Counter, Dynset, InSet, Rule, goto, jump
-from vipline_backends.kit.nft.values import PRIORITY, Bitwise, Constant, Field, Jhash, Key, Mapped, concatenate
+from vipline_backends.kit.nft.values import PRIORITY, Bitwise, Constant, Jhash, Key, Mapped, PacketField, concatenate
 
 # The clients that have a connection to retry, so that all others cost one lookup.
 CLIENTS = "retry-clients"
 # Each client with the ids of the endpoints that have failed it.
 FAILED = "retry-failed"
 # This chain leaves in the priority how often the SYN has failed, from 0 to MAX_ATTEMPT.
-COUNT_ATTEMPTS, MAX_ATTEMPT = "retry-attempt", 3
-ENDPOINT_IDS, ENDPOINT_ID_SEED = 0x7FFF0, 1
-_MARKS, _BEGUN, _OPEN, _WAITING = "retry-marks", "retry-begun", "retry-open", "retry-waiting"
+COUNT_ATTEMPTS = "retry-attempt"
+MAX_ATTEMPT = 3
+ENDPOINT_IDS = 0x7FFF0
+ENDPOINT_ID_SEED = 1
+_MARKS = "retry-marks"
+_BEGUN = "retry-begun"
+_OPEN = "retry-open"
+_WAITING = "retry-waiting"
 # The frontends on which a connection has run out of retries, and those of them that have since accepted a client.
-_DOWN, _UP = "retry-down", "retry-up"
+_DOWN = "retry-down"
+_UP = "retry-up"
 _COUNTER = "retry-count"
 
 # A mark outlasts the gap between a client's third and fourth retransmission.
@@ -41,7 +47,8 @@ _MARK_SECONDS = 10
 _REFUSAL_SECONDS = 1.5
 # An ARP failure reports its waiting packets every 3 s, and the client may have to wait 3 s for its next SYN.
 _UNREACHABLE_SECONDS = 4
-_DOWN_SECONDS, _UP_SECONDS = 30, 5
+_DOWN_SECONDS = 30
+_UP_SECONDS = 5
 # A reset acknowledges the SYN's number plus one, and any Fast Open data, so only the upper bits of the two agree.
 _UPPER_BITS = b"\xff\xff\0\0"
 _ANY_HASH = 0xFFFFFFFF
@@ -50,7 +57,8 @@ _IS_TCP = matches.is_protocol("tcp")
 
 def items(family: Family, *, monitors_data: bool, rewrites_packets: bool, guard: Rule = ()) -> Iterator[Item]:
     """These include the items of `evidence`, whose chains lead here. A failure that `guard` rejects is not retried."""
-    frontend, address = flow_frontend(family), datatypes.ADDRESS[family]
+    frontend = flow_frontend(family)
+    address = datatypes.ADDRESS[family]
     on_accept = IS_TCP_FLOW, InSet(frontend, _DOWN), Dynset("update", _UP, frontend, timeout_seconds=_UP_SECONDS)
     yield from evidence.items(
         family, monitors_data=monitors_data, on_failure=(*guard, goto("failed")), on_accept=on_accept
@@ -73,7 +81,7 @@ def _connection(family: Family, number: Key) -> Rule:
     return guard, Assign(PRIORITY, Jhash(concatenate(number, *flow), _ANY_HASH))
 
 
-def _upper_bits(number: Field) -> Bitwise:
+def _upper_bits(number: PacketField) -> Bitwise:
     return Bitwise(number, "&", _UPPER_BITS)
 
 
@@ -150,7 +158,8 @@ def _hiding_chains(family: Family, rewrites_packets: bool) -> Iterator[Chain]:
         ),
     )
     # A Service that is wholly down must refuse at once, and not keep each client waiting for its retransmissions.
-    frontend, is_open = flow_frontend(family), InSet(PRIORITY, _OPEN)
+    frontend = flow_frontend(family)
+    is_open = InSet(PRIORITY, _OPEN)
     yield Chain(
         "retry-later",
         (
@@ -185,5 +194,7 @@ def waiting_syns(nftables: Nftables, table: Table) -> Iterator[WaitingSyn]:
 
 def count(nftables: Nftables, table: Table) -> int:
     """The errors that have been hidden since the chain was written."""
-    expressions = (Expression.parse(*it) for rule in nftables.rules(table, _COUNTER) for it in rule.expressions)
+    expressions = (
+        Expression.parse(*expression) for rule in nftables.rules(table, _COUNTER) for expression in rule.expressions
+    )
     return sum(expression.number("packets") for expression in expressions if expression.name == "counter")

@@ -21,12 +21,14 @@ from vipline_backends.kit.nft.shapes import PoolShape
 from vipline_backends.kit.nft.statements import RETURN, Assign, Dnat, InSet, Match, Rule, Statement, goto, jump
 from vipline_backends.kit.nft.values import PRIORITY, SADDR, Bitwise, Jhash, Mapped, Numgen, concatenate
 
-_LISTS, _ENDPOINTS = "retry-lists", "retry-endpoints"
+_LISTS = "retry-lists"
+_ENDPOINTS = "retry-endpoints"
 _MAX_LIST_SIZE = 32
 # Hashed tries spread the retries over the list. Trying each entry in order then finds any that is left.
 _HASHED_TRIES = 6
 # An id rides in the priority like a slot's number, in the upper half of its range.
-_ID_BASE, _ID_MASK = 0x80000, 0x7FFFF
+_ID_BASE = 0x80000
+_ID_MASK = 0x7FFFF
 _IS_TCP = matches.is_protocol("tcp")
 
 
@@ -47,7 +49,8 @@ def _retry_list(pool: Forward) -> Sequence[Endpoint]:
 
 
 def add_list(entries: Entries, key: bytes, traffic: str, pool: Forward) -> None:
-    base, by_id = SLOT_BASES[traffic], dict[bytes, bytes]()
+    base = SLOT_BASES[traffic]
+    by_id = dict[bytes, bytes]()
     for index, packed in enumerate(map(elements.pack_endpoint, _retry_list(pool))):
         endpoint_id = host_u32(base + _ID_BASE + jhash(packed, retries.ENDPOINT_IDS, retries.ENDPOINT_ID_SEED))
         by_id[endpoint_id] = packed
@@ -85,7 +88,8 @@ def entry_rule(family: Family, chain: Chain) -> Rule:
 
 def next_slot_rules(family: Family, traffic: str, pool: PoolShape, translate: str) -> tuple[list[Rule], list[Chain]]:
     """The rules that precede the first pick of a pool without a retry list, and the chains that they need."""
-    base, count_attempts = SLOT_BASES[traffic], jump(retries.COUNT_ATTEMPTS)
+    base = SLOT_BASES[traffic]
+    count_attempts = jump(retries.COUNT_ATTEMPTS)
     is_retrying = InSet(SADDR[family], retries.CLIENTS)
     if pool.slots > _MAX_LIST_SIZE:
         # A large pool gets a new shape with every change of its size, so it has few rules: later retries are random.
@@ -105,7 +109,8 @@ def next_slot_rules(family: Family, traffic: str, pool: PoolShape, translate: st
 def list_chain(family: Family, traffic: str, pool: PoolShape, is_node_port: bool) -> Chain:
     """It returns if the SYN is no retry, or if all of the list have failed the client."""
     forget = affinity.forget_rules(family, traffic, is_node_port) if pool.affinity_seconds else []
-    base, try_entry = SLOT_BASES[traffic], jump(_try_chain(is_node_port))
+    base = SLOT_BASES[traffic]
+    try_entry = jump(_try_chain(is_node_port))
     by_client = bool(pool.affinity_seconds) or pool.method == "srchash"
     rules: list[Rule] = [(jump(retries.COUNT_ATTEMPTS),), _if_number(0, RETURN), *forget]
     for seed in range(1, _HASHED_TRIES + 1) if pool.retry_list > 1 else ():

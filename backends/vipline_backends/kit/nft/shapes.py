@@ -23,12 +23,12 @@ class PoolShape(NamedTuple):
     # Zero where the rules do not depend on the number of slots.
     slots: int = 0
     affinity_seconds: int = 0
-    # How a slot is picked: "pick" for at random, or "srchash", "flowhash" or "turns".
+    # How a slot is picked: "pick" for at random, or "srchash", "flowhash" or "turns" (round robin).
     method: str = "pick"
-    # A chain has one counter of turns, so each frontend that takes turns needs a shape of its own.
+    # A chain has one round-robin counter, so each round-robin frontend needs a shape of its own, named here.
     owner: str = ""
     is_monitored: bool = False
-    # Where frontends share a table, this is it: for each number that is picked, an endpoint's slot in 16 bits.
+    # The lookup table that frontends share, if any: for each picked number, an endpoint's slot in 16 bits.
     table: bytes = b""
     # The pool is one port of a sticky port range, whose ports share what they remember.
     is_sticky_range: bool = False
@@ -58,7 +58,7 @@ class Shape(NamedTuple):
     source_prefix_lengths: tuple[int, ...] | None
 
     def pools(self) -> list[PoolShape]:
-        return [it for it in (self.internal, self.outside) if isinstance(it, PoolShape)]
+        return [outcome for outcome in (self.internal, self.outside) if isinstance(outcome, PoolShape)]
 
 
 def prefix_lengths(sources: Iterable[Network]) -> tuple[int, ...]:
@@ -66,7 +66,8 @@ def prefix_lengths(sources: Iterable[Network]) -> tuple[int, ...]:
     lengths = sorted({network.prefixlen for network in sources})
     if len(lengths) <= _MAX_EXACT_LENGTHS:
         return tuple(lengths)
-    shortest, longest = lengths[0] // 8 * 8, (lengths[-1] + 7) // 8 * 8
+    shortest = lengths[0] // 8 * 8
+    longest = (lengths[-1] + 7) // 8 * 8
     return tuple(range(max(shortest, 1), longest + 1))
 
 

@@ -18,7 +18,7 @@ from vipline.kernel.nftables.expressions import (
 from vipline.kernel.nftables.messages import NFPROTO, NFT_FAMILIES
 from vipline.model import Endpoint
 from vipline_backends.kit.nft import datatypes
-from vipline_backends.kit.nft.values import WORDS_PER_OPERAND, Bitwise, Constant, Field, Key, Mapped, Value
+from vipline_backends.kit.nft.values import WORDS_PER_OPERAND, Bitwise, Constant, Key, Mapped, PacketField, Value
 
 NFT_LOOKUP_F_INV = 1
 NFT_REJECT_ICMP_UNREACH, NFT_REJECT_TCP_RST = 0, 1
@@ -31,7 +31,7 @@ _FIRST = register(0)
 
 
 class Match(Struct, frozen=True):
-    value: Field | Bitwise
+    value: PacketField | Bitwise
     data: bytes
     negated: bool = False
 
@@ -56,15 +56,15 @@ class Match(Struct, frozen=True):
     def __str__(self) -> str:
         value = self.value
         negation = "!= " if self.negated else ""
-        if isinstance(value, Field):
+        if isinstance(value, PacketField):
             explicit = "== " if value.type.is_bitmask else ""
-            return f"{value} {negation or explicit}{value.type.spell(self.data)}"
+            return f"{value} {negation or explicit}{value.type.to_text(self.data)}"
         field = value.field
         if (length := self._prefix_length()) is not None:
-            return f"{field} {negation}{field.type.spell(self.data)}/{length}"
+            return f"{field} {negation}{field.type.to_text(self.data)}/{length}"
         if field.type.is_bitmask and self.negated and not any(self.data):
-            return f"{field} {field.type.spell(value.operand)}"
-        return f"{value} {negation or '== '}{field.type.spell(self.data).replace(',', ' | ')}"
+            return f"{field} {field.type.to_text(value.operand)}"
+        return f"{value} {negation or '== '}{field.type.to_text(self.data).replace(',', ' | ')}"
 
 
 class InSet(Struct, frozen=True):
@@ -92,7 +92,7 @@ class VerdictMap(Struct, frozen=True):
         return f"{self.key} vmap @{self.map}"
 
 
-class Verdict(Struct, frozen=True):
+class VerdictStatement(Struct, frozen=True):
     verb: str
     chain: str = ""
 
@@ -106,7 +106,7 @@ class Verdict(Struct, frozen=True):
 class Assign(Struct, frozen=True):
     """Sets a field of the packet's metadata, or of its TCP header."""
 
-    field: Field
+    field: PacketField
     value: Value
 
     def expressions(self) -> list[Expression]:
@@ -123,12 +123,12 @@ class Dnat(Struct, frozen=True):
     """A map's values are an address and a port. A field gives the address alone."""
 
     family: Family
-    target: Mapped | Endpoint | Field
+    target: Mapped | Endpoint | PacketField
 
     def expressions(self) -> list[Expression]:
         address = datatypes.ADDRESS[self.family]
         kind = {"type": _NFT_NAT_DNAT, "family": NFPROTO[self.family]}
-        if isinstance(self.target, Field):
+        if isinstance(self.target, PacketField):
             return [*self.target.load(0), Expression.of("nat", **kind, reg_addr_min=_FIRST)]
         if isinstance(self.target, Mapped):
             loads = self.target.load(0)
@@ -222,20 +222,22 @@ class Unknown(Struct, frozen=True):
         return f"handle {self.handle} # {' '.join(self.names)}"
 
 
-Statement = Match | InSet | VerdictMap | Verdict | Assign | Dnat | Masquerade | Reject | Counter | Dynset | Unknown
+Statement = (
+    Match | InSet | VerdictMap | VerdictStatement | Assign | Dnat | Masquerade | Reject | Counter | Dynset | Unknown
+)
 Rule = tuple[Statement, ...]
 
-ACCEPT = Verdict("accept")
-DROP = Verdict("drop")
-RETURN = Verdict("return")
+ACCEPT = VerdictStatement("accept")
+DROP = VerdictStatement("drop")
+RETURN = VerdictStatement("return")
 
 
-def jump(chain: str) -> Verdict:
-    return Verdict("jump", chain)
+def jump(chain: str) -> VerdictStatement:
+    return VerdictStatement("jump", chain)
 
 
-def goto(chain: str) -> Verdict:
-    return Verdict("goto", chain)
+def goto(chain: str) -> VerdictStatement:
+    return VerdictStatement("goto", chain)
 
 
 def compile_rule(rule: Rule) -> list[Expression]:

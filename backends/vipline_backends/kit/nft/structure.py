@@ -7,9 +7,9 @@ from typing import TypeVar
 from vipline_backends.kit.ids import Ids
 from vipline_backends.kit.nft import elements
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.fixed import Surroundings
+from vipline_backends.kit.nft.fixed import TableConfig
 from vipline_backends.kit.nft.layout import Layout
-from vipline_backends.kit.nft.objects import Item, Member, Set
+from vipline_backends.kit.nft.objects import Item, Set, StaticElement
 from vipline_backends.kit.nft.shapes import Shape, chain_name
 
 _T = TypeVar("_T")
@@ -20,19 +20,21 @@ ItemChanges = list[tuple[Item | None, Item | None]]
 
 def item_id(item: Item) -> ItemId:
     return (
-        (Member, item.set, elements.key_of(item.packed)) if isinstance(item, Member) else (type(item), item.name, b"")
+        (StaticElement, item.set, elements.key_of(item.packed))
+        if isinstance(item, StaticElement)
+        else (type(item), item.name, b"")
     )
 
 
 def count(totals: Counter[_T], steps: Mapping[_T, int]) -> list[tuple[_T, bool]]:
     """Add `steps` to `totals`. Returns what came into use, with True, and what went out of use."""
     crossed = []
-    for thing, step in steps.items():
-        before = totals.pop(thing, 0)
+    for key, step in steps.items():
+        before = totals.pop(key, 0)
         if before + step:
-            totals[thing] = before + step
+            totals[key] = before + step
         if step and 0 in (before, before + step):
-            crossed.append((thing, step > 0))
+            crossed.append((key, step > 0))
     return crossed
 
 
@@ -42,7 +44,7 @@ class Structure:
         self.sets: Mapping[str, Set] = {}
         # Each shape's number, packed as the value of an element. It comes from the shape, so a restart finds the same.
         self.shape_numbers: dict[Shape, bytes] = {}
-        self.surroundings: Surroundings | None = None
+        self.config: TableConfig | None = None
         self._layout = layout
         self._numbers = Ids(fixed_bits=0x80000000, free_bits=0x3FFFFFFF)
         self._shapes: Counter[Shape] = Counter()
@@ -53,40 +55,41 @@ class Structure:
 
     def number(self, shapes: Iterable[Shape]) -> None:
         """Give these shapes their numbers, ahead of the `update` that brings them into use."""
-        for name, shape in sorted((chain_name(it), it) for it in shapes if it not in self.shape_numbers):
+        for name, shape in sorted((chain_name(shape), shape) for shape in shapes if shape not in self.shape_numbers):
             self._numbers.acquire(name)
             self.shape_numbers[shape] = elements.value(host_u32(self._numbers.numbers[name]))
 
-    def update(self, surroundings: Surroundings | None, shape_steps: Mapping[Shape, int]) -> ItemChanges:
-        """`shape_steps` says how many more frontends each shape has. Without surroundings there is no table."""
-        crossed, before = count(self._shapes, shape_steps), self.surroundings
-        if not crossed and surroundings == before:
+    def update(self, config: TableConfig | None, shape_steps: Mapping[Shape, int]) -> ItemChanges:
+        """`shape_steps` says how many more frontends each shape has. Without a config there is no table."""
+        crossed = count(self._shapes, shape_steps)
+        before = self.config
+        if not crossed and config == before:
             return []
-        self.surroundings = surroundings
+        self.config = config
         feature_steps: Counter[Hashable] = Counter()
         for shape, is_new in crossed:
             for feature in self._layout.features(shape):
                 feature_steps[feature] += 1 if is_new else -1
         owners: set[Shape | None] = {shape for shape, _ in crossed}
-        if count(self._features, feature_steps) or surroundings != before:
+        if count(self._features, feature_steps) or config != before:
             owners.add(None)
-        if (surroundings and surroundings.rules) != (before and before.rules):
+        if (config and config.rules) != (before and before.rules):
             owners.update(self._shapes)
         changes = self._replace({owner: self._items_of(owner) for owner in owners})
         for shape in (shape for shape, is_new in crossed if not is_new):
             self._numbers.release(chain_name(shape))
             del self.shape_numbers[shape]
         if any(isinstance(old or new, Set) for old, new in changes):
-            self.sets = {it.name: it for it in self.items.values() if isinstance(it, Set)}
+            self.sets = {item.name: item for item in self.items.values() if isinstance(item, Set)}
         return changes
 
     def _items_of(self, owner: Shape | None) -> list[Item]:
-        if self.surroundings is None or (owner is not None and owner not in self._shapes):
+        if self.config is None or (owner is not None and owner not in self._shapes):
             return []
         if owner is None:
-            return list(self._layout.fixed_items(self.surroundings, self._features.keys()))
+            return list(self._layout.fixed_items(self.config, self._features.keys()))
         number = host_u32(self._numbers.numbers[chain_name(owner)])
-        return [*self._layout.shape_items(owner, self.surroundings.rules), *self._layout.shape_members(owner, number)]
+        return [*self._layout.shape_items(owner, self.config.rules), *self._layout.shape_members(owner, number)]
 
     def _replace(self, owned: Mapping[Shape | None, list[Item]]) -> ItemChanges:
         before: dict[ItemId, Item | None] = {}

@@ -37,7 +37,8 @@ def require_support(nftables: Nftables, families: Iterable[Family], expressions:
         raise Unavailable("this kernel has no nftables: load the nf_tables module")
     trials = []
     for family in families:
-        table, samples = Table(family, f"vipline-trial-{os.getpid()}"), _samples(family)
+        table = Table(family, f"vipline-trial-{os.getpid()}")
+        samples = _samples(family)
         nat_chain = Chain("nat", hook=Hook("nat", "output", 0))
         trials.append((requests.new_table(table), f"IPv{family} tables (CONFIG_NF_TABLES_IPV{family})"))
         trials.append((requests.new_chain(table, nat_chain), "nat chains (module nft_chain_nat)"))

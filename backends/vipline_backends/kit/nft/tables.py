@@ -1,4 +1,4 @@
-"""A backend's tables in both families, behind the operations of a backend."""
+"""A backend's nftables tables in both families, with the operations that a backend needs."""
 
 import contextlib
 import logging
@@ -8,18 +8,18 @@ from functools import cached_property, partial
 from typing import Generic, NamedTuple
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Document, Line, Observations, Plan, Sign, Snapshot, WaitingSyn, WriteFailed
+from vipline.backend import Document, Line, Observations, Plan, Reconnect, Sign, Snapshot, WaitingSyn, WriteFailed
 from vipline.kernel.host import read_families
 from vipline.kernel.nftables.messages import Nftables, Table, delete_tables, existing_tables
 from vipline.model import Change, Endpoint, Frontend, FrontendKey, Protocol, Ruleset
-from vipline_backends.kit.nft import counters, evidence, lease, names, retries
-from vipline_backends.kit.nft.fixed import Surroundings
-from vipline_backends.kit.nft.held_frontends import Pools, held_frontends
+from vipline_backends.kit.nft import counters, evidence, lease, names, reconnects, retries
+from vipline_backends.kit.nft.actual_frontends import Pools, actual_frontends
+from vipline_backends.kit.nft.fixed import TableConfig
 from vipline_backends.kit.nft.lookup import look_up
 from vipline_backends.kit.nft.monitor import Monitor
 from vipline_backends.kit.nft.plan import TablePlan
-from vipline_backends.kit.nft.planner import LayoutT, Planner
-from vipline_backends.kit.nft.reader import HeldTable, read_table
+from vipline_backends.kit.nft.planner import LayoutT, TablePlanner
+from vipline_backends.kit.nft.reader import TableSnapshot, read_table
 from vipline_backends.kit.nft.support import EVERY_LAYOUT_NEEDS, can_rewrite_packets, require_support
 from vipline_backends.kit.nft.writer import Writer
 
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class HeldTables(Snapshot):
-    tables: dict[Family, HeldTable | None]
+class TablesSnapshot(Snapshot):
+    tables: dict[Family, TableSnapshot | None]
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
         return (key for table in self.tables.values() if table for key in table.frontend_keys())
@@ -37,7 +37,7 @@ class HeldTables(Snapshot):
         tables = list(filter(None, self.tables.values()))
         if any(name in table.sets for table in tables for name in names.LAYOUT_1_FRONTENDS):
             return None
-        return [frontend for table in tables for frontend in held_frontends(table, pools)]
+        return [frontend for table in tables for frontend in actual_frontends(table, pools)]
 
     def owners(self) -> dict[FrontendKey, str]:
         return {key: name for table in self.tables.values() if table for key, name in table.owners().items()}
@@ -70,16 +70,17 @@ class Sockets(NamedTuple):
 
 class Tables(Generic[LayoutT]):
     def __init__(self, make_layout: Callable[[Family], LayoutT], *, takes_lease: bool = False) -> None:
-        self._make_layout, self._takes_lease = make_layout, takes_lease
-        self._keeper: lease.Keeper | None = None
+        self._make_layout = make_layout
+        self._takes_lease = takes_lease
+        self._renewer: lease.LeaseRenewer | None = None
         # None until the kernel has been asked. A plan that is made without a kernel assumes that it may.
         self._rewrites_packets: bool | None = None
         self._retry_counts: dict[Family, int] = {}
-        self._start_afresh()
+        self._reset_planners()
         self._name = self.layouts[4].table_name
 
-    def _start_afresh(self) -> None:
-        self.planners = {family: Planner(partial(self._make_layout, family)) for family in FAMILIES}
+    def _reset_planners(self) -> None:
+        self.planners = {family: TablePlanner(partial(self._make_layout, family)) for family in FAMILIES}
         self.layouts = {family: planner.layout for family, planner in self.planners.items()}
         for layout in self.layouts.values():
             layout.rewrites_packets = self._rewrites_packets is not False
@@ -90,20 +91,23 @@ class Tables(Generic[LayoutT]):
 
     @cached_property
     def sockets(self) -> Sockets:
-        nftables, tables = Nftables(), [Table(family, self._name) for family in FAMILIES]
+        nftables = Nftables()
+        tables = [Table(family, self._name) for family in FAMILIES]
 
         def is_renewal(kind: int, payload: bytes) -> bool:
-            return any(it.is_subject_of(payload) and lease.is_renewal(it, kind, payload) for it in tables)
+            return any(table.is_subject_of(payload) and lease.is_renewal(table, kind, payload) for table in tables)
 
         def concerns_us(kind: int, payload: bytes) -> bool:
-            return any(it.is_subject_of(payload) for it in tables) and not is_renewal(kind, payload)
+            return any(table.is_subject_of(payload) for table in tables) and not is_renewal(kind, payload)
 
-        return Sockets(nftables, Monitor(nftables, concerns_us, is_renewal), Writer(nftables, self._unheard))
+        return Sockets(
+            nftables, Monitor(nftables, concerns_us, is_renewal), Writer(nftables, self._without_notifications)
+        )
 
     @contextlib.contextmanager
-    def _unheard(self) -> Iterator[None]:
-        """A renewal of the lease meanwhile would pass for another program's commit."""
-        with self._keeper.pause if self._keeper else contextlib.nullcontext(), self.sockets.monitor.deaf():
+    def _without_notifications(self) -> Iterator[None]:
+        """Stop notifications for one commit. Renewals pause too, or one would look like another program's commit."""
+        with self._renewer.pause if self._renewer else contextlib.nullcontext(), self.sockets.monitor.unsubscribed():
             yield
 
     def check(self, *expressions: str) -> None:
@@ -111,9 +115,9 @@ class Tables(Generic[LayoutT]):
         require_support(self.sockets.nftables, read_families(), (*EVERY_LAYOUT_NEEDS, *expressions))
 
     def keep_lease(self, *other_tables: str) -> None:
-        """From now until `close`, for tables that are there and for those to come."""
+        """Renew the lease until `close`, for tables that exist now and those that are created later."""
         if self._takes_lease:
-            self._keeper = lease.Keeper([self._name, *other_tables])
+            self._renewer = lease.LeaseRenewer([self._name, *other_tables])
         else:
             log.warning("with no proxy to renew a lease, a host port or other DNAT rule goes before these Services")
 
@@ -121,42 +125,44 @@ class Tables(Generic[LayoutT]):
         return [f"nftables table {table}" for table in lease.lapsed(self._name)]
 
     def close(self, *, shorten_lease: bool = False) -> None:
-        if keeper := self._keeper:
-            self._keeper = None
-            keeper.close(shorten=shorten_lease)
+        if renewer := self._renewer:
+            self._renewer = None
+            renewer.close(shorten=shorten_lease)
         if "sockets" in vars(self):
             self.sockets.monitor.close()
             self.sockets.nftables.close()
             del self.sockets
 
-    def read(self) -> HeldTables:
+    def read(self) -> TablesSnapshot:
         nftables, monitor, _ = self.sockets
         self._ask_kernel()
         monitor.reset()
-        return HeldTables({family: read_table(nftables, monitor, it.table) for family, it in self.layouts.items()})
+        return TablesSnapshot(
+            {family: read_table(nftables, monitor, layout.table) for family, layout in self.layouts.items()}
+        )
 
-    def plan(self, desired: Ruleset, held: HeldTables | None) -> TablesPlan:
-        self._start_afresh()
+    def plan(self, desired: Ruleset, actual: TablesSnapshot | None) -> TablesPlan:
+        self._reset_planners()
         plans = []
         for family, planner in self.planners.items():
-            frontends = [it for it in desired.frontends.values() if it.key.family == family]
+            frontends = [frontend for frontend in desired.frontends.values() if frontend.key.family == family]
             plans.append(
-                planner.plan(Surroundings.of(desired, family), frontends, held.tables[family] if held else None)
+                planner.plan(TableConfig.of(desired, family), frontends, actual.tables[family] if actual else None)
             )
         return TablesPlan(plans)
 
     def lacking(self, desired: Ruleset) -> list[Line]:
-        """Shared chains also hold what other frontends need, so only what is missing counts."""
+        """The lines that the kernel lacks for these frontends. Extra rules in shared chains may be other frontends'."""
         self._ask_kernel()
         plans = self.plan(desired, None).tables
-        held = HeldTables({it.table.family: look_up(self.sockets.nftables, it) for it in plans})
-        return [line for line in self.plan(desired, held).lines() if line.sign == "+" or line.service]
+        actual = TablesSnapshot({plan.table.family: look_up(self.sockets.nftables, plan) for plan in plans})
+        return [line for line in self.plan(desired, actual).lines() if line.sign == "+" or line.service]
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> TablesPlan:
         return TablesPlan(
             [
                 planner.plan_changes(
-                    Surroundings.of(desired, family), [it for it in changes if it.key.family == family]
+                    TableConfig.of(desired, family), [change for change in changes if change.key.family == family]
                 )
                 for family, planner in self.planners.items()
             ]
@@ -185,26 +191,31 @@ class Tables(Generic[LayoutT]):
 
     def observe(self) -> Observations:
         """The evidence of both families, and their retries."""
-        nftables, retried = self.sockets.nftables, 0
+        nftables = self.sockets.nftables
+        retried = 0
         signs: list[Sign] = []
         heard: set[tuple[Endpoint, Protocol]] = set()
         waiting: list[WaitingSyn] = []
+        reconnecting: list[Reconnect] = []
         for planner in self.planners.values():
-            table, sets = planner.layout.table, planner.structure.sets
+            table = planner.layout.table
+            sets = planner.structure.sets
+            if reconnects.SET_NAME in sets:
+                reconnecting += reconnects.read(nftables, table)
             if evidence.HEARD in sets:
                 its_signs, its_heard = evidence.read(nftables, table)
                 signs += its_signs
                 heard |= its_heard
             if retries.CLIENTS in sets:
                 waiting += retries.waiting_syns(nftables, table)
-                # The counter starts again when its chain is rewritten. What it held before our start is not news.
+                # The counter starts again when its chain is rewritten. Counts from before our start are ignored.
                 total = retries.count(nftables, table)
                 before = self._retry_counts.get(table.family, total)
                 self._retry_counts[table.family] = total
                 retried += total - before if total >= before else total
             else:
                 self._retry_counts[table.family] = 0
-        return Observations(signs=signs, heard=heard, waiting_syns=waiting, retries=retried)
+        return Observations(signs=signs, heard=heard, waiting_syns=waiting, retries=retried, reconnects=reconnecting)
 
     def open_counters(self) -> counters.TableCounters:
         return counters.TableCounters(self._name)

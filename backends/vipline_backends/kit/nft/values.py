@@ -22,7 +22,7 @@ NUMGEN_MODES: tuple[Literal["inc"], Literal["random"]] = "inc", "random"  # NFT_
 WORDS_PER_OPERAND = 4
 
 
-class Field(Struct, frozen=True):
+class PacketField(Struct, frozen=True):
     """A field of a header, of the packet's metadata or of its conntrack entry, or the type of an address's route."""
 
     text: str
@@ -42,7 +42,7 @@ class Field(Struct, frozen=True):
 
 
 class Bitwise(Struct, frozen=True):
-    field: Field
+    field: PacketField
     operator: Literal["&", "|", "^"]
     operand: bytes
 
@@ -63,12 +63,12 @@ class Bitwise(Struct, frozen=True):
         return [*self.field.load(word), bitwise]
 
     def __str__(self) -> str:
-        operand = self.field.type.spell(self.operand)
+        operand = self.field.type.to_text(self.operand)
         return f"{self.field} {self.operator} " + (f"({operand.replace(',', ' | ')})" if "," in operand else operand)
 
 
 class Concatenation(Struct, frozen=True):
-    parts: tuple[Field | Bitwise, ...]
+    parts: tuple[PacketField | Bitwise, ...]
 
     @property
     def words(self) -> int:
@@ -85,7 +85,7 @@ class Concatenation(Struct, frozen=True):
         return " . ".join(map(str, self.parts))
 
 
-Key = Field | Bitwise | Concatenation
+Key = PacketField | Bitwise | Concatenation
 
 
 def concatenate(*keys: Key) -> Key:
@@ -101,7 +101,7 @@ class Constant(Struct, frozen=True):
         return [Expression.of("immediate", dreg=register(word), data=pack_value(self.data))]
 
     def __str__(self) -> str:
-        return self.type.spell(self.data)
+        return self.type.to_text(self.data)
 
 
 class Numgen(Struct, frozen=True):
@@ -152,44 +152,46 @@ class Mapped(Struct, frozen=True):
 Value = Key | Constant | Numgen | Jhash | Mapped
 
 
-def _payload(text: str, type: Datatype, base: int, offset: int) -> Field:
-    return Field(text, type, "payload", (("base", base), ("offset", offset), ("len", type.size)))
+def _payload(text: str, type: Datatype, base: int, offset: int) -> PacketField:
+    return PacketField(text, type, "payload", (("base", base), ("offset", offset), ("len", type.size)))
 
 
-def _address(family: Family, name: str, offset: int) -> Field:
+def _address(family: Family, name: str, offset: int) -> PacketField:
     return _payload(f"{NFT_FAMILIES[family]} {name}", datatypes.ADDRESS[family], nf.NFT_PAYLOAD_NETWORK_HEADER, offset)
 
 
-def _meta(text: str, type: Datatype, key: int) -> Field:
-    return Field(text, type, "meta", (("key", key),))
+def _meta(text: str, type: Datatype, key: int) -> PacketField:
+    return PacketField(text, type, "meta", (("key", key),))
 
 
-def _ct(text: str, type: Datatype, key: int) -> Field:
+def _ct(text: str, type: Datatype, key: int) -> PacketField:
     direction = _CT_DIRECTIONS.get(text.split()[0])
-    return Field(f"ct {text}", type, "ct", (("key", key), ("direction", direction)) if direction else (("key", key),))
+    return PacketField(
+        f"ct {text}", type, "ct", (("key", key), ("direction", direction)) if direction else (("key", key),)
+    )
 
 
-def _ct_source(direction: str) -> Mapping[Family, Field]:
+def _ct_source(direction: str) -> Mapping[Family, PacketField]:
     return {
         4: _ct(f"{direction} ip saddr", datatypes.ADDRESS[4], nf.NFT_CT_SRC_IP),
         6: _ct(f"{direction} ip6 saddr", datatypes.ADDRESS[6], nf.NFT_CT_SRC_IP6),
     }
 
 
-def _icmp(name: str, offset: int) -> Mapping[Family, Field]:
+def _icmp(name: str, offset: int) -> Mapping[Family, PacketField]:
     return {
         4: _payload(f"icmp {name}", datatypes.BYTE, nf.NFT_PAYLOAD_TRANSPORT_HEADER, offset),
         6: _payload(f"icmpv6 {name}", datatypes.BYTE, nf.NFT_PAYLOAD_TRANSPORT_HEADER, offset),
     }
 
 
-def _fib(name: str, flags: int) -> Field:
+def _fib(name: str, flags: int) -> PacketField:
     selectors = ("result", _NFT_FIB_RESULT_ADDRTYPE), ("flags", flags)
-    return Field(f"fib {name} type", datatypes.ROUTE_TYPE, "fib", selectors)
+    return PacketField(f"fib {name} type", datatypes.ROUTE_TYPE, "fib", selectors)
 
 
-SADDR: Mapping[Family, Field] = {4: _address(4, "saddr", 12), 6: _address(6, "saddr", 8)}
-DADDR: Mapping[Family, Field] = {4: _address(4, "daddr", 16), 6: _address(6, "daddr", 24)}
+SADDR: Mapping[Family, PacketField] = {4: _address(4, "saddr", 12), 6: _address(6, "saddr", 8)}
+DADDR: Mapping[Family, PacketField] = {4: _address(4, "daddr", 16), 6: _address(6, "daddr", 24)}
 SPORT = _payload("th sport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 0)
 DPORT = _payload("th dport", datatypes.PORT, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 2)
 TCP_FLAGS = _payload("tcp flags", datatypes.TCP_FLAG, nf.NFT_PAYLOAD_TRANSPORT_HEADER, 13)
@@ -207,7 +209,7 @@ CT_STATUS = _ct("status", datatypes.CT_STATUS, nf.NFT_CT_STATUS)
 CT_DIRECTION = _ct("direction", datatypes.CT_DIRECTION, nf.NFT_CT_DIRECTION)
 CT_PROTOCOL = _ct("protocol", datatypes.PROTOCOL, nf.NFT_CT_PROTOCOL)
 CT_ORIGINAL_DPORT = _ct("original proto-dst", datatypes.PORT, nf.NFT_CT_PROTO_DST)
-CT_ORIGINAL_DADDR: Mapping[Family, Field] = {
+CT_ORIGINAL_DADDR: Mapping[Family, PacketField] = {
     4: _ct("original ip daddr", datatypes.ADDRESS[4], nf.NFT_CT_DST_IP),
     6: _ct("original ip6 daddr", datatypes.ADDRESS[6], nf.NFT_CT_DST_IP6),
 }
@@ -220,7 +222,7 @@ SADDR_TYPE = _fib("saddr", _NFTA_FIB_F_SADDR)
 DADDR_TYPE = _fib("daddr", _NFTA_FIB_F_DADDR)
 
 
-def fields_of(family: Family) -> list[Field]:
+def fields_of(family: Family) -> list[PacketField]:
     return [
         *(SADDR[family], DADDR[family], SPORT, DPORT, TCP_FLAGS, L4PROTO, PRIORITY, MARK, IIFNAME, OIFNAME),
         *(CT_STATE, CT_STATUS, CT_DIRECTION, CT_PROTOCOL, CT_ORIGINAL_DPORT, CT_ORIGINAL_DADDR[family]),

@@ -10,7 +10,7 @@ from vipline.kernel.nftables.messages import Nftables, Refused, Request, Table
 from vipline_backends.kit.nft import requests
 from vipline_backends.kit.nft.batches import batches, commit_each
 from vipline_backends.kit.nft.elements import Elements
-from vipline_backends.kit.nft.objects import Chain, Member, Set
+from vipline_backends.kit.nft.objects import Chain, Set, StaticElement
 from vipline_backends.kit.nft.plan import Group, TablePlan
 
 _TRANSACTION_BYTES = 1 << 20
@@ -63,7 +63,7 @@ class Writer:
         yield from ([requests.new_set(table, new)] for _, new in plan.changed(Set) if new)
         yield from ([requests.new_chain(table, chain)] for chain in chains)
         yield from (requests.new_rules(table, chain) for chain in chains)
-        members = [(old, new) for old, new in plan.changed(Member) if new]
+        members = [(old, new) for old, new in plan.changed(StaticElement) if new]
         for some in batches(members, lambda pair: len(pair[1].packed), self._limit // 2):
             yield requests.change_elements(table, _elements(old for old, _ in some), _elements(new for _, new in some))
 
@@ -88,7 +88,7 @@ class Writer:
         table = plan.table
         sets = [old.name for old, new in plan.changed(Set) if old and not new]
         chains = [old.name for old, new in plan.changed(Chain) if old and not new and not old.hook]
-        members = [old for old, new in plan.changed(Member) if old and not new and old.set not in sets]
+        members = [old for old, new in plan.changed(StaticElement) if old and not new and old.set not in sets]
         steps = requests.change_elements(table, _elements(members), ())
         steps += (requests.flush_chain(table, name) for name in chains)
         steps += (requests.delete_set(table, name) for name in sets)
@@ -139,7 +139,7 @@ def _explain(error: OSError) -> str:
     return f"nftables refused {subject[:300]}: {error.strerror}"
 
 
-def _elements(members: Iterable[Member | None]) -> Iterator[Elements]:
+def _elements(members: Iterable[StaticElement | None]) -> Iterator[Elements]:
     return ({member.set: [member.packed]} for member in members if member)
 
 

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from vipline.addresses import FAMILIES, Family, family_of
 from vipline.backend import Observations, Reconnect
 from vipline.config.settings import Settings
-from vipline.daemon.conntrack.staleness import HostAddresses, Suspects, may_strand_flows
-from vipline.daemon.conntrack.sweeper import MAX_FLOWS_HELD, Sweeper
+from vipline.daemon.conntrack.staleness import HostAddresses, SweepScope, may_strand_flows
+from vipline.daemon.conntrack.sweeper import MAX_FLOWS_IN_MEMORY, Sweeper
 from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.errors import Unavailable
 from vipline.kernel import netns
@@ -29,26 +29,27 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 10.0
+_FIRST_RETRY_SECONDS = 0.1
+_MAX_RETRY_SECONDS = 10.0
 # A SYN is deleted once it has gone unanswered for this long. It is also the least time between two TCP sweeps.
 _UNANSWERED_SECONDS = 1.0
 
 
 class _Job:
-    """One kind of sweep. Requests that come while it runs or waits are served together by the next one."""
+    """One kind of sweep. Requests that arrive during a sweep or its cool-down are merged into the next sweep."""
 
     def __init__(self, budget: CpuBudget) -> None:
         self.requested = asyncio.Event()
         self.budget = budget
-        self.suspects = {family: Suspects() for family in FAMILIES}
+        self.scope = {family: SweepScope() for family in FAMILIES}
         self.hosts = dict.fromkeys(FAMILIES, HostAddresses())
 
-    async def repeat(self, sweep: Callable[[], Awaitable[None]], least_interval: float = 0.0) -> None:
+    async def repeat(self, sweep: Callable[[], Awaitable[None]], min_interval: float = 0.0) -> None:
         delay = _FIRST_RETRY_SECONDS
         while True:
             await self.requested.wait()
             self.requested.clear()
-            next_start = time.monotonic() + least_interval
+            next_start = time.monotonic() + min_interval
             try:
                 await sweep()
             except Unavailable as error:
@@ -81,21 +82,24 @@ class FlowCleaner(Observer):
         self._reconnects: Collection[Reconnect] = ()
 
     def synced(self, report: SyncReport) -> None:
-        before, self._sweeper.ruleset = self._sweeper.ruleset, report.ruleset
+        before = self._sweeper.ruleset
+        self._sweeper.ruleset = report.ruleset
         if report.full:
             self._sweeper.udp_targets = dict(report.flow_targets)
-            self._suspect_everything()
-            for key in (*report.removed, *(it.key for it in report.changes if it.new is None)):
-                self._suspect(key)
+            self._sweep_everything()
+            for key in (*report.removed, *(change.key for change in report.changes if change.new is None)):
+                self._add_to_scope(key)
             return
         for change in report.changes:
-            key, old, new = change.key, change.old, change.new
+            key = change.key
+            old = change.old
+            new = change.new
             if key.protocol == "udp":
                 self._note_udp_targets(key, report.flow_targets.get(key))
             elif may_strand_flows(old.serving if old else None, new.serving if new else None) or (
                 old and new and old.lingering != new.lingering
             ):
-                self._suspect(key)
+                self._add_to_scope(key)
         # Node ports can come and go with a host address, without any change to a frontend.
         if report.ruleset.families != before.families or report.ruleset.host != before.host:
             for job in self._jobs.values():
@@ -107,27 +111,27 @@ class FlowCleaner(Observer):
             self._reconnect_job.requested.set()
 
     def took_over(self) -> None:
-        """Until now another proxy's stale rules may have been ahead of ours, and translated new flows."""
-        self._suspect_everything()
+        """Check every flow: until now, another proxy's stale rules may have translated new ones."""
+        self._sweep_everything()
 
     def _note_udp_targets(self, key: FrontendKey, new: frozenset[Endpoint] | None) -> None:
         targets = self._sweeper.udp_targets
         if may_strand_flows(targets.get(key), new):
-            self._suspect(key)
+            self._add_to_scope(key)
         if new is None:
             targets.pop(key, None)
         else:
             targets[key] = new
 
-    def _suspect(self, key: FrontendKey) -> None:
+    def _add_to_scope(self, key: FrontendKey) -> None:
         job = self._jobs[key.protocol]
-        job.suspects[key.family].keys.add(key)
+        job.scope[key.family].keys.add(key)
         job.requested.set()
 
-    def _suspect_everything(self) -> None:
+    def _sweep_everything(self) -> None:
         for job in self._jobs.values():
             for family in self._sweeper.ruleset.families:
-                job.suspects[family].everything = True
+                job.scope[family].everything = True
             job.requested.set()
 
     async def run(self) -> None:
@@ -168,25 +172,26 @@ class FlowCleaner(Observer):
         return await self._worker.call(call)
 
     @contextlib.contextmanager
-    def _taking(self, job: _Job, family: Family) -> Iterator[tuple[Suspects, HostAddresses]]:
-        """Take what the job has to look for, and put it back if the sweep fails."""
-        suspects, job.suspects[family] = job.suspects[family], Suspects()
+    def _taking(self, job: _Job, family: Family) -> Iterator[tuple[SweepScope, HostAddresses]]:
+        """Take the job's scope for one sweep, and restore it if the sweep fails."""
+        scope = job.scope[family]
+        job.scope[family] = SweepScope()
         host = job.hosts[family].updated(self._sweeper.ruleset, family)
-        suspects.everything |= host.answering != job.hosts[family].answering
+        scope.everything |= host.answering != job.hosts[family].answering
         try:
-            yield suspects, host
+            yield scope, host
         except BaseException:
-            job.suspects[family].include(suspects)
+            job.scope[family].include(scope)
             raise
         job.hosts[family] = host
 
     async def _sweep_udp(self) -> None:
         for family in FAMILIES:
-            with self._taking(self._udp, family) as (suspects, host):
-                if not suspects:
+            with self._taking(self._udp, family) as (scope, host):
+                if not scope:
                     continue
                 started = time.monotonic()
-                deleted = await self._call(self._udp, self._sweeper.delete_stale_udp, family, suspects, host)
+                deleted = await self._call(self._udp, self._sweeper.delete_stale_udp, family, scope, host)
             if deleted:
                 log.info("deleted %d stale IPv%d UDP flow(s)", deleted, family)
             if self._on_cleaned:
@@ -194,9 +199,9 @@ class FlowCleaner(Observer):
 
     async def _sweep_sctp(self) -> None:
         for family in FAMILIES:
-            with self._taking(self._sctp, family) as (suspects, host):
+            with self._taking(self._sctp, family) as (scope, host):
                 sweep = self._sweeper.delete_stale_sctp
-                if suspects and (deleted := await self._call(self._sctp, sweep, family, suspects, host)):
+                if scope and (deleted := await self._call(self._sctp, sweep, family, scope, host)):
                     log.info("deleted %d stale IPv%d SCTP association(s)", deleted, family)
 
     async def _sweep_reconnects(self) -> None:
@@ -212,16 +217,16 @@ class FlowCleaner(Observer):
                 tasks.create_task(self._sweep_tcp_of(family))
 
     async def _sweep_tcp_of(self, family: Family) -> None:
-        """An entry's timeout does not tell its age on every kernel, so we look at the entry twice."""
+        """Delete stale SYNs that stay unanswered. An entry's timeout does not give its age, so we read it twice."""
         job = self._tcp
-        with self._taking(job, family) as (suspects, host):
-            found = await self._call(job, self._sweeper.find_stale_syns, family, suspects, host) if suspects else []
+        with self._taking(job, family) as (scope, host):
+            found = await self._call(job, self._sweeper.find_stale_syns, family, scope, host) if scope else []
             if not found:
                 return
             await asyncio.sleep(_UNANSWERED_SECONDS)
-            deleted = await self._call(job, self._sweeper.delete_stale_syns, found, suspects, host)
+            deleted = await self._call(job, self._sweeper.delete_stale_syns, found, scope, host)
         if deleted:
             log.info("deleted %d stale IPv%d TCP flow(s) that had no answer", deleted, family)
-            if len(found) == MAX_FLOWS_HELD:
-                job.suspects[family].include(suspects)
+            if len(found) == MAX_FLOWS_IN_MEMORY:
+                job.scope[family].include(scope)
                 job.requested.set()

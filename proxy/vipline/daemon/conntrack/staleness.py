@@ -31,7 +31,7 @@ class ServingEndpoints(FlowTargets):
 
 
 @dataclass
-class Suspects:
+class SweepScope:
     """The frontends, of one protocol and family, whose flows are to be checked. They may be live or deleted."""
 
     keys: set[FrontendKey] = field(default_factory=set)
@@ -41,7 +41,7 @@ class Suspects:
     def __bool__(self) -> bool:
         return self.everything or bool(self.keys)
 
-    def include(self, other: "Suspects") -> None:
+    def include(self, other: "SweepScope") -> None:
         self.keys |= other.keys
         self.everything |= other.everything
 
@@ -66,11 +66,11 @@ def may_strand_flows(before: Collection[Endpoint] | None, after: Collection[Endp
     return not before or after is None or not set(after).issuperset(before)
 
 
-class Judge(NamedTuple):
-    """All that decides whether a flow is stale."""
+class StalenessTest(NamedTuple):
+    """Decides whether a flow is stale."""
 
     protocol: Protocol
-    suspects: Suspects
+    scope: SweepScope
     targets: FlowTargets
     host: HostAddresses
     ruleset: Ruleset
@@ -78,12 +78,12 @@ class Judge(NamedTuple):
     cluster_ips: Set[str] = frozenset()
 
     def is_stale(self, route: Route) -> bool:
-        suspects = self.suspects
+        scope = self.scope
         host = self.host
         key = FrontendKey(unpack(route[0]), self.protocol, route[1])
         node_port = key.as_node_port()
         is_cluster_ip = key.address in self.cluster_ips
-        if not (suspects.everything or key in suspects.keys or node_port in suspects.keys or is_cluster_ip):
+        if not (scope.everything or key in scope.keys or node_port in scope.keys or is_cluster_ip):
             return False
 
         target = Endpoint(unpack(route[2]), route[3])
@@ -95,9 +95,9 @@ class Judge(NamedTuple):
         # whether there is one: IPVS sets none of the entry's NAT flags.
         if target == Endpoint(key.address, key.port):
             return is_cluster_ip and key.address not in host.present
-        if key in suspects.keys or (suspects.everything and self.ruleset.is_for_services(key.address)):
+        if key in scope.keys or (scope.everything and self.ruleset.is_for_services(key.address)):
             return True
-        if node_port not in suspects.keys and node_port not in self.targets:
+        if node_port not in scope.keys and node_port not in self.targets:
             return False
         if key.address in host.answering or key.address in host.retired:
             return True

@@ -8,6 +8,8 @@ import socket
 import struct
 from collections.abc import Collection
 
+from vipline.kernel.packets import with_checksum
+
 _IP_MTU_DISCOVER = 10
 _IPV6_MTU_DISCOVER = 23
 _PMTUDISC_DO = 2
@@ -47,8 +49,8 @@ async def answered_sizes(address: str, sizes: Collection[int]) -> set[int]:
 
 def _echo(family: socket.AddressFamily, identifier: bytes, size: int) -> bytes:
     """The padding is zeros, which add nothing to the checksum. For IPv6 the kernel puts in its own."""
-    checksum = -((_ECHO[family] << 8) + int.from_bytes(identifier) + size) % 0xFFFF
-    return _HEADER.pack(_ECHO[family], 0, checksum, identifier, size).ljust(size - _IP_HEADER[family], b"\0")
+    header = with_checksum(_HEADER.pack(_ECHO[family], 0, 0, identifier, size), 2)
+    return header.ljust(size - _IP_HEADER[family], b"\0")
 
 
 async def largest_passing(address: str, full_size: int) -> int | None:

@@ -10,7 +10,7 @@ from vipline_backends.iptables.fixed import OTHER_PORTS
 from vipline_backends.iptables.frontends import own_chain
 from vipline_backends.iptables.syntax import NAT, ChainId, Chains, frontend_of, owners, target_of
 from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
-from vipline_backends.kit.rules import held_pool
+from vipline_backends.kit.rules import actual_pool
 
 _FROM_OUTSIDE = "! --src-type LOCAL"
 _DESTINATION = re.compile(r"--to-destination \[?([0-9a-f:.]+?)\]?:([0-9]+)$")
@@ -19,7 +19,7 @@ _SOURCE = re.compile(r"^-s (\S+)")
 _ADDRESS = re.compile(r"-d ([^/ ]+)")
 
 
-def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
+def actual_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
     rules_of: dict[tuple[FrontendKey, str], list[str]] = defaultdict(list)
     cluster_ips = set()
     for chain, rules in sorted(chains.items()):
@@ -34,12 +34,12 @@ def held_frontends(family: Family, chains: Chains) -> Iterator[Frontend]:
         own_chains = dict.fromkeys(name for rule in listed if "-SVC-" in (name := target_of(rule)))
         steps = [*listed, *(rule for name in own_chains for rule in chains.get(ChainId(NAT, name), ()))]
         block = Block.REJECT if any("-j REJECT" in rule for rule in listed) else Block.DROP
-        internal: Outcome = held_pool(_shares(rule for rule in steps if _FROM_OUTSIDE not in rule)) or block
+        internal: Outcome = actual_pool(_shares(rule for rule in steps if _FROM_OUTSIDE not in rule)) or block
         drops = [_FROM_OUTSIDE in rule for rule in listed if target_of(rule) == "DROP"]
         outside = (
             Block.DROP
             if any(drops)
-            else held_pool(_shares(rule for rule in steps if _FROM_OUTSIDE in rule)) or internal
+            else actual_pool(_shares(rule for rule in steps if _FROM_OUTSIDE in rule)) or internal
         )
         # Where not every packet is dropped, a last rule that drops the rest belongs to source ranges.
         ranges = (parse_network(found[1]) for rule in listed if (found := _SOURCE.match(rule)))

@@ -9,14 +9,14 @@ from vipline_backends.kit.nft import datatypes, elements, matches, values
 from vipline_backends.kit.nft.objects import Set
 from vipline_backends.kit.nft.statements import Dynset, Match, Rule
 
-_SET_NAME = "reconnects"
+SET_NAME = "reconnects"
 # The core reads the set twice a second, and a client repeats its SYN.
 _TIMEOUT_SECONDS = 2
 _MAX_ELEMENTS = 4096
 
 
 def declaration(family: Family) -> Set:
-    return Set(_SET_NAME, (datatypes.ADDRESS[family], datatypes.PORT) * 2, size=_MAX_ELEMENTS)
+    return Set(SET_NAME, (datatypes.ADDRESS[family], datatypes.PORT) * 2, size=_MAX_ELEMENTS)
 
 
 def rule(family: Family) -> Rule:
@@ -29,12 +29,12 @@ def rule(family: Family) -> Rule:
         Match(values.Bitwise(values.TCP_FLAGS, "&", bytes([syn | ack])), bytes([syn])),
         matches.in_state("established"),
         matches.has_any_bit(values.CT_STATUS, datatypes.CT_STATUSES["dnat"]),
-        Dynset("add", _SET_NAME, key, timeout_seconds=_TIMEOUT_SECONDS),
+        Dynset("add", SET_NAME, key, timeout_seconds=_TIMEOUT_SECONDS),
     )
 
 
 def read(nftables: Nftables, table: Table) -> Iterator[Reconnect]:
-    for packed in nftables.changing_elements(table, _SET_NAME):
+    for packed in nftables.changing_elements(table, SET_NAME):
         if key := elements.key_of(packed):
             client = key[: len(key) // 2]
             endpoint = key[len(key) // 2 :]

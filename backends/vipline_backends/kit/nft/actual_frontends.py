@@ -12,8 +12,8 @@ from vipline.kernel.nftables.expressions import unpack_verdict
 from vipline.model import Block, Endpoint, Frontend, FrontendKey, Kind, Outcome
 from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.datatypes import host_u32
-from vipline_backends.kit.nft.reader import HeldTable
-from vipline_backends.kit.rules import held_pool
+from vipline_backends.kit.nft.reader import TableSnapshot
+from vipline_backends.kit.rules import actual_pool
 
 _SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 
@@ -21,7 +21,7 @@ _SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
 
 
-def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Frontend]:
+def actual_frontends(table: TableSnapshot, pools: Pools | None = None) -> Iterator[Frontend]:
     """Without `pools`, the endpoints are those in the table's maps."""
     sources = _sources(table)
     owners = table.owners()
@@ -41,10 +41,10 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
         key = elements.unpack_key(packed_key)
         if key is None or key not in owners or chain is None:
             continue
-        internal: Outcome = held_pool(pools(key, names.INTERNAL)) or (
+        internal: Outcome = actual_pool(pools(key, names.INTERNAL)) or (
             Block.REJECT if packed_key in rejected else Block.DROP
         )
-        outside = internal if "-outside-" not in chain else held_pool(pools(key, names.EXTERNAL)) or Block.DROP
+        outside = internal if "-outside-" not in chain else actual_pool(pools(key, names.EXTERNAL)) or Block.DROP
         kind = (
             Kind.NODE_PORT
             if key.is_node_port
@@ -61,7 +61,7 @@ def held_frontends(table: HeldTable, pools: Pools | None = None) -> Iterator[Fro
 
 
 class FirstSlots:
-    def __init__(self, table: HeldTable) -> None:
+    def __init__(self, table: TableSnapshot) -> None:
         self._table = table
 
     @cached_property
@@ -75,7 +75,7 @@ class FirstSlots:
         return elements.unpack_endpoint(value) if value else None
 
 
-def _slots(table: HeldTable) -> Iterator[tuple[bytes, bytes]]:
+def _slots(table: TableSnapshot) -> Iterator[tuple[bytes, bytes]]:
     """The key of each, which ends in its number, and its packed endpoint."""
     for name in *names.ENDPOINT_MAPS, names.NODE_PORT_ENDPOINTS:
         for packed in table.elements.get(name, ()):
@@ -83,7 +83,7 @@ def _slots(table: HeldTable) -> Iterator[tuple[bytes, bytes]]:
                 yield elements.key_of(packed), value
 
 
-def _pools_in_maps(table: HeldTable, chain_of: Mapping[bytes, str | None]) -> Pools:
+def _pools_in_maps(table: TableSnapshot, chain_of: Mapping[bytes, str | None]) -> Pools:
     """A slot counts once or, where the frontend's chain names a shared table, as often as that leads to it."""
     kinds = {base: traffic for traffic, base in names.SLOT_BASES.items()}
     found: dict[tuple[bytes, str | None], Counter[Endpoint]] = defaultdict(Counter)
@@ -111,7 +111,7 @@ def _pools_in_maps(table: HeldTable, chain_of: Mapping[bytes, str | None]) -> Po
     return lambda key, traffic: found[elements.pack_key(key), traffic]
 
 
-def _sources(table: HeldTable) -> dict[bytes, list[Network]]:
+def _sources(table: TableSnapshot) -> dict[bytes, list[Network]]:
     found = defaultdict(list)
     for name, listed in table.elements.items():
         length = name.removeprefix("sources-")

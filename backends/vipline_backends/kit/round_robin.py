@@ -24,7 +24,7 @@ def is_round_robin(frontend: Frontend) -> bool:
     return isinstance(pool, Forward) and pool.scheduler is Scheduler.ROUND_ROBIN
 
 
-class FirstTurns:
+class RoundRobinOffsets:
     def __init__(self) -> None:
         # For each frontend that has an offset: how often it has changed, and the frontend as it was last planned.
         self._planned: dict[FrontendKey, tuple[int, Frontend]] = {}
