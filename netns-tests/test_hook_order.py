@@ -191,3 +191,29 @@ def test_calico_finds_chains_in_kube_proxys_table_only_in_nftables_mode(lab, mod
     assert "removed" not in log
     assert proxy.command("cleanup", "--keep-kube-proxy").returncode == 0
     assert "kube-proxy" not in lab.sh("nft list tables")
+
+
+@pytest.mark.modes(NFTABLES)
+def test_an_exit_with_an_error_keeps_the_long_lease(lab, mode):
+    proxy = lab.proxy(mode, "--bind-address-hard-fail")
+    proxy.write(*front(V4))
+    proxy.start().stop()
+    lab.listen("node", "127.0.0.1", 10249)
+    assert proxy.launch().process.wait(30) != 0
+    assert seconds_left(lab, "vipline") > 360
+
+
+@pytest.mark.modes(NFTABLES)
+def test_rendered_rules_serve_external_frontends_without_a_placeholder(lab, mode):
+    proxy = lab.proxy(mode)
+    proxy.write(*front(V4))
+    lab.sh("nft -f -", stdin=proxy.command("render").stdout)
+    assert lab.reached("203.0.113.1", origin="outside", times=1) == {V4.r}
+
+
+@pytest.mark.modes(NFTABLES)
+def test_a_repair_does_not_hide_that_kube_proxy_has_started(lab, mode):
+    proxy = lab.proxy(mode).start()
+    lab.sh("nft 'delete table ip kube-proxy; flush chain ip vipline services'")
+    eventually(lambda: "repaired with" in proxy.log())
+    assert "table ip kube-proxy" not in lab.sh("nft list tables")

@@ -159,3 +159,10 @@ def test_kube_proxys_first_sync_disconnects_the_rules_that_we_left(lab, mode):
     assert proxy.command("cleanup", "--keep-kube-proxy").returncode == 0
     assert lab.reached("10.96.0.1", times=1) == {V4.s}
     assert "VIPLINE" not in lab.kernel_state()
+
+
+@pytest.mark.modes(IPTABLES_NFT)
+def test_a_flush_is_repaired_though_no_script_deletes_our_chains(proxy):
+    proxy.serve(*WEB)
+    proxy.lab.sh("iptables-nft -t nat -F")
+    eventually(lambda: "10.96.0.1" in proxy.lab.sh("iptables-nft-save -t nat"), seconds=8)
