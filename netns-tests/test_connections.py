@@ -71,15 +71,18 @@ def test_open_short_refused_unanswered_and_reset_connections_are_counted(proxy, 
         assert (rows[at.client, None].open >= 2, rows[at.client, None].reset >= 4) == (True, True)
     else:
         assert (rows[at.client, good].open, rows[at.client, good].reset) == (2, 1)
-    assert rows[connector, "good"].new_per_second * report.seconds == pytest.approx(6, abs=0.5)
     assert (rows[connector, "good"].refused, rows[connector, "good"].unanswered) == (0, 0)
-    assert rows[connector, "closed"].refused == 3
+    counted = round(rows[connector, "good"].new_per_second * report.seconds), rows[connector, "closed"].refused
+    if is_relayed:  # The proxy's own probes look like the relay's connections.
+        assert (counted[0] >= 6, counted[1] >= 3) == (True, True)
+    else:
+        assert counted == (6, 3)
     assert rows[connector, "lost"].unanswered >= 2
     assert report.warnings == []
 
 
 def test_what_our_rules_stop_is_listed_with_the_reason(proxy, at, watch):
-    lab, balancer, empty = proxy.lab, f"{at.balancer}1", f"{at.cluster}93"
+    lab, balancer, empty = proxy.lab, f"{at.balancer}92", f"{at.cluster}93"
     ranges = {"loadBalancerSourceRanges": ["172.31.0.0/16", "fd00:31::/64"], "internalTrafficPolicy": "Local"}
     proxy.serve(*serving("db", f"{at.cluster}92", [at.r], ingress=[balancer], **ranges), *serving("empty", empty, []))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 
 import pytest
 
@@ -29,12 +30,17 @@ def started(lab):
 def test_a_healthy_node_has_no_finding_and_is_left_as_it_was(proxy):
     proxy.serve(*WEB, *WEB6, service("by-hand", "10.96.0.2"))
     assert proxy.lab.reached("10.96.0.1") == {V4.a, V4.r}
-    before = proxy.lab.kernel_state()
+
+    def kernel_state():
+        """Without the set elements that packets add, which expire by themselves."""
+        return re.sub(r"\s*elements = \{[^}]* timeout [^}]*\}", "", proxy.lab.kernel_state())
+
+    before = kernel_state()
     result = proxy.ask("doctor", "--probe")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     assert re.fullmatch(r"No findings\. Checked: .*flows.* Not checked: .*503.*", result.stdout.splitlines()[-1])
     assert "could not" not in result.stdout
-    assert proxy.lab.kernel_state() == before
+    assert kernel_state() == before
 
 
 def test_sysctls_and_routes(started):
@@ -128,6 +134,8 @@ def test_an_endpoint_that_never_answers(proxy):
 def test_closed_ports_are_found_on_request_and_silent_udp_by_comparison(started):
     closed = service("closed", "10.96.0.2", protocols=["TCP"]), endpoint_slice("closed", [V4.b], port=9)
     mute = service("mute", "10.96.0.3", protocols=["UDP"]), endpoint_slice("mute", [V4.b], port=9)
+    with started.lab.inside("pod-b"):
+        started.lab.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("", 9))
     started.serve(*closed, *mute, *serving("dns", "10.96.0.4", [V4.r, "10.244.9.9"], protocols=["UDP"]))
     started.lab.ask("10.96.0.3", protocol="udp")
     started.lab.ask("10.96.0.4", protocol="udp", times=50)

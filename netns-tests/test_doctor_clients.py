@@ -38,7 +38,10 @@ def on_remote(lab, rule):
 
 @contextlib.contextmanager
 def dialling(lab, origin, address, port=80):
-    with repeating(lambda: lab.enter_context(traffic.dial(lab, origin, address, port, "tcp")), 0.05):
+    with (
+        contextlib.ExitStack() as sockets,
+        repeating(lambda: sockets.enter_context(traffic.dial(lab, origin, address, port, "tcp")), 0.05),
+    ):
         yield
 
 
@@ -102,7 +105,14 @@ def test_a_path_that_fails_only_for_pods_is_named_with_its_clients(lab):
 
 
 @pytest.mark.parametrize(
-    "policy", ["reject", "reject with icmpx admin-prohibited", "drop", f"ip saddr {V4.client} drop"]
+    "policy",
+    [
+        "reject",
+        "reject with icmpx admin-prohibited",
+        "drop",
+        f"ip saddr {V4.client} drop",
+        f"ip saddr {V4.client} reject with tcp reset",
+    ],
 )
 def test_a_network_policy_that_denies_a_client_is_no_finding(lab, policy):
     proxy = start(lab, *web({"web-r": V4.r, "web-s": V4.s}))
@@ -154,6 +164,16 @@ def test_a_refusing_pod_is_named_without_the_services_name_even_if_retries_hide_
     proxy = start(lab, *web({"web-a": V4.a, "web-r": V4.r}, servers.PORT))
     with dialling(lab, "client", IP):
         assert "(web-r on node-2) of default/web refuses connections" in both_ways(proxy, seconds=1).summary
+
+
+@pytest.mark.parametrize("pause", [0, 3], ids=["while-retried", "afterwards"])
+def test_a_silent_pod_is_named_even_if_retries_have_served_all_its_clients(lab, pause):
+    proxy = start(lab, *web({"web-a": V4.a, "web-r": V4.r}))
+    on_remote(lab, f"ip daddr {V4.r} drop")
+    sockets = [lab.enter_context(traffic.dial(lab, "client", IP, 80, "tcp")) for _ in range(24)]
+    traffic.exchange(sockets, pause)
+    (finding,) = examine(proxy, seconds=0.3 if pause else 2).findings
+    assert "(web-r on node-2) of default/web never answers" in finding.summary
 
 
 def test_an_ejected_pod_that_accepts_connections_is_a_finding_both_ways(lab):

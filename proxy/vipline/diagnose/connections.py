@@ -48,7 +48,7 @@ def report_connections(subject: Subject, service: str | None, view: View, second
         except OSError as error:
             raise Unavailable(f"cannot read the flows of {report.source}: {error.strerror}") from None
     report.flows = sum(row.flows for row in report.endpoints)
-    report.seconds = round(traffic.seconds, 1)
+    report.seconds = round(traffic.seconds, 2)
     report.warnings = list(traffic.warnings)
     if view == "client":
         own = dict.fromkeys(matcher.host_addresses, f"node {subject.settings.node_name}")

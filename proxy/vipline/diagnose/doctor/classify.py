@@ -26,6 +26,7 @@ _FAILING_SHARE = 0.8
 _HEALTHY_SHARE = 0.1
 # A NetworkPolicy causes these too.
 _UNREACHED = "silent", "node-silent", "rejected"
+_POLICY_LIKE_VERDICTS = "suspect", "refusing", "silent"
 
 
 @dataclass
@@ -46,7 +47,10 @@ class Evidence:
     flows: Mapping[Target, Counts] = field(default_factory=dict)
     # The endpoints that fail a client whom their peers serve. A policy would deny that client all of them.
     singled_out: Set[Target] = frozenset()
-    ejections: Mapping[Target, Verdict] = field(default_factory=dict)
+    # The proxy's own verdicts. They remember failures whose conntrack entries its retries have deleted.
+    verdicts: Mapping[Target, Verdict] = field(default_factory=dict)
+    # Those of `verdicts` that new connections avoid.
+    ejected: Set[Target] = frozenset()
 
     @cached_property
     def _nodes_reached(self) -> set[str | None]:
@@ -127,12 +131,18 @@ class Evidence:
         milliseconds = result.seconds and round(1000 * result.seconds, 2)
         passing = result.passing_size if state == "mtu" else None
         probed = EndpointProbe(str(endpoint), protocol, state, names.pod, names.node, milliseconds, passing)
-        ejection = self.ejections.get(target)
+        verdict = self.verdicts.get(target)
         services = sorted(services)
         subject = f"{probed} of {some(services)}"
-        if state == "ok" and not ejection:
-            text = f"endpoint {subject} closes each connection at once: unless that is its protocol, it may be full"
-            return probed, Note("endpoint", text, endpoint=probed.target) if result.behaviour == "closes" else None
+        if state == "ok" and (verdict is None or verdict.state in _POLICY_LIKE_VERDICTS):
+            text = ""
+            if verdict:
+                text = (
+                    f"answers this node, though {verdict.reason}. It has recovered, or a NetworkPolicy denies a client"
+                )
+            elif result.behaviour == "closes":
+                text = "closes each connection at once: unless that is its protocol, it may be full"
+            return probed, Note("endpoint", f"endpoint {subject} {text}", endpoint=probed.target) if text else None
         what, evidence, fix = self._describe(target, state, services[0])
         if state in _UNREACHED:
             reasons = self._why_no_policy_explains(target, state)
@@ -140,10 +150,11 @@ class Evidence:
                 text = f"endpoint {subject} {what}. A NetworkPolicy may shut out this node and some of its clients"
                 return probed, Note("endpoint", text, endpoint=probed.target)
             evidence = reasons + evidence
-        if ejection:
-            evidence.append(f"It is ejected, which hides the fault from clients: {ejection.reason}.")
+        if verdict:
+            hiding = "New connections avoid it" if target in self.ejected else "Retries may hide this from clients"
+            evidence.append(f"{hiding}: {verdict.reason}.")
         probed.is_finding = True
-        check = "ejected" if ejection else "endpoint"
+        check = "ejected" if target in self.ejected else "endpoint"
         return probed, Finding(check, f"Endpoint {subject} {what}", evidence, fix, services, probed.target)
 
     def _why_no_policy_explains(self, target: Target, state: ProbeState) -> list[str] | None:
@@ -155,6 +166,8 @@ class Evidence:
         waiting = max(flows.waiting, flows.unanswered)
         if waiting and (target in self.singled_out or not is_policy_likely):
             reasons.append(f"{plural(waiting, 'connection')} got no reply to the SYN.")
+        elif target in self.verdicts and not flows.answered and self._peer_flows(target).answered >= MIN_FAILED_FLOWS:
+            reasons.append("It has answered no client here, and its peers have.")
         if node == self.own_node:
             reasons.append("It runs on this node, and a NetworkPolicy always admits a Pod's own node.")
         if fault := self.route_faults.get(target[0].address):
@@ -166,7 +179,7 @@ class Evidence:
         needs_no_reason = (
             (state == "node-silent" and is_one_node)
             or (self.is_from_files and not node)
-            or (target in self.ejections and not is_policy_likely)
+            or (target in self.verdicts and not is_policy_likely)
         )
         return reasons if reasons or needs_no_reason else None
 
@@ -181,7 +194,8 @@ class Evidence:
         match state:
             case "ok":
                 fix = f"{look}  # it comes back by itself once it passes"
-                return "is ejected, though it accepts connections from this node now", [], fix
+                what = "is ejected" if target in self.ejected else "fails its health check"
+                return f"{what}, though it accepts connections from this node now", [], fix
             case "hung" | "closing":
                 what, evidence, cause = self._describe_server(target, state)
                 return what, evidence, f"{kubectl(pod, 'logs') if names.pod else look}  # {cause}"

@@ -24,7 +24,7 @@ from vipline.kube.objects import Node
 from vipline.model import Endpoint, Protocol
 from vipline.report import plural
 from vipline.report.diagnosis import EndpointProbe, Finding, Note, Results
-from vipline.resolve.health import Verdict
+from vipline.resolve.health import Unhealthy, Verdict
 from vipline.wording import some
 
 _MIN_UDP_FLOWS = 3
@@ -45,8 +45,8 @@ class EndpointCheck:
         self._find_nodes = find_nodes
         self._still_ready = still_ready
         self._probes_all = probes_all or bool(context.service)
-        self._ejections: dict[Target, Verdict] = {}
-        self._unhealthy: set[Target] = set()
+        self._verdicts: dict[Target, Verdict] = {}
+        self._ejected: set[Target] = set()
         self._services = self._targets()
         self._flows: dict[Target, Counts] = defaultdict(Counts)
         for key, counts in context.traffic.flows.items():
@@ -66,15 +66,11 @@ class EndpointCheck:
         for service in [context.service] if context.service else unhealthy:
             verdicts = unhealthy.get(service, {})
             for target in ready_endpoints(context.tracker, service):
-                endpoint = target[0]
-                verdict = verdicts.get(endpoint) or verdicts.get(Endpoint(endpoint.address, 0))
                 is_ejected = service not in context.endpoints.get(target, ())
-                if is_ejected:
-                    fallback = next((it for key, it in verdicts.items() if key.address == endpoint.address), None)
-                    if verdict := verdict or fallback:
-                        self._ejections[target] = verdict
-                if verdict:
-                    self._unhealthy.add(target)
+                if verdict := _verdict_on(target, verdicts, is_ejected=is_ejected):
+                    self._verdicts[target] = verdict
+                    if is_ejected:
+                        self._ejected.add(target)
                 if verdict or context.service:
                     targets[target].add(service)
         return dict(targets)
@@ -83,7 +79,7 @@ class EndpointCheck:
         by_service: dict[str, list[Target]] = defaultdict(list)
         for target, services in self._services.items():
             by_service[min(services)].append(target)
-        suspects = set(self._unhealthy)
+        suspects = set(self._verdicts)
         for targets in by_service.values():
             usual_open = statistics.median_low(self._flows[it].open if it in self._flows else 0 for it in targets)
             for target in filter(self._flows.__contains__, targets):
@@ -159,8 +155,19 @@ class EndpointCheck:
             services=self._services,
             flows=self._flows,
             singled_out=clients.singled_out(context),
-            ejections=self._ejections,
+            verdicts=self._verdicts,
+            ejected=self._ejected,
         )
+
+
+def _verdict_on(target: Target, verdicts: Unhealthy, *, is_ejected: bool) -> Verdict | None:
+    endpoint, protocol = target
+    verdict = verdicts.get(endpoint)
+    if verdict and verdict.protocol in (None, protocol):
+        return verdict
+    if is_ejected:  # For its whole address, or by a health check of another port.
+        return next((it for checked, it in verdicts.items() if checked.address == endpoint.address), None)
+    return verdicts.get(Endpoint(endpoint.address, 0))
 
 
 def _entries(table: FlowTable, protocol: Protocol, targets: Collection[Endpoint]) -> Iterator[tuple[Endpoint, bytes]]:
@@ -213,4 +220,11 @@ def check_udp_endpoints(context: Context) -> Results:
         services = sorted(context.endpoints[endpoint, "udp"])
         named = context.names_of(services[0], endpoint).after(f"{endpoint}/udp")
         fix = f"{list_endpoints(services[0])}  # then try it: vipline doctor {shlex.quote(services[0])}"
-        yield Finding("endpoint", f"Endpoint {named} of {some(services)} never answers", evidence, fix, services)
+        yield Finding(
+            "endpoint",
+            f"Endpoint {named} of {some(services)} never answers",
+            evidence,
+            fix,
+            services,
+            f"{endpoint}/udp",
+        )

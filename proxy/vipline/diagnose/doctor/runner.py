@@ -185,7 +185,12 @@ class Doctor:
             self._checked.append("probes of endpoints")
 
     def _findings(self) -> list[Finding]:
-        return [it for it in self._results if isinstance(it, Finding)]
+        """Two checks may blame the same endpoint. The first one's finding is kept."""
+        findings: dict[object, Finding] = {}
+        for index, result in enumerate(self._results):
+            if isinstance(result, Finding):
+                findings.setdefault(result.endpoint or index, result)
+        return list(findings.values())
 
     def _check(self, name: str, check: Callable[[], Results]) -> None:
         try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vipline.addresses import pack, unpack
 from vipline.diagnose.traffic.frontends import FrontendMatcher, at_listed_port
-from vipline.kernel.conntrack.entries import Flow, Route, flow_of, protocol_of, reply_destination_of, route_of
+from vipline.kernel.conntrack.entries import Flow, Peer, Route, flow_of, protocol_of, reply_destination_of, route_of
 from vipline.kernel.conntrack.outcomes import FailureReason, tcp_details_of
 from vipline.kernel.conntrack.table import FlowTable
 from vipline.kernel.sysctl import read_sysctl
@@ -17,6 +17,7 @@ from vipline.model import PROTOCOL_NAMES, Endpoint, Frontend, Protocol
 _MAX_GROUPS = 10_000
 _MAX_GROUPS_WITH_FAILURES = 15_000
 _MAX_REMEMBERED_RESETS = 50_000
+_MAX_REMEMBERED_SYNS = 5_000
 OTHER_CLIENTS = "other clients"
 
 
@@ -69,12 +70,21 @@ class FlowCounter:
         self._is_relayed = is_relayed
         self._groups: dict[tuple[bytes, Route, Protocol], Counts] = {}
         self._resets: set[int] = set()
+        self._earlier_syns: dict[tuple[Peer, Route], Flow] = {}
         self._host_addresses = set(map(pack, matcher.host_addresses))
         # The relay connects to endpoints directly.
         self._relay_targets: dict[tuple[bytes, Protocol, int], Frontend] = {}
         for frontend in matcher.frontends if is_relayed else ():
             for endpoint in frontend.serving:
                 self._relay_targets[pack(endpoint.address), frontend.key.protocol, endpoint.port] = frontend
+
+    def remember_waiting(self) -> None:
+        """Call it on subscribing to events. A retry may delete these entries, and they are too old to give one."""
+        with closing(FlowTable()) as table:
+            for family in sorted({frontend.key.family for frontend in self._matcher.frontends}):
+                for _, flow, _ in self._ours(table.waiting(family)):
+                    if len(self._earlier_syns) < _MAX_REMEMBERED_SYNS:
+                        self._earlier_syns[flow.client, flow.route] = flow
 
     def add_new(self, entries: Iterable[bytes]) -> None:
         for _, flow, protocol in self._ours(entries):
@@ -83,6 +93,7 @@ class FlowCounter:
     def add_failures(self, failures: Iterable[tuple[FailureReason, bytes]]) -> None:
         for reason, entry in failures:
             for _, flow, protocol in self._ours([entry]):
+                self._earlier_syns.pop((flow.client, flow.route), None)
                 counts = self._counts(flow, protocol, has_failed=True)
                 if reason == "reset":
                     self._count_reset(flow, counts)
@@ -97,6 +108,7 @@ class FlowCounter:
         close_timeout = read_sysctl("net.netfilter.nf_conntrack_tcp_timeout_close") or 10
         for entry, flow, protocol in self._ours(self._dump(only_tcp)):
             counts = self._counts(flow, protocol, has_failed=flow.state in ("SYN_SENT", "CLOSE"))
+            self._earlier_syns.pop((flow.client, flow.route), None)
             keeps_client = reply_destination_of(entry)[0] == flow.client[0]
             counts.answered += flow.is_answered
             counts.answered_unmasqueraded += flow.is_answered and keeps_client
@@ -115,6 +127,8 @@ class FlowCounter:
                 flow.state == "CLOSE" and close_timeout - tcp_details_of(entry).seconds_to_expiry <= watched_seconds + 1
             ):
                 self._count_reset(flow, counts)
+        for flow in self._earlier_syns.values():
+            self._counts(flow, "tcp", has_failed=True).unanswered += 1
 
     def totals(self) -> dict[FlowKey, Counts]:
         totals: dict[FlowKey, Counts] = {}

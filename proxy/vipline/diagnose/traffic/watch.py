@@ -48,6 +48,7 @@ class TrafficWatch(ExitStack):
             self._failures = self.enter_context(closing(FailedConnections()))
             if not self._only_failures:
                 self._new = self.enter_context(closing(NewConnections()))
+            self._counter.remember_waiting()
         except OSError as error:
             self._warnings.append(f"new and refused connections are missing: conntrack events: {error.strerror}")
         self._started = time.monotonic()
