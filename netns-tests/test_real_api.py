@@ -160,7 +160,7 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
         eventually(
             lambda: (
                 "steady"
-                in lab.sh("nft list table ip kube-proxy 2>/dev/null; iptables-nft-save | grep KUBE-SVC || true")
+                in lab.sh("nft list table ip kube-proxy 2>/dev/null || true; iptables-nft-save | grep KUBE-SVC || true")
             ),
             seconds=60,
         )

@@ -5,7 +5,7 @@ import pytest
 from lab import first_release
 from lab.hammer import hammering
 from lab.network import V4, V6
-from lab.proxy import MODES, USERSPACE
+from lab.proxy import IPTABLES_NFT, MODES, NFTABLES, USERSPACE
 from support.manifests import endpoint_slice, service, service_cidr, serving
 from support.waiting import eventually
 
@@ -53,6 +53,19 @@ def test_an_upgrade_fails_no_connection_and_moves_no_flow_and_no_client(lab, rel
     assert [flow() for flow in flows] == before
     assert sticky_choices(lab, times=3) == chosen
     assert new.agrees()
+
+
+@pytest.mark.modes(NFTABLES, IPTABLES_NFT, USERSPACE)
+def test_no_new_connection_fails_from_the_last_release_and_back(lab, mode):
+    old, new = lab.proxy(mode), lab.proxy(mode)
+    old.program = first_release.install("0.3.0")
+    old.start().serve(*OBJECTS)
+    with hammering(lab, *TARGETS) as seen:
+        for running, successor in (old, new), (new, old):
+            running.stop()
+            successor.start()
+    assert seen == {V4.a, V4.r, V6.r}
+    assert "sync failed" not in old.log() + new.log()
 
 
 def test_each_release_starts_over_what_the_other_left_and_serves(lab, releases):
