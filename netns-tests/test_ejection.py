@@ -130,6 +130,20 @@ def test_endpoints_that_answer_open_connections_stay_though_a_client_and_the_pro
 
 
 @pytest.mark.modes(NFTABLES)
+def test_a_policy_that_rejects_with_icmp_ejects_nothing(lab, mode):
+    proxy = lab.proxy(mode, "--passive-health-checks").start()
+    proxy.serve(*serving("web", IP, [V4.r, V4.s]))
+    rule = f"ip daddr {V4.r} ip saddr != {V4.a} reject"
+    lab.sh("nft add table ip policy")
+    for hook in "forward", "output":
+        lab.sh(f"nft 'add chain ip policy {hook} {{ type filter hook {hook} priority 0; {rule}; }}'")
+    for _ in range(16):
+        assert lab.reached(IP) == {V4.s, traffic.REFUSED}
+        time.sleep(0.25)
+    assert "Service default/web" not in proxy.log()
+
+
+@pytest.mark.modes(NFTABLES)
 def test_probes_leave_no_conntrack_entry_and_survive_a_stall_of_the_proxy(lab, mode):
     listener = lab.listen("remote", "0.0.0.0", 9000)
     listener.settimeout(15)

@@ -12,7 +12,7 @@ from lab import traffic
 from lab.network import V4
 from lab.others import dropping, silenced
 from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, IPVS, MODES, NFTABLES, USERSPACE
-from support.manifests import annotated, endpoint_slice, service, serving
+from support.manifests import annotated, endpoint, endpoint_slice, service, serving
 from support.waiting import SLOWDOWN, eventually
 
 IP, CLOSED_PORT = "10.96.0.1", 8099
@@ -85,6 +85,12 @@ def test_the_first_retry_does_not_wait_for_the_clients_timer(lab, mode):
 def test_the_one_open_endpoint_of_many_is_found(proxy):
     proxy.serve(service("web", IP), endpoint_slice("web", [V4.r]), closed(*(f"10.244.2.{n}" for n in range(40, 49))))
     assert outcomes(proxy.lab, count=40, gap=0.03).keys() == {V4.r}
+
+
+def test_another_zone_serves_while_the_only_endpoint_of_this_one_refuses(proxy):
+    near, far = (endpoint(it, hints={"forZones": [{"name": zone}]}) for it, zone in ((T, "zone-a"), (V4.r, "zone-b")))
+    proxy.serve(service("web", IP), endpoint_slice("web", [far]), closed(near))
+    assert outcomes(proxy.lab, count=10, gap=0.03).keys() == {V4.r}
 
 
 def test_a_port_that_opens_again_is_used_again(lab, mode):

@@ -93,6 +93,17 @@ async def test_connections_are_reset_sooner_if_the_api_withdraws_the_endpoint(le
         assert cluster.states() == {T: state}
 
 
+@in_virtual_time
+async def test_a_pod_that_was_unready_before_the_silence_gets_the_15_seconds():
+    async with checked_cluster() as cluster:
+        cluster.serve("shop/web", [R, T])
+        cluster.serve("shop/web", [R, T], is_serving={T: False})
+        await sleep(10)
+        cluster.kill(3)
+        await cluster.clients_try([T], 12)
+        assert cluster.states() == {T: "dead"}
+
+
 @pytest.mark.parametrize("seconds", [6, 12])
 @in_virtual_time
 async def test_a_pod_that_shuts_down_while_its_node_is_briefly_away_keeps_its_connections(seconds):

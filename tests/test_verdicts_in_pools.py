@@ -94,8 +94,8 @@ def test_a_closed_udp_port_says_nothing_of_the_tcp_port():
     assert (pool(tracker), pool(tracker, protocol="udp")) == ([R, S], [R])
 
 
-@pytest.mark.parametrize(("verdict", "left"), [(DEAD, [S]), (REFUSING, [R])])
-def test_by_default_hints_give_way_only_to_a_death(verdict, left):
+@pytest.mark.parametrize(("verdict", "left"), [(DEAD, [S]), (REFUSING, [S]), (SUSPECT, [R])])
+def test_by_default_hints_give_way_when_their_endpoints_are_dead_or_refuse(verdict, left):
     tracker = checked([hinted(R, "zone-a", "x"), hinted(S, "zone-b", "y")], "")
     judge(tracker, {R: verdict})
     assert pool(tracker) == left

@@ -79,7 +79,7 @@ class Cluster:
         self.unknown_nodes, self.is_reachable, self.local_error = set(), True, None
         self.pings, self.probes, self.reads = Counter(), Counter(), Counter()
         self.unhealthy, self.ever, self.listed_before_reset, self.dead_nodes = {}, set(), set(), []
-        self._members, self._checks, self._signs = {}, {}, []
+        self._members, self._checks, self._signs, self._withdrawals = {}, {}, [], {}
 
     def kill(self, *numbers):
         self.silent.update(name for number in numbers for name in (f"10.{number}.", host(number)))
@@ -144,15 +144,21 @@ class Cluster:
     def some_services(self, count):
         return list(self._members)[:count]
 
+    def withdrawn_at(self, service, address):
+        return self._withdrawals.get(address, -float("inf"))
+
     def serve(self, service, addresses, check=PASSIVE, **changed):
         """`changed` gives other values for fields of `Member`, each by address."""
         self._checks[service] = check
+        had_served = {address for address, member in self.of_service(service).items() if member.is_serving}
         self._members[service] = {
             address: Member(address, 8080, f"node-{address.split('.')[1]}")._replace(
                 **{field: values[address] for field, values in changed.items() if address in values}
             )
             for address in addresses
         }
+        serves = {address for address, member in self.of_service(service).items() if member.is_serving}
+        self._withdrawals |= dict.fromkeys(had_served - serves, self.clock.now())
         targets = tuple(Endpoint(address, check.port or 8080) for address in addresses)
         self.checker.set_probes(service, Probes(check, targets) if check.is_active else None)
         self.checker.passive.dead_nodes.services_changed([service])

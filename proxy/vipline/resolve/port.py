@@ -79,6 +79,10 @@ class PortPolicy:
         # Those of the verdicts that may move sticky clients and open flows.
         self.evictions: Unhealthy = _NO_VERDICTS
 
+    @property
+    def _is_sticky(self) -> bool:
+        return self._spec.session_affinity == "ClientIP" or self._balancing.is_hashed
+
     def endpoints(self) -> PortEndpoints:
         return PortEndpoints(
             self._protocol, tuple({endpoint for pool in self._pools.values() for endpoint in pool.endpoints})
@@ -94,13 +98,13 @@ class PortPolicy:
         self.verdicts = verdicts_on(offered, check, probes, unhealthy)
         self.evictions = {endpoint: it for endpoint, it in self.verdicts.items() if is_eviction(it, check)}
         if "Cluster" in self._pools:
-            unusable = {endpoint for endpoint, it in self.verdicts.items() if it.state not in ("suspect", "refusing")}
+            usable = ("suspect", "refusing") if self._is_sticky else ("suspect",)
+            unusable = {endpoint for endpoint, verdict in self.verdicts.items() if verdict.state not in usable}
             self._pools["Cluster"] = cluster_pool(self._candidates, self._node, unusable)
 
     def balance(self, warnings: list[str]) -> None:
         # A pool that loses an endpoint loses that one's sticky clients for good, so steering leaves it whole.
-        is_sticky = self._spec.session_affinity == "ClientIP" or self._balancing.is_hashed
-        verdicts = self.evictions if is_sticky else self.verdicts
+        verdicts = self.evictions if self._is_sticky else self.verdicts
         for scope, chosen in self._pools.items():
             pool = balance(chosen, self._candidates, self._balancing, verdicts, warnings)
             if steered := tuple(endpoint for endpoint in pool.ejected if endpoint not in self.evictions):
@@ -191,8 +195,8 @@ class PortPolicy:
             return Block.DROP if self._has_endpoints else Block.REJECT
         check, is_tcp = balancing.check, self._protocol == "tcp"
         is_monitored = check is not None and self._protocol != "sctp" and capabilities.notices_unanswered
-        # A connection to an endpoint that has just been left out may still be refused, and then needs its retry.
-        has_choice = len(pool.endpoints) > 1 or bool(pool.ejected)
+        # A pool of one needs retries if it has just lost a failing endpoint, or may soon widen beyond its hints.
+        has_choice = len(pool.endpoints) > 1 or bool(pool.ejected) or pool.basis in ("node hints", "zone hints")
         retries = is_monitored and is_tcp and has_choice and self._node.fails_over and capabilities.retries_connections
         return Forward(
             pool.endpoints,

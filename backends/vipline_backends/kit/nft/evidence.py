@@ -39,7 +39,8 @@ SIGN_SECONDS = 0.9
 _REPLIED_SECONDS = 3600
 # A younger element of `asked` may only be waiting out the round trip.
 _MIN_UNANSWERED_SECONDS = 0.25
-SET_SIZE = 65535
+# The kernel allocates buckets in advance for the low 16 bits of a size, and walks them all for each listing.
+SET_SIZE = 65536
 
 ICMP_PROTOCOLS = {4: socket.IPPROTO_ICMP, 6: socket.IPPROTO_ICMPV6}
 _DEST_UNREACH = {4: 3, 6: 1}  # ICMP_DEST_UNREACH, ICMPV6_DEST_UNREACH

@@ -40,6 +40,7 @@ _WAITING = "retry-waiting"
 _DOWN = "retry-down"
 _UP = "retry-up"
 _COUNTER = "retry-count"
+_MAX_WAITING = 4096
 
 # A mark outlasts the gap between a client's third and fourth retransmission.
 _MARK_SECONDS = 10
@@ -66,7 +67,7 @@ def items(family: Family, *, monitors_data: bool, rewrites_packets: bool, guard:
     yield Set(names.RETRY_SHAPES, (CLASSID,))
     yield Set(CLIENTS, (address,), size=SET_SIZE)
     yield Set(FAILED, (address, CLASSID), size=SET_SIZE)
-    yield Set(_WAITING, (*matches.key_type(family), address, datatypes.PORT), size=SET_SIZE // 16)
+    yield Set(_WAITING, (*matches.key_type(family), address, datatypes.PORT), size=_MAX_WAITING)
     yield from (Set(name, (CLASSID,), size=SET_SIZE) for name in (_MARKS, _BEGUN, _OPEN))
     yield from (Set(name, matches.key_type(family), size=SET_SIZE) for name in (_DOWN, _UP))
     yield from _marking_chains(family)

@@ -163,12 +163,13 @@ class DeadNodes:
         self, failure: _Failure, service: str, suspect: Member, node_targets: tuple[Endpoint, ...]
     ) -> None:
         state, now = failure.state, self._clock.now()
-        lost = {
-            address
-            for name, members in failure.members.items()
-            for address, member in members.items()
-            if state.connections_are_lost(member, now) and (check := self._members.check_of(name)) and check.evicts
-        } - state.reset
+        lost = set()
+        for name, members in failure.members.items():
+            check = self._members.check_of(name)
+            for address, member in members.items() if check and check.evicts else ():
+                withdrawn_at = self._members.withdrawn_at(name, address)
+                if address not in state.reset and state.connections_are_lost(member, withdrawn_at, now):
+                    lost.add(address)
         # An address that has left its slices may since have been given to another Pod.
         endpoints = list({Endpoint(it.address, it.port) for it in failure.witnesses() if it.is_serving})
         sample = random.sample(endpoints, min(len(endpoints), 1 if state.state is State.DEAD else _SAMPLED_ENDPOINTS))

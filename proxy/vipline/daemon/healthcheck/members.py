@@ -1,17 +1,19 @@
 """Looking up the addresses of Services and nodes. There is no index: only a failure ever needs the answers."""
 
 import random
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from vipline.addresses import parse_address
 from vipline.kube.objects import SLICE_CONTROLLER, Conditions, Key, parse_key
-from vipline.model import FrontendKey, Ruleset, match_frontend
+from vipline.model import Change, Forward, FrontendKey, Ruleset, match_frontend
 from vipline.resolve.annotations import Check
 from vipline.tracker import Tracker
 from vipline.tracker.store import owner_of
 
 _MAX_KEPT_SERVICES = 512
+_WITHDRAWAL_SECONDS = 30.0
 
 
 class Member(NamedTuple):
@@ -42,6 +44,9 @@ class Members(Protocol):
 
     def some_services(self, count: int) -> Iterable[str]: ...
 
+    def withdrawn_at(self, service: str, address: str) -> float:
+        """When the address last stopped serving, if that was recent."""
+
 
 class TrackedMembers:
     def __init__(self, tracker: Tracker, *, from_files: bool) -> None:
@@ -49,11 +54,24 @@ class TrackedMembers:
         self._tracker, self._store, self._from_files = tracker, tracker.store, from_files
         self._ruleset = Ruleset({}, {})
         self._kept: dict[str, Mapping[str, Member]] = {}
+        # By Service and address, the oldest first. Only Services whose connections may be reset are followed.
+        self._withdrawals: OrderedDict[tuple[str, str], float] = OrderedDict()
 
-    def synced(self, ruleset: Ruleset) -> None:
+    def synced(self, ruleset: Ruleset, changes: Iterable[Change], now: float) -> None:
+        withdrawals = self._withdrawals
+        while withdrawals and withdrawals[oldest := next(iter(withdrawals))] < now - _WITHDRAWAL_SECONDS:
+            del withdrawals[oldest]
+        for old, new in changes:
+            if old and new and isinstance(old.pod, Forward) and old.pod.monitors_data:
+                for endpoint in set(old.serving).difference(new.serving):
+                    withdrawals[new.service, endpoint.address] = now
+                    withdrawals.move_to_end((new.service, endpoint.address))
         self._ruleset = ruleset
         self.host_addresses = ruleset.host.addresses if ruleset.host else ()
         self._kept.clear()
+
+    def withdrawn_at(self, service: str, address: str) -> float:
+        return self._withdrawals.get((service, address), -float("inf"))
 
     def check_of(self, service: str) -> Check | None:
         return self._tracker.check(service)

@@ -25,7 +25,7 @@ class Network(Protocol):
     async def probe(self, target: Endpoint, check: Check) -> Failure | None: ...
 
     async def ping(self, target: Endpoint) -> bool:
-        """Whether the address itself answers a SYN, even with a refusal. The caller sets the deadline."""
+        """Whether a SYN is answered, even with a refusal or a reject. The caller sets the deadline."""
 
     async def refuses_datagram(self, target: Endpoint) -> bool: ...
 

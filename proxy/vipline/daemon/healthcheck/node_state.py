@@ -9,6 +9,8 @@ from enum import Enum, auto
 from vipline.daemon.healthcheck.endpoint_state import RECOVERY_SECONDS, VERDICT_SECONDS
 from vipline.daemon.healthcheck.members import Member
 
+# A silence may have begun this long before a client's packet shows it.
+_LAG_SECONDS = 3.0
 _PROBE_INTERVAL, _LATER_PROBE_INTERVAL = 0.5, 4.0
 
 
@@ -43,7 +45,7 @@ class NodeState:
             return 0.0
         return _PROBE_INTERVAL if now - self.since < RECOVERY_SECONDS + 5 else _LATER_PROBE_INTERVAL
 
-    def connections_are_lost(self, member: Member, now: float) -> bool:
-        """A Pod that is shutting down leaves its slice whatever its node does, so that confirms nothing."""
-        is_withdrawn = not member.is_serving and not member.is_terminating
-        return self.state is State.DEAD and (is_withdrawn or now - self.since >= RECOVERY_SECONDS)
+    def connections_are_lost(self, member: Member, withdrawn_at: float, now: float) -> bool:
+        """The API confirms a death by withdrawing an endpoint during the silence, unless that was shutting down."""
+        is_confirmed = not member.is_serving and not member.is_terminating and withdrawn_at > self.since - _LAG_SECONDS
+        return self.state is State.DEAD and (is_confirmed or now - self.since >= RECOVERY_SECONDS)

@@ -78,7 +78,7 @@ class HealthChecks(Observer):
         if not self._checker:
             return
         self._ruleset = report.ruleset
-        self._members.synced(report.ruleset)
+        self._members.synced(report.ruleset, report.changes, self._network.clock.now())
         for service, probes in report.probes.items():
             self._checker.set_probes(service, probes)
         self._unlogged_services.update(it.service for it in report.new_problems if it.kind == "steered")

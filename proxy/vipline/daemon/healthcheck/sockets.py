@@ -47,7 +47,8 @@ class SocketNetwork:
     async def ping(self, target: Endpoint) -> bool:
         with self._closing(open_socket(self._namespace, target), "tcp", target) as sock:
             failure = await connect_socket(sock, target)
-        return failure is None or not failure.is_silence
+        # A firewall's reject shows that a policy stops the probe, which is no sign of death.
+        return failure is None or not failure.is_silence or failure.is_icmp_reject
 
     async def refuses_datagram(self, target: Endpoint) -> bool:
         with netns.inside(self._namespace):
