@@ -134,9 +134,9 @@ def test_a_policy_that_rejects_with_icmp_ejects_nothing(lab, mode):
     proxy = lab.proxy(mode, "--passive-health-checks").start()
     proxy.serve(*serving("web", IP, [V4.r, V4.s]))
     rule = f"ip daddr {V4.r} ip saddr != {V4.a} reject"
-    lab.sh("nft add table ip policy")
+    lab.sh("nft add table ip deny")
     for hook in "forward", "output":
-        lab.sh(f"nft 'add chain ip policy {hook} {{ type filter hook {hook} priority 0; {rule}; }}'")
+        lab.sh(f"nft 'add chain ip deny {hook} {{ type filter hook {hook} priority 0; {rule}; }}'")
     for _ in range(16):
         assert lab.reached(IP) == {V4.s, traffic.REFUSED}
         time.sleep(0.25)
