@@ -25,8 +25,8 @@ def old_and_new(tmp_path):
 
 def test_diff_between_files_and_its_exit_status(old_and_new):
     old, new = old_and_new
-    same, differs, broken = (vipline("diff", "--from", old, "-f", it) for it in (old, new, "absent.yaml"))
-    assert (same.returncode, same.stdout) == (0, "No changes (nftables).\n")
+    same, differs, broken = (vipline("diff", "--rules", "--from", old, "-f", it) for it in (old, new, "absent.yaml"))
+    assert (same.returncode, same.stdout) == (0, "Checked 1 Service.\nNo changes (nftables).\n")
     assert (broken.returncode, broken.stdout, broken.stderr) == (
         2,
         "",
@@ -39,6 +39,7 @@ def test_diff_between_files_and_its_exit_status(old_and_new):
         "- element ip vipline endpoints-1 { 10.96.0.1 . tcp . 80 . 7680:0 : 10.244.2.1 . 8080 }",
         "+ element ip vipline endpoints-1 { 10.96.0.1 . tcp . 80 . 7680:0 : 10.244.2.2 . 8080 }",
         "",
+        "Checked 1 Service.",
         "1 to add, 1 to remove, in 1 Service (nftables).",
     ])  # fmt: skip
 
@@ -58,7 +59,7 @@ def test_pods_and_slices_give_the_same_rules():
 @pytest.mark.parametrize(("environment", "is_coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_colour_on_a_terminal(old_and_new, environment, is_coloured):
     ours, theirs = pty.openpty()
-    command = [*VIPLINE, "diff", "--from", old_and_new[0], "-f", old_and_new[1]]
+    command = [*VIPLINE, "diff", "--rules", "--from", old_and_new[0], "-f", old_and_new[1]]
     subprocess.run(
         command, stdout=theirs, env=os.environ | {"TERM": "xterm", "NO_COLOR": ""} | environment, check=False
     )

@@ -1,5 +1,6 @@
 """Finding the name that somebody meant to write."""
 
+import unicodedata
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -8,7 +9,7 @@ _MAX_NAME = 80
 
 
 def letters_of(text: str) -> str:
-    return "".join(filter(str.isalnum, text)).lower()
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text))).lower()
 
 
 def probably_meant(written: str, names: Collection[str]) -> str | None:

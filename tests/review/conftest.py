@@ -8,7 +8,7 @@ from support.repositories import check, save
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(monkeypatch, tmp_path):
+def _in_a_directory_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setattr("vipline.runtime.logs.configure", lambda *_, **__: None)
     monkeypatch.chdir(tmp_path)
 
@@ -16,9 +16,9 @@ def _in_a_folder_of_its_own(monkeypatch, tmp_path):
 @pytest.fixture
 def builders(monkeypatch):
     """Puts kustomize and helm first on the PATH."""
-    folder = conda_forge.install(CHECKOUT / ".cache/builders", "helm", "kustomize", "kubernetes-helm")
-    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-    return folder
+    directory = conda_forge.install(CHECKOUT / ".cache/builders", "helm", "kustomize", "kubernetes-helm")
+    monkeypatch.setenv("PATH", str(directory), prepend=os.pathsep)
+    return directory
 
 
 @pytest.fixture

@@ -35,12 +35,12 @@ def test_run_stays_strict(tmp_path, caplog):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_service_is_read_beside_a_flawed_object(pull_request, encoding, newline):
+def test_a_service_is_read_beside_a_invalid_object(pull_request, encoding, newline):
     old, new = (f"{CONFIG_MAP}---\n{service(app=it)}".replace("\n", newline).encode(encoding) for it in ("web", "wbe"))
     assert pull_request(PLAIN | {"service.yaml": old}, PLAIN | {"service.yaml": new}) == (1, BROKEN, [])
 
 
-FLAWS = {
+ERRORS = {
     "a misspelt field": (service().replace("targetPort", "targetport"), "did you mean 'targetPort'"),
     "a misspelt kind": (service().replace("Service", "service"), "did you mean 'Service'"),
     "no kind": (service().replace("kind: Service\n", ""), "kind"),
@@ -49,14 +49,14 @@ FLAWS = {
     "a tab": (service().replace("  name", "\tname"), "new.yaml:4"),
     "cut short": (workload()[:-5], "new.yaml:"),
     "a fence": (f"```yaml\n{service()}```\n", "Markdown"),
-    "after a flawed object": (f"{CONFIG_MAP}---\n{service(more='ports: []')}", "new.yaml:16"),
+    "after a invalid object": (f"{CONFIG_MAP}---\n{service(more='ports: []')}", "new.yaml:16"),
     "a template": (service("{{ name }}"), "it looks like a template"),
     "a second definition": (service(), "Service default/web is already defined"),
 }
 
 
-@pytest.mark.parametrize(("text", "cause"), FLAWS.values(), ids=FLAWS)
-def test_a_flaw_in_what_may_be_a_service_or_a_workload_is_an_error(pull_request, caplog, text, cause):
+@pytest.mark.parametrize(("text", "cause"), ERRORS.values(), ids=ERRORS)
+def test_a_mistake_in_what_may_be_a_service_or_a_workload_is_an_error(pull_request, caplog, text, cause):
     assert pull_request(PLAIN, PLAIN | {"new.yaml": text}).status == 2
     assert cause in caplog.text
 
@@ -64,13 +64,13 @@ def test_a_flaw_in_what_may_be_a_service_or_a_workload_is_an_error(pull_request,
 def test_a_template_that_did_not_change_is_a_remark(pull_request):
     template = {"template.yaml": service("{{ name }}")}
     status, said, (remark,) = pull_request(PLAIN | template, TYPO | template)
-    assert (status, said, remark.startswith("Not checked: branch/template.yaml")) == (1, BROKEN, True)
+    assert (status, said, remark.startswith("Not changed, and not fully read: template.yaml")) == (1, BROKEN, True)
 
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_repair_passes(pull_request, name):
     status, _, (remark,) = pull_request(PLAIN | {name: PLAIN[name] + "  {"}, PLAIN)
-    assert (status, remark.startswith(f"Not compared with the old side, where main/{name}")) == (0, True)
+    assert (status, remark.startswith(f"Not compared with the old revision, where main/{name}")) == (0, True)
 
 
 @pytest.mark.parametrize("pattern", ["drafts", "drafts/", "branch/drafts", "*.draft.yaml", "**/drafts/*"])
@@ -79,7 +79,7 @@ def test_what_is_excluded_is_not_read(pull_request, pattern):
     assert pull_request(PLAIN, TYPO | drafts, "--exclude", pattern) == (1, BROKEN, [])
 
 
-def test_folders_with_the_same_names_are_environments(pull_request):
+def test_directories_with_the_same_names_are_environments(pull_request):
     found = pull_request(under("prod", PLAIN) | under("test", PLAIN), under("prod", PLAIN) | under("test", TYPO))
     assert found.said == ["! [test/] " + NO_POD.format("wbe")]
 
@@ -101,7 +101,7 @@ def test_status_follows_a_link_as_run_does(tmp_path):
     assert "10.96.0.7:80/tcp" in invoke("explain", "default/web", "-f", "served").stdout
 
 
-def test_status_and_explain_have_stand_ins(tmp_path):
+def test_status_and_explain_have_placeholders(tmp_path):
     save(tmp_path, under("prod", PLAIN) | under("test", TYPO))
     status = json.loads(invoke("status", "-R", "-f", ".", "-o", "json").stdout)
     counts = {it["environment"]: len(it["frontends"][0]["endpoints"]) for it in status["services"]}

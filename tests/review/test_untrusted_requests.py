@@ -112,3 +112,88 @@ def test_a_link_does_not_leave_a_tree_that_is_no_checkout(tmp_path, monkeypatch)
 def test_the_user_may_name_an_ignored_directory():
     save(Path("private"), TYPO)
     assert check("--from", "manifests", "-f", "private").said == [BROKEN]
+
+
+@pytest.mark.parametrize("old", ["git:main", "../main/manifests"])
+@pytest.mark.parametrize(
+    "content", [SECRET, f"{{apiVersion: v1, kind: Secret, metadata: {{name: {SECRET}}}}}"], ids=["text", "a Secret"]
+)
+@pytest.mark.parametrize("reference", [PRINTS_TOKEN, "patches: [{path: ../token}]"], ids=["generator", "patch"])
+def test_a_kustomization_cannot_print_an_untracked_file(builders, caplog, old, content, reference):
+    git("clone", "--branch=main", ".", "../main")
+    commit({"manifests/kustomization.yaml": LISTED + reference.replace("token", "credentials.json")})
+    Path("credentials.json").write_text(content)
+    said = everything_said(caplog, "--from", old, "-f", "manifests")
+    assert (SECRET in said, "credentials.json is not tracked by git" in said) == (False, True)
+
+
+def test_a_new_manifest_is_read_before_it_is_added(builders):
+    commit({"manifests/kustomization.yaml": LISTED})
+    save(Path("manifests"), {"kustomization.yaml": LISTED.replace("service", "new"), "new.yaml": service(app="wbe")})
+    assert check("--from", "git:HEAD", "-f", "manifests").said == ["! [manifests] " + NO_POD.format("wbe")]
+
+
+def add_submodule(files):
+    git("init", "--quiet", "vendor")
+    save(Path("vendor"), files)
+    git("-C", "vendor", "add", ".")
+    git("-C", "vendor", "commit", "--message=first")
+
+
+def test_a_kustomization_cannot_print_a_file_that_a_submodule_ignores(builders, caplog):
+    add_submodule({".gitignore": "key"})
+    commit({"manifests/kustomization.yaml": LISTED + PRINTS_TOKEN.replace("token", "vendor/key")})
+    Path("vendor/key").write_text(SECRET)
+    said = everything_said(caplog, "--from", "git:main", "-f", "manifests")
+    assert (SECRET in said, "vendor/key is ignored by git" in said) == (False, True)
+
+
+def test_the_old_revision_has_its_submodules(builders):
+    add_submodule({"pods.yaml": PLAIN["deployment.yaml"]})
+    commit({"app/kustomization.yaml": "resources: [web.yaml, ../vendor/pods.yaml]", "app/web.yaml": service()})
+    save(Path("app"), {"web.yaml": service(app="wbe")})
+    assert check("--from", "git:HEAD", "-f", "app").said == ["! [app] " + NO_POD.format("wbe")]
+
+
+def test_an_ignored_env_file_leaves_the_directory_checked(builders):
+    commit({"manifests/kustomization.yaml": LISTED + "secretGenerator: [{name: s, envs: [token]}]"})
+    save(Path("manifests"), TYPO | {"token": f"KEY={SECRET}"})
+    assert check("--from", "git:HEAD", "-f", "manifests").said == ["! [manifests] " + NO_POD.format("wbe")]
+
+
+@pytest.mark.parametrize("target", ["token", "credentials.json", ".git/token"])
+@pytest.mark.parametrize("is_link", [True, False])
+def test_a_chart_cannot_fail_with_the_content_of_a_private_file(builders, caplog, target, is_link):
+    template = f"{{{{ fail (print `got ` (.Files.Get `{'link' if is_link else target}`)) }}}}"
+    files = {"Chart.yaml": "{apiVersion: v2, name: a, version: 1.0.0}", "templates/a.yaml": template}
+    commit(files | ({"link": Path(target)} if is_link else {}))
+    Path(target).write_text(SECRET)
+    said = everything_said(caplog, "--from", "git:main", "-f", ".")
+    assert (SECRET in said, "cannot be built" in said) == (False, True)
+
+
+@pytest.mark.parametrize("file", [".git/token", "manifests/charts/a-1.tgz"])
+def test_a_generator_reads_neither_the_git_directory_nor_a_downloaded_chart(builders, caplog, file):
+    kustomization = LISTED + PRINTS_TOKEN.replace("token", f"../{file}")
+    app = under("apps/web", PLAIN | {"kustomization.yaml": kustomization})
+    commit(app | {".gitignore": "*.tgz", "manifests/Chart.yaml": ""})
+    save(Path(), {file: SECRET})
+    said = everything_said(caplog, "--from", "git:main", "-f", "apps")
+    assert (SECRET in said, file in said) == (False, True)
+
+
+def test_a_file_that_git_decrypts_is_not_read(builders, caplog):
+    commit({"key": b"\0GITCRYPT\0abc"})
+    commit({"manifests/kustomization.yaml": LISTED + PRINTS_TOKEN.replace("token", "key")})
+    Path("key").write_text(SECRET)
+    said = everything_said(caplog, "--from", "git:HEAD~", "-f", "manifests")
+    assert (SECRET in said, "or encrypted" in said) == (False, True)
+
+
+def test_without_git_plain_files_are_compared_but_no_link_is_followed(monkeypatch, caplog):
+    save(Path(), under("copy", TYPO) | {"token": service(SECRET)})
+    monkeypatch.setenv("PATH", "")
+    assert check("--from", "manifests", "-f", "copy").said == [BROKEN]
+    save(Path("copy"), {"link.yaml": Path("../token")})
+    said = everything_said(caplog, "--from", "manifests", "-f", "copy")
+    assert (SECRET in said, "needs git" in said) == (False, True)

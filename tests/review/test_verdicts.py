@@ -119,3 +119,50 @@ def test_a_headless_service_that_loses_its_pods_is_breakage(pull_request):
     old, new = (PODS | {"web.yaml": service(app=it, more="clusterIP: None")} for it in ("web", "wbe"))
     desired = "! default/web is headless, and its name no longer resolves (no Pod matches app=wbe)"
     assert pull_request(old, new)[:2] == (1, [desired])
+
+
+def test_one_of_two_workloads_stops_matching(pull_request):
+    job = {"job.yaml": workload("batch/v1 Job")}
+    said = pull_request(PLAIN | job, PLAIN | job | {"deployment.yaml": workload(app="wbe")}).said
+    assert said[0] == "? default/web cannot be judged: it no longer selects Deployment web, and still selects Job web"
+
+
+def test_a_target_port_that_moves_between_undeclared_ports(pull_request):
+    old = PLAIN | {"deployment.yaml": workload(ports="[]")}
+    status, said, _ = pull_request(old, old | {"service.yaml": service(port="port: 80, targetPort: 81")})
+    desired = "? default/web:80 cannot be judged: its targetPort changes from 8080 to 81, and its Pods declare neither"
+    assert (status, said[0]) == (0, desired)
+
+
+@pytest.mark.parametrize(("backend", "status"), [("name: http", 1), ("number: 80", 0)])
+def test_a_renamed_port_that_an_ingress_names(pull_request, backend, status):
+    rule = f"{{http: {{paths: [{{backend: {{service: {{name: web, port: {{{backend}}}}}}}}}]}}}}"
+    ingress = f"apiVersion: networking.k8s.io/v1\nkind: Ingress\nmetadata: {{name: shop}}\nspec: {{rules: [{rule}]}}"
+    old, new = (
+        PODS | {"ingress.yaml": ingress, "service.yaml": service(port=f"name: {name}, port: 80, targetPort: 8080")}
+        for name in ("http", "www")
+    )
+    found = pull_request(old, new)
+    lines = ["! default/web:80 is no longer named http, which Ingress shop sends to"] * status
+    assert (found.status, [it for it in found.said if it[0] == "!"]) == (status, lines)
+
+
+@pytest.mark.parametrize(
+    ("argument", "status"), [("--port=9090", 0), ("--listen=0.0.0.0:9090", 0), ("--db=db:9090", 1), ("--port=19090", 1)]
+)
+def test_a_port_in_the_arguments_is_declared(pull_request, argument, status):
+    old = PLAIN | {"deployment.yaml": workload(ports=f"[{{containerPort: 8080}}], args: ['{argument}']")}
+    assert pull_request(old, old | {"service.yaml": service(port="port: 80, targetPort: 9090")}).status == status
+
+
+def test_the_pods_of_a_rollouts_experiment_may_exist(pull_request):
+    steps = "[{experiment: {templates: [{name: a, metadata: {labels: {app: web-test}}}]}}]"
+    pods = {"rollout.yaml": workload("argoproj.io/v1alpha1 Rollout") + f"  strategy: {{canary: {{steps: {steps}}}}}"}
+    status, said, _ = pull_request(pods, pods | {"service.yaml": service(app="web-test")})
+    assert (status, [it for it in said if it[0] in "!?"]) == (0, [])
+
+
+@pytest.mark.parametrize(("spec", "mark"), [("replicas: 2", "?"), ("endpoints: []", "!")])
+def test_an_operator_may_take_over_the_pods(pull_request, spec, mark):
+    resource = f"apiVersion: example.test/v1\nkind: Thing\nmetadata: {{name: web}}\nspec: {{{spec}}}"
+    assert pull_request(PLAIN, {"service.yaml": service(), "thing.yaml": resource}).said[0][0] == mark

@@ -1,4 +1,4 @@
-"""Folders of manifests as teams keep them, and `diff` between two of them."""
+"""Directories of manifests as teams keep them, and `diff` between two of them."""
 
 import json
 import subprocess
@@ -27,24 +27,30 @@ def workload(kind="apps/v1 Deployment", ports="[{name: http, containerPort: 8080
     )
 
 
+def chart(app, name="shop", more=""):
+    templates = under("templates", PLAIN | {"service.yaml": service(app="{{ .Values.app }}")})
+    head = f"apiVersion: v2\nname: {name}\nversion: 1.0.0\n{more}"
+    return under(name, templates | {"Chart.yaml": head, "values.yaml": f"app: {app}\n"})
+
+
 PLAIN = {"service.yaml": service(), "deployment.yaml": workload()}
 TYPO = PLAIN | {"service.yaml": service(app="wbe")}
 
 
-def under(folder, files):
-    return {f"{folder}/{name}": text for name, text in files.items()}
+def under(directory, files):
+    return {f"{directory}/{name}": text for name, text in files.items()}
 
 
-def save(folder, files):
+def save(directory, files):
     """A `Path` in place of the text makes a link."""
-    folder.mkdir(parents=True, exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):
             path.symlink_to(content)
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
+    return directory
 
 
 def git(*arguments):
@@ -66,16 +72,18 @@ class Verdict(NamedTuple):
     status: int
     # The lines of the text that say what happens to a Service.
     said: list[str]
+    # The warnings, and then the changes that were not checked.
     remarks: list[str]
 
 
 def check(*arguments):
     result = invoke("diff", "-R", "--fail-on=breakage", "-o", "json", *arguments)
-    if result.exit_code == 2:
-        return Verdict(2, [], [])
-    report, said = json.loads(result.stdout), []
+    if not result.stdout:
+        return Verdict(result.exit_code, [], [])
+    report = json.loads(result.stdout)
+    said = []
     for it in report["consequences"]:
         mark = "! " if it["breaks"] else "? " if it["uncertain"] else ""
         environment = f"[{it['environment']}] " if it["environment"] not in (None, ".") else ""
         said.append(f"{mark}{environment}{':'.join(filter(None, (it['service'], it['port'])))} {it['text']}")
-    return Verdict(result.exit_code, said, report["remarks"])
+    return Verdict(result.exit_code, said, report["remarks"] + [f"Not checked: {it}" for it in report["unchecked"]])

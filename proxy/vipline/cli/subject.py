@@ -13,8 +13,8 @@ from vipline.report.terminal import Report, write_json, write_text
 
 if TYPE_CHECKING:
     from vipline.control.state import Question
+    from vipline.review.preview import Preview
     from vipline.review.repository.loading import Options
-    from vipline.review.stand_ins import Preview
     from vipline.subject import Subject
 
 SHOWN = ("files", "recursive", "kubeconfig", "context", "config", "mode", "node_name", "cluster_cidrs", "netns")
@@ -47,7 +47,7 @@ def subject_or_preview(
 
     if not settings.files:
         return choose_subject(settings, question)
-    from vipline.review.stand_ins import read_manifests
+    from vipline.review.preview import read_manifests
 
     found = read_manifests(settings, repository_options(settings, exclude, allow_remote))
     return Subject(settings, objects=found) if isinstance(found, list) else found

@@ -14,8 +14,10 @@ from vipline.report.previews import placeholders_in, placeholders_text, remarks_
 from vipline.runtime.logs import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
-_MAX_MARKDOWN, _MAX_MARKDOWN_REMARKS = 28_000, 6_000
-_MAX_RULES_OF_A_RANGE, _MAX_SHARED_RULES = 10, 500
+_MAX_MARKDOWN = 26_000
+_MAX_MARKDOWN_WARNINGS = 6_000
+_MAX_RULES_OF_A_RANGE = 10
+_MAX_SHARED_RULES = 500
 
 
 class Rule(Struct):
@@ -37,25 +39,46 @@ class PlanReport(Struct):
     consequences: list[Consequence] = []
     # The made-up addresses in the rules, with what each stands for.
     placeholders: dict[str, str] = {}
-    # What was not checked, or not in the usual way.
+    # Warnings, such as that a part was not checked in the usual way.
     remarks: list[str] = []
+    # The fields below are for a comparison of manifests. First, the breakages that the change's author accepted.
+    accepted: list[Consequence] = []
+    # The errors that the change brought. The files or directories that have them were not checked.
+    errors: list[str] = []
+    # The changed files that could affect Services but were not understood, each with the reason.
+    unchecked: list[str] = []
+    # How many Services were checked, counting each once in each environment.
+    checked: int | None = None
 
     @property
     def differs(self) -> bool:
-        return bool(self.changes or self.consequences)
+        return bool(self.changes or self.consequences or self.accepted)
 
     @property
     def breaks(self) -> bool:
         return any(it.breaks for it in self.consequences)
 
-    def text(self) -> Iterator[Styled]:
-        for it in self.consequences:
-            yield _marked(it)
-        if self.consequences:
+    def text(self, with_rules: bool = True) -> Iterator[Styled]:
+        yield from self._consequences()
+        if self.consequences or self.accepted:
             yield Styled("")
-        yield from self._rules()
+        if with_rules:
+            yield from self._rules()
         yield from remarks_text(self.remarks)
+        yield from self._unchecked()
+        if self.checked is not None:
+            yield Styled(self._count())
         yield Styled(self._summary(), "bold")
+
+    def _consequences(self) -> Iterator[Styled]:
+        yield from map(_marked, self.consequences)
+        yield from (Styled(f"  Accepted: {tag(it.environment)}{it}") for it in self.accepted)
+
+    def _unchecked(self) -> Iterator[Styled]:
+        return (Styled(f"Not checked: {line}", "yellow") for line in self.unchecked)
+
+    def _count(self) -> str:
+        return f"Checked {plural(self.checked or 0, 'Service')}."
 
     def _rules(self) -> Iterator[Styled]:
         with_ranges = {it.service for it in self.consequences if it.is_of_a_range}
@@ -74,40 +97,55 @@ class PlanReport(Struct):
         yield from placeholders_text(self.placeholders)
 
     def _summary(self) -> str:
-        if not self.differs:
-            return f"No changes ({self.mode})."
-        services = {(it.environment, it.service) for it in self.changes if it.service}
-        services |= {(it.environment, it.service) for it in self.consequences}
-        summary = (
-            f"{self.added:,} to add, {self.removed:,} to remove, in {plural(len(services), 'Service')} ({self.mode})."
-        )
+        if self.differs:
+            services = {(it.environment, it.service) for it in self.changes if it.service}
+            services |= {(it.environment, it.service) for it in (*self.consequences, *self.accepted)}
+            counts = f"{self.added:,} to add, {self.removed:,} to remove"
+            summary = f"{counts}, in {plural(len(services), 'Service')} ({self.mode})."
+        elif self.errors or self.unchecked:
+            summary = f"Nothing differs in what could be read ({self.mode})."
+        else:
+            summary = f"No changes ({self.mode})."
         if broken := {(it.environment, it.service) for it in self.consequences if it.breaks}:
             summary += f" It breaks traffic to {plural(len(broken), 'Service')} (!)."
         if uncertain := {(it.environment, it.service) for it in self.consequences if it.uncertain}:
             summary += f" {plural(len(uncertain), 'Service')} cannot be judged (?)."
+        if self.unchecked:
+            summary += f" {plural(len(self.unchecked), 'change')} could not be checked."
+        if self.errors:
+            summary += f" The check fails with {plural(len(self.errors), 'error')}."
         return summary
 
-    def markdown(self) -> str:
+    def markdown(self, with_rules: bool = True) -> str:
         """All that users have written is inside fences, where no mention, link or tag has any effect."""
         parts = [f"**vipline:** {self._summary()}\n"]
-        if self.consequences:
-            parts.append(_fenced(_marked(it).text for it in self.consequences))
-        if self.remarks:
-            parts.append(_fenced((it.text for it in remarks_text(self.remarks)), _MAX_MARKDOWN_REMARKS))
-        if self.changes:
+        if self.errors:
+            parts.append(errors_markdown(self.errors))
+        if self.consequences or self.accepted:
+            parts.append(_fenced(line.text for line in self._consequences()))
+        if self.changes and with_rules:
             parts += "<details><summary>Rules</summary>\n", _fenced(it.text for it in self._rules()), "</details>\n"
+        if self.remarks or self.unchecked:
+            lines = *self._unchecked(), *remarks_text(self.remarks)
+            parts.append(_fenced((line.text for line in lines), _MAX_MARKDOWN_WARNINGS))
+        if self.checked is not None:
+            parts.append(f"{self._count()}\n")
         return "\n".join(parts)
 
 
-def _marked(it: Consequence) -> Styled:
-    mark, style = ("!", "red") if it.breaks else ("?", "yellow") if it.uncertain else (" ", "")
-    return Styled(f"{mark} {tag(it.environment)}{it}", style)
+def errors_markdown(errors: Iterable[str]) -> str:
+    return _fenced((f"- Error: {error}" for error in errors), _MAX_MARKDOWN_WARNINGS)
 
 
-def _fenced(lines: Iterable[str], most: int = _MAX_MARKDOWN) -> str:
+def _marked(consequence: Consequence) -> Styled:
+    mark, style = ("!", "red") if consequence.breaks else ("?", "yellow") if consequence.uncertain else (" ", "")
+    return Styled(f"{mark} {tag(consequence.environment)}{consequence}", style)
+
+
+def _fenced(lines: Iterable[str], limit: int = _MAX_MARKDOWN) -> str:
     text = "\n".join(map(printable, lines)).rstrip("\n")
-    if len(text) > most:
-        kept = text[:most].rpartition("\n")[0]
+    if len(text) > limit:
+        kept = text[:limit].rpartition("\n")[0]
         text = f"{kept}\n  and {plural(text.count(chr(10), len(kept)), 'more line')}"
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}diff\n{text}\n{fence}\n"
@@ -136,8 +174,8 @@ def _worst_first(consequences: Iterable[Consequence]) -> list[Consequence]:
     return sorted(consequences, key=lambda it: (not it.breaks, not it.uncertain))
 
 
-def combine_plans(mode: str, by_environment: Mapping[str, PlanReport], remarks: Sequence[str]) -> PlanReport:
-    total = PlanReport(mode, 0, 0, [], remarks=list(remarks))
+def combine_plans(mode: str, by_environment: Mapping[str, PlanReport]) -> PlanReport:
+    total = PlanReport(mode, 0, 0, [])
     for name, report in by_environment.items():
         total.added += report.added
         total.removed += report.removed

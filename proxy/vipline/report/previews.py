@@ -1,4 +1,4 @@
-"""What the reports on a repository have in common: environments, placeholders and remarks."""
+"""What the reports on a repository have in common: environments, placeholders and warnings."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ _ADDRESS = re.compile(r"[0-9]+(?:\.[0-9]+){3}|[0-9a-f]+::[0-9a-f:]*")
 
 
 def tag(environment: str | None) -> str:
-    """What comes before a Service's name. The folder that the user has named needs nothing."""
+    """What comes before a Service's name. The directory that the user has named needs nothing."""
     return f"[{environment}] " if environment and environment != "." else ""
 
 

@@ -11,9 +11,9 @@ from vipline.tracker import Tracker
 
 def annotation_mistakes(before: Tracker, after: Tracker) -> Iterator[Consequence]:
     known = set(before.problems())
-    for it in after.problems():
-        if it.kind == "degraded" and it not in known:
-            yield Consequence(it.service, "", f"has a note: {it.message}")
+    for problem in after.problems():
+        if problem.kind == "degraded" and problem not in known:
+            yield Consequence(problem.service, "", f"has a note: {problem.message}")
 
 
 def unread_weights(before: Cluster, after: Cluster) -> Iterator[Consequence]:

@@ -1,4 +1,4 @@
-"""One side of a comparison: a plain collection of objects, which any source can fill."""
+"""One revision of a comparison: a plain collection of objects, which any source can fill."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
@@ -15,7 +15,7 @@ Labels = Mapping[str, str | None]
 
 
 class Cluster:
-    """A source's `Sink`."""
+    """The objects of one cluster, by kind and key. It implements a source's `Sink`."""
 
     def __init__(self, objects: Iterable[Manifest] = ()) -> None:
         self._by_kind: dict[type[Any], dict[Key, Any]] = defaultdict(dict)
@@ -29,7 +29,7 @@ class Cluster:
         return iter([obj for objects in self._by_kind.values() for obj in objects.values()])
 
     def workloads(self) -> list[Workload]:
-        """A ReplicaSet that has an owner is left out, since its Deployment stands for it."""
+        """A ReplicaSet that has an owner is left out, since its Deployment has the same Pods."""
         kinds = sorted((it for it in self._by_kind if issubclass(it, Workload)), key=lambda it: it.kind)
         found = (it for kind in kinds for _, it in sorted(self.of(kind).items()))
         return [self._with_template(it) for it in found if not it.metadata.owner_references]
@@ -37,8 +37,10 @@ class Cluster:
     def _with_template(self, workload: Workload) -> Workload:
         if not (workload.spec and workload.spec.workload_ref) or workload.spec.template:
             return workload
-        lender = self.of(Deployment).get((key_of(workload)[0], workload.spec.workload_ref.name or ""))
-        return replace(workload, spec=replace(workload.spec, template=lender and lender.spec and lender.spec.template))
+        deployment = self.of(Deployment).get((key_of(workload)[0], workload.spec.workload_ref.name or ""))
+        return replace(
+            workload, spec=replace(workload.spec, template=deployment and deployment.spec and deployment.spec.template)
+        )
 
     def put(self, obj: Manifest) -> None:
         self._by_kind[type(obj)][key_of(obj)] = obj

@@ -16,7 +16,8 @@ _MAX_LABEL = 400
 
 class NearMisses:
     def __init__(self, cluster: Cluster, pods: PodsByLabel) -> None:
-        self._cluster, self._pods = cluster, pods
+        self._cluster = cluster
+        self._pods = pods
 
     @cached_property
     def _by_name(self) -> dict[Key, Labels]:
@@ -24,7 +25,7 @@ class NearMisses:
 
     @cached_property
     def _by_spelling(self) -> dict[tuple[str, str], set[Label]]:
-        """Two labels that are one slip apart share a spelling, so none has to be compared with all the others."""
+        """Two labels that are one typo apart share a spelling, so none has to be compared with all the others."""
         pods = *self._cluster.of(Pod).values(), *map(sample_pod, self._cluster.workloads())
         index = defaultdict(set)
         for namespace, label in {(key_of(it)[0], label) for it in pods for label in (it.metadata.labels or {}).items()}:
@@ -43,9 +44,10 @@ class NearMisses:
 
     def _alternatives(self, service: Key, label: Label) -> Iterator[Label]:
         near = {it for spelling in _spellings(label) for it in self._by_spelling.get((service[0], spelling), ())}
-        yield from sorted((it for it in near if _is_slip(_text(label), _text(it))), key=_text)
-        # A workload of the Service's own name is so likely meant that `web-app` counts as a slip for `web`.
-        written, value = label[1], self._by_name.get(service, {}).get(label[0])
+        yield from sorted((it for it in near if _is_typo(_text(label), _text(it))), key=_text)
+        # A workload of the Service's own name is so likely meant that `web-app` counts as a typo for `web`.
+        written = label[1]
+        value = self._by_name.get(service, {}).get(label[0])
         if written and value and (written in value or value in written):
             yield label[0], value
 
@@ -63,8 +65,8 @@ def _spellings(label: Label) -> set[str]:
     return {letters, *(letters[:at] + letters[at + 1 :] for at in range(len(letters)))}
 
 
-def _is_slip(written: str, meant: str) -> bool:
-    """For two that share a spelling. `v1` and `v2`, or `shard-a` and `shard-b`, are siblings and no slip."""
+def _is_typo(written: str, meant: str) -> bool:
+    """For two labels that share a spelling. `v1` and `v2`, or `shard-a` and `shard-b`, are siblings and no typo."""
     if sorted(_letters(written)) == sorted(_letters(meant)):
         return written != meant and re.findall(r"\d+", written) == re.findall(r"\d+", meant)
     if re.sub(r"\d", "", _letters(written)) == re.sub(r"\d", "", _letters(meant)):

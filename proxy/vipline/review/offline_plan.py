@@ -2,26 +2,27 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence, Set
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from msgspec.structs import replace
 
 from vipline.backend import load_backend
 from vipline.config.settings import Settings
-from vipline.impact.consequences import consequences
+from vipline.impact.consequences import Consequence, consequences
 from vipline.impact.facts import TrackerFacts
 from vipline.kube.objects import Key, Pod, Service
 from vipline.model import Change
 from vipline.report.plan import PlanReport, combine_plans, report_plan
 from vipline.review import overlay
+from vipline.review.acceptance import accept
 from vipline.review.annotations import annotation_mistakes, unread_weights
 from vipline.review.cluster import Cluster
 from vipline.review.placeholders import Placeholders, cluster_ips, fill_in_services
 from vipline.review.pods import PodMaker
-from vipline.review.repository.loading import Options, load
-from vipline.review.repository.pairing import Environment
-from vipline.review.stand_ins import track
-from vipline.review.verdicts import verdicts
+from vipline.review.preview import track
+from vipline.review.repository.loading import Loaded, Options, load
+from vipline.review.verdicts import taken_over_by_operators, verdicts
 from vipline.subject import Subject, log_problems, read_source
 
 log = logging.getLogger(__name__)
@@ -29,17 +30,30 @@ log = logging.getLogger(__name__)
 
 def plan_between(settings: Settings, old: Sequence[str], options: Options) -> PlanReport:
     """From the manifests at `old` to the source that the settings name."""
+    placeholders = Placeholders()
     if not settings.files:
-        before, after = _read_files(old, options), _read_source(Subject(settings), options)
-        return _compare(settings, before, after, Placeholders())
-    pairing, placeholders = load(settings.files, old, options), Placeholders()
-    reports = {
-        it.name: _excused(it, _compare(settings, Cluster(it.before.values()), Cluster(it.after.values()), placeholders))
-        for it in pairing.environments
-        if it.before != it.after
-    }
+        before = _read_files(old, options)
+        return _compare(settings, before, _read_source(Subject(settings), options), placeholders)
+    loaded = load(settings.files, old, options)
     load_backend(settings.mode, settings)  # A wrong mode is an error even if nothing has changed.
-    return combine_plans(settings.mode, reports, pairing.remarks)
+    reports = {}
+    for environment in (it for it in loaded.environments if it.before != it.after):
+        before = Cluster(environment.before.values())
+        report = _compare(settings, before, Cluster(environment.after.values()), placeholders)
+        if environment.is_uncertain:
+            report.consequences = [_as_uncertain(it) if it.breaks else it for it in report.consequences]
+        reports[environment.name] = report
+    return _combine(settings, loaded, reports)
+
+
+def _combine(settings: Settings, loaded: Loaded, reports: Mapping[str, PlanReport]) -> PlanReport:
+    report = combine_plans(settings.mode, reports)
+    report.remarks = loaded.coverage.warnings
+    report.errors = loaded.coverage.errors
+    report.unchecked = loaded.coverage.unchecked
+    report.checked = sum(kind is Service for it in loaded.environments for kind, _ in it.before | it.after)
+    accept(report, loaded.acceptances)
+    return report
 
 
 def _compare(settings: Settings, before: Cluster, after: Cluster, placeholders: Placeholders) -> PlanReport:
@@ -53,48 +67,43 @@ def _compare(settings: Settings, before: Cluster, after: Cluster, placeholders: 
     return _plan(settings, before, after, placeholders)
 
 
-def _excused(environment: Environment, report: PlanReport) -> PlanReport:
-    """A change that repairs a build is not to blame for all that the build then shows."""
-    if not environment.has_known_past:
-        report.consequences = [
-            replace(it, breaks=False, uncertain=True) if it.breaks else it for it in report.consequences
-        ]
-    return report
+def _as_uncertain(consequence: Consequence, suffix: str = "") -> Consequence:
+    return replace(consequence, text=consequence.text + suffix, breaks=False, uncertain=True)
 
 
 def plan_overlay(subject: Subject, changed: Sequence[str], old: Sequence[str], options: Options) -> PlanReport:
     """From the cluster as it is, to the cluster once an environment of `changed` has been applied in place of `old`."""
-    settings, placeholders = subject.settings, Placeholders()
+    settings = subject.settings
+    placeholders = Placeholders()
     cluster = _read_source(Subject(dataclasses.replace(settings, watch_pods=True), subject.answer), options)
     inferred = overlay.infer_pods(cluster)
     maker = PodMaker(settings.node_name, placeholders, inferred)
     maker.fill_in(cluster)
-    pairing, reports = load(changed, old, options), {}
-    for environment in pairing.environments:
+    loaded = load(changed, old, options)
+    reports = {}
+    for environment in loaded.environments:
         before = Cluster(cluster)
-        after = overlay.lay_over(
-            before, Cluster(environment.after.values()), Cluster(environment.before.values()), maker
-        )
+        after = overlay.apply(before, Cluster(environment.after.values()), Cluster(environment.before.values()), maker)
         maker.fill_in(after, earlier=before)
         overlay.drop_outdated_slices(before, after)
         still_inferred = {it for it in inferred if after.holds(before.of(Pod)[it])}
         reports[environment.name] = _plan(settings, before, after, placeholders, still_inferred)
-    return combine_plans(settings.mode, reports, pairing.remarks)
+    return _combine(settings, loaded, reports)
 
 
 def _read_files(paths: Sequence[str], options: Options) -> Cluster:
-    """For manifests that are set beside one cluster, or stand for it."""
-    pairing = load(paths, None, options)
-    for remark in pairing.remarks:
-        log.warning("%s", remark)
-    return Cluster(obj for it in pairing.environments for obj in it.after.values())
+    """Read all environments as one cluster."""
+    loaded = load(paths, None, options)
+    for warning in loaded.coverage.warnings:
+        log.warning("%s", warning)
+    return Cluster(obj for it in loaded.environments for obj in it.after.values())
 
 
 def _read_source(subject: Subject, options: Options) -> Cluster:
     if subject.answer:
         return Cluster(obj for _, objects in subject.inputs().objects for obj in objects)
     if subject.settings.files:
-        return _read_files(subject.settings.files, options)
+        return _read_files(subject.settings.files, options._replace(staged=False))
     cluster = Cluster()
     read_source(subject.settings, cluster)
     return cluster
@@ -109,16 +118,49 @@ def _plan(
     backend = load_backend(settings.mode, settings)
     trackers = [track(settings, backend, cluster) for cluster in (before, after)]
     log_problems(trackers[1])
-    old, new = (tracker.ruleset for tracker in trackers)
-    keys = sorted({*old.frontends, *new.frontends})
-    pairs = [Change(old.frontends.get(key), new.frontends.get(key)) for key in keys]
+    old = trackers[0].ruleset
+    new = trackers[1].ruleset
+    changes = [
+        Change(old.frontends.get(key), new.frontends.get(key)) for key in sorted({*old.frontends, *new.frontends})
+    ]
     backend.plan(old, None)
-    plan = backend.plan_changes(new, [change for change in pairs if change.old != change.new])
-    was, now = (
-        TrackerFacts(tracker, {key: it for key, it in cluster.of(Pod).items() if key not in inferred}, placeholders)
+    plan = backend.plan_changes(new, [change for change in changes if change.old != change.new])
+    facts = [
+        TrackerFacts(tracker, {key: pod for key, pod in cluster.of(Pod).items() if key not in inferred}, placeholders)
         for tracker, cluster in zip(trackers, (before, after), strict=True)
-    )
-    found = [*judged, *consequences(pairs, was, now, unknown={it.service for it in judged if not it.port})]
+    ]
+    without_pods = {it.service for it in judged if not it.port}
+    found = [*judged, *consequences(changes, facts[0], facts[1], unknown=without_pods)]
     found += annotation_mistakes(*trackers)
     found += () if settings.watch_pods else unread_weights(before, after)
-    return report_plan(settings.mode, plan.lines(), found, placeholders.addresses)
+    deleted = {"/".join(key) for key in before.of(Service).keys() - after.of(Service).keys()}
+    found = _one_line_for_each(deleted, _allowing_for_operators(before, after, found))
+    report = report_plan(settings.mode, plan.lines(), found, placeholders.addresses)
+    report.checked = len(before.of(Service).keys() | after.of(Service).keys())
+    return report
+
+
+def _allowing_for_operators(before: Cluster, after: Cluster, found: Sequence[Consequence]) -> Iterator[Consequence]:
+    resources = taken_over_by_operators(before, after)
+    for consequence in found:
+        resource = resources.get(consequence.service)
+        if resource and consequence.breaks and "Pod matches" in consequence.text:
+            yield _as_uncertain(
+                consequence, f", unless {resource.resource_kind} {resource.metadata.name} makes its Pods"
+            )
+        else:
+            yield consequence
+
+
+def _one_line_for_each(deleted: Set[str], found: Iterable[Consequence]) -> list[Consequence]:
+    """A deleted Service would otherwise have a line for each of its ports and addresses."""
+    lines: list[Consequence] = []
+    by_service: dict[str, list[Consequence]] = defaultdict(list)
+    for consequence in found:
+        (by_service[consequence.service] if consequence.service in deleted else lines).append(consequence)
+    for service, group in by_service.items():
+        if len({consequence.port for consequence in group}) == 1:
+            lines.append(group[0])
+        else:
+            lines.append(Consequence(service, "", "no longer answers on any port (the Service is deleted)", True))
+    return lines

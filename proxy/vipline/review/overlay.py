@@ -29,9 +29,10 @@ from vipline.review.pods import PodMaker, unnamed
 from vipline.tracker.store import owner_of
 
 
-def lay_over(base: Cluster, changed: Cluster, removed: Cluster, maker: PodMaker) -> Cluster:
+def apply(base: Cluster, changed: Cluster, removed: Cluster, maker: PodMaker) -> Cluster:
     """`removed` are the manifests before the change. Those that `changed` no longer has are deleted."""
-    result, listed = Cluster(base), PodsByLabel(base.of(Pod))
+    result = Cluster(base)
+    listed = PodsByLabel(base.of(Pod))
     for workload in removed.workloads():
         if key_of(workload) not in changed.of(type(workload)):
             for pod in maker.pods_of(workload, listed):
@@ -47,33 +48,37 @@ def lay_over(base: Cluster, changed: Cluster, removed: Cluster, maker: PodMaker)
 
 def _slices_by_service(cluster: Cluster) -> dict[Key, list[EndpointSlice]]:
     found = defaultdict(list)
-    for key, piece in sorted(cluster.of(EndpointSlice).items()):
-        if owner := owner_of(key, piece):
-            found[owner].append(piece)
+    for key, endpoint_slice in sorted(cluster.of(EndpointSlice).items()):
+        if owner := owner_of(key, endpoint_slice):
+            found[owner].append(endpoint_slice)
     for key, endpoints in cluster.of(Endpoints).items():
         found.setdefault(key, list(slices_of_endpoints(endpoints)))
     return found
 
 
 def infer_pods(cluster: Cluster) -> set[Key]:
-    """Add the Pods that slices list and the cluster lacks, as far as their Services tell of them."""
-    pods, inferred = cluster.of(Pod), set[Key]()
+    """Add the Pods that slices list and the cluster lacks, with the labels and ports that their Services name."""
+    pods = cluster.of(Pod)
+    inferred: set[Key] = set()
     known = {address for pod in pods.values() for address in pod_addresses(pod)}
     for key, slices in _slices_by_service(cluster).items():
         spec = service.spec if (service := cluster.of(Service).get(key)) else None
-        for piece in slices if spec and spec.selector else ():
-            for listed in (it for it in piece.endpoints or () if it.addresses):
+        for endpoint_slice in slices if spec and spec.selector else ():
+            for listed in (it for it in endpoint_slice.endpoints or () if it.addresses):
                 address = (listed.addresses or ("",))[0]
                 name = referenced_pod(listed.target_ref, key[0]) or (key[0], unnamed(address))
                 if spec and (name in inferred or (name not in pods and address not in known)):
                     inferred.add(name)
                     blank = Pod(metadata=PodMetadata(name=name[1], namespace=name[0]))
-                    pods[name] = _completed_from_slice(pods.get(name, blank), spec, piece, listed)
+                    pods[name] = _completed_from_slice(pods.get(name, blank), spec, endpoint_slice, listed)
     return inferred
 
 
-def _completed_from_slice(pod: Pod, service: ServiceSpec, piece: EndpointSlice, listed: SliceEndpoint) -> Pod:
-    containers = (*(pod.spec.containers or () if pod.spec else ()), Container(ports=tuple(_ports(service, piece))))
+def _completed_from_slice(pod: Pod, service: ServiceSpec, endpoint_slice: EndpointSlice, listed: SliceEndpoint) -> Pod:
+    containers = (
+        *(pod.spec.containers or () if pod.spec else ()),
+        Container(ports=tuple(_ports(service, endpoint_slice))),
+    )
     addresses = dict.fromkeys((*pod_addresses(pod), *(listed.addresses or ())[:1]))
     is_ready = not listed.conditions or listed.conditions.ready is not False
     return Pod(
@@ -85,17 +90,17 @@ def _completed_from_slice(pod: Pod, service: ServiceSpec, piece: EndpointSlice, 
     )
 
 
-def _ports(service: ServiceSpec, piece: EndpointSlice) -> Iterator[ContainerPort]:
-    numbers = {port.name or "": port.port for port in piece.ports or ()}
+def _ports(service: ServiceSpec, endpoint_slice: EndpointSlice) -> Iterator[ContainerPort]:
+    numbers = {port.name or "": port.port for port in endpoint_slice.ports or ()}
     for port in service.ports or ():
         name = port.target_port if isinstance(port.target_port, str) else None
         yield ContainerPort(container_port=numbers.get(port.name or ""), name=name, protocol=port.protocol)
 
 
 def drop_outdated_slices(before: Cluster, after: Cluster) -> None:
-    """Where the control plane would write a Service's slices again, they go, so that its Pods decide.
+    """Delete the slices that the control plane would rewrite, so that the Service's Pods give its endpoints.
 
-    They go from both sides: what differs must come from the change, and not from our way of reading Pods.
+    They are deleted from both revisions: what differs must come from the change, and not from our way of reading Pods.
     """
     slices = _slices_by_service(before), _slices_by_service(after)
     pods = PodsByLabel(before.of(Pod)), PodsByLabel(after.of(Pod))
@@ -103,14 +108,14 @@ def drop_outdated_slices(before: Cluster, after: Cluster) -> None:
         earlier = before.of(Service).get(key)
         if not (earlier and service.spec and service.spec.selector) or slices[0].get(key) != slices[1].get(key):
             continue
-        if _what_slices_follow(earlier, pods[0]) != _what_slices_follow(service, pods[1]):
+        if _slice_inputs(earlier, pods[0]) != _slice_inputs(service, pods[1]):
             for cluster in before, after:
                 cluster.delete(Endpoints, key)
-                for piece in slices[0].get(key, ()):
-                    cluster.delete(EndpointSlice, key_of(piece))
+                for endpoint_slice in slices[0].get(key, ()):
+                    cluster.delete(EndpointSlice, key_of(endpoint_slice))
 
 
-def _what_slices_follow(service: Service, pods: PodsByLabel) -> object:
+def _slice_inputs(service: Service, pods: PodsByLabel) -> object:
     spec = service.spec or ServiceSpec()
     ports = [(it.name or "", it.protocol or "TCP", it.target_port or it.port) for it in spec.ports or ()]
     selected = pods.select(key_of(service)[0], spec.selector)

@@ -1,7 +1,7 @@
 """Addresses and node ports for objects to which only a cluster would give them.
 
 They come from reserved ranges that no Service or Pod can have. Each follows from a name, so that an object has the
-same ones on both sides of a comparison.
+same ones in both revisions of a comparison.
 """
 
 from ipaddress import ip_network
@@ -56,7 +56,8 @@ class Placeholders:
 
 def fill_in_services(before: Cluster, after: Cluster, placeholders: Placeholders) -> None:
     """As with `kubectl apply`, a Service keeps what it was allocated, where the new manifest is silent."""
-    old, new = before.of(Service), after.of(Service)
+    old = before.of(Service)
+    new = after.of(Service)
     for key in sorted(old.keys() | new.keys()):
         if key in old:
             old[key] = _filled_in(old[key], new.get(key), placeholders, is_earlier=True)
@@ -78,8 +79,9 @@ def cluster_ips(spec: ServiceSpec | None) -> tuple[str, ...]:
 
 
 def _filled_in(service: Service, other: Service | None, placeholders: Placeholders, *, is_earlier: bool) -> Service:
-    """`other` is the same Service on the other side. An earlier one takes only its cluster IP, which cannot change."""
-    spec, name = service.spec or ServiceSpec(), "/".join(key_of(service))
+    """`other` is the same Service in the other revision. The old one takes only the immutable cluster IP from it."""
+    spec = service.spec or ServiceSpec()
+    name = "/".join(key_of(service))
     if spec.type == "ExternalName" or "None" in cluster_ips(spec):
         return service
     if not cluster_ips(spec):

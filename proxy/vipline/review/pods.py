@@ -16,7 +16,8 @@ from vipline.review.workloads import DaemonSet, PodTemplate, StatefulSet, Templa
 MAX_PODS = 100_000
 _READY = (PodCondition(type="Ready", status="True"),)
 # A StatefulSet's controller adds these to each Pod.
-_POD_NAME_LABEL, _POD_INDEX_LABEL = "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
+_POD_NAME_LABEL = "statefulset.kubernetes.io/pod-name"
+_POD_INDEX_LABEL = "apps.kubernetes.io/pod-index"
 
 
 class PodMaker:
@@ -26,7 +27,9 @@ class PodMaker:
     """
 
     def __init__(self, node_name: str, placeholders: Placeholders, inferred: Set[Key] = frozenset()) -> None:
-        self._node_name, self._placeholders, self._inferred = node_name, placeholders, inferred
+        self._node_name = node_name
+        self._placeholders = placeholders
+        self._inferred = inferred
 
     def fill_in(self, cluster: Cluster, earlier: Cluster | None = None) -> None:
         """A workload that has Pods keeps them. They follow its template only if it differs from `earlier`."""
@@ -34,7 +37,8 @@ class PodMaker:
         for key, pod in pods.items():
             if not pod.status or pod.status == PodStatus():
                 pods[key] = self._running(pod)
-        listed, made = PodsByLabel(pods), 0
+        listed = PodsByLabel(pods)
+        made = 0
         for workload in cluster.workloads():
             own = self.pods_of(workload, listed)
             if own and (earlier is None or earlier.holds(workload)):
@@ -52,7 +56,8 @@ class PodMaker:
                 cluster.put(self._running(_from_template(_blank_pod(workload, number), workload)))
 
     def pods_of(self, workload: Workload, listed: PodsByLabel) -> list[Pod]:
-        (namespace, name), labels = key_of(workload), _template(workload)[0].labels
+        namespace, name = key_of(workload)
+        labels = _template(workload)[0].labels
         selected = listed.select(namespace, _selector(workload))
         sharing_a_label = itertools.chain.from_iterable(listed.having(namespace, labels)) if self._inferred else ()
         selected += (
@@ -105,7 +110,8 @@ def _replicas(workload: Workload, own: Sequence[Pod], earlier: Cluster | None) -
 
 
 def _blank_pod(workload: Workload, number: int) -> Pod:
-    name, labels = f"{workload.metadata.name}-{number}", dict[str, str | None]()
+    name = f"{workload.metadata.name}-{number}"
+    labels: dict[str, str | None] = {}
     if isinstance(workload, StatefulSet):
         labels = {_POD_NAME_LABEL: name, _POD_INDEX_LABEL: str(number)}
     return Pod(metadata=PodMetadata(name=name, namespace=workload.metadata.namespace, labels=labels))
@@ -115,7 +121,9 @@ def _from_template(pod: Pod, workload: Workload) -> Pod:
     """The labels that a StatefulSet's controller adds are kept, since a Service can select one Pod by them."""
     metadata, spec = _template(workload)
     added = {
-        name: it for name, it in (pod.metadata.labels or {}).items() if name in (_POD_NAME_LABEL, _POD_INDEX_LABEL)
+        name: value
+        for name, value in (pod.metadata.labels or {}).items()
+        if name in (_POD_NAME_LABEL, _POD_INDEX_LABEL)
     }
     return replace(
         pod,

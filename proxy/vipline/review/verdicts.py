@@ -1,4 +1,4 @@
-"""What comparing frontends cannot show: a Service that never could work, a claim made twice, and doubts."""
+"""What comparing frontends cannot show: a Service that can never work, a port claimed twice, and what is unknown."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
@@ -19,17 +19,23 @@ from vipline.review.cluster import Cluster, Labels, PodsByLabel
 from vipline.review.near_misses import NearMisses
 from vipline.review.placeholders import cluster_ips
 from vipline.review.pods import sample_pod
-from vipline.review.workloads import AddressRequest
+from vipline.review.workloads import AddressRequest, IngressBackends, OperatorResource
 from vipline.tracker.store import owner_of
+from vipline.wording import some
 
 _ELSEWHERE = "no workload here has those labels, so an operator or another repository may make its Pods"
 
 
 def verdicts(before: Cluster, after: Cluster, inferred: Set[Key] = frozenset()) -> list[Consequence]:
     """Both have their Pods, and no placeholders yet. Of `inferred` Pods, only some ports are known."""
-    judge = _Judge(before, after, inferred)
-    found = [it for key in sorted(after.of(Service)) for it in judge.service(key)]
-    return [*found, *_changed_addresses(before, after), *_double_claims(before, after)]
+    checker = _SelectorChecker(before, after, inferred)
+    found = [it for key in sorted(after.of(Service)) for it in checker.check(key)]
+    return [
+        *found,
+        *_changed_addresses(before, after),
+        *_double_claims(before, after),
+        *_lost_ingress_ports(before, after),
+    ]
 
 
 def _spec(cluster: Cluster, key: Key) -> ServiceSpec | None:
@@ -37,7 +43,7 @@ def _spec(cluster: Cluster, key: Key) -> ServiceSpec | None:
     return service.spec if service and service.spec and service.spec.type != "ExternalName" else None
 
 
-def _written(labels: Labels | None) -> str:
+def _selector_text(labels: Labels | None) -> str:
     return ",".join(f"{name}={value}" for name, value in sorted((labels or {}).items()))
 
 
@@ -54,31 +60,53 @@ def _possible_pods(cluster: Cluster) -> dict[Key, Pod]:
     return cluster.of(Pod) | {key_of(pod): pod for pod in map(sample_pod, cluster.workloads())}
 
 
-class _Judge:
+class _SelectorChecker:
     def __init__(self, before: Cluster, after: Cluster, inferred: Set[Key]) -> None:
-        self._before, self._after, self._inferred = before, after, inferred
-        self._had, self._has = PodsByLabel(before.of(Pod)), PodsByLabel(after.of(Pod))
-        self._could_have_had, self._could_have = (PodsByLabel(_possible_pods(it)) for it in (before, after))
-        self._near_misses = NearMisses(after, self._could_have)
+        self._before = before
+        self._after = after
+        self._inferred = inferred
+        self._old_pods = PodsByLabel(before.of(Pod))
+        self._new_pods = PodsByLabel(after.of(Pod))
+        self._old_possible_pods = PodsByLabel(_possible_pods(before))
+        self._new_possible_pods = PodsByLabel(_possible_pods(after))
+        self._workloads = {key_of(sample_pod(workload)) for workload in after.workloads()}
+        self._near_misses = NearMisses(after, self._new_possible_pods)
         owners = (owner_of(*it) for it in after.of(EndpointSlice).items())
         self._has_own_endpoints = {*owners, *after.of(Endpoints)}
 
-    def service(self, key: Key) -> Iterator[Consequence]:
-        old, new, name = _spec(self._before, key), _spec(self._after, key), "/".join(key)
+    def check(self, key: Key) -> Iterator[Consequence]:
+        old = _spec(self._before, key)
+        new = _spec(self._after, key)
+        name = "/".join(key)
         if not new:
             return
-        if old and self._had.select(key[0], old.selector):
-            if "None" in cluster_ips(new) and new.selector and not self._has.select(key[0], new.selector):
-                text = f"is headless, and its name no longer resolves (no Pod matches {_written(new.selector)})"
+        if old and self._old_pods.select(key[0], old.selector):
+            if "None" in cluster_ips(new) and new.selector and not self._new_pods.select(key[0], new.selector):
+                text = f"is headless, and its name no longer resolves (no Pod matches {_selector_text(new.selector)})"
                 yield Consequence(name, "", text, breaks=True)
-        elif not self._could_have.select(key[0], new.selector):
+        elif not self._new_possible_pods.select(key[0], new.selector):
             yield from self._without_pods(key, old, new)
-        pods = [it for it in self._could_have.select(key[0], new.selector) if key_of(it) not in self._inferred]
+        pods = [it for it in self._new_possible_pods.select(key[0], new.selector) if key_of(it) not in self._inferred]
         if pods and key not in self._has_own_endpoints:
             yield from self._new_ports(key, old, new, pods)
+            if old:
+                yield from _moved_target_ports(
+                    key, old, new, self._old_possible_pods.select(key[0], old.selector), pods
+                )
+                yield from self._unmatched_workloads(key, old, pods)
+
+    def _unmatched_workloads(self, key: Key, old: ServiceSpec, pods: Sequence[Pod]) -> Iterator[Consequence]:
+        """A second workload that still matches, such as a Job with the same labels, may not serve at all."""
+        matched = self._workloads.intersection(map(key_of, self._old_possible_pods.select(key[0], old.selector)))
+        remaining = matched.intersection(map(key_of, pods))
+        if remaining and remaining != matched:
+            lost = some(name for _, name in sorted(matched - remaining))
+            text = f"it no longer selects {lost}, and still selects {some(name for _, name in sorted(remaining))}"
+            yield Consequence("/".join(key), "", f"cannot be judged: {text}", uncertain=True)
 
     def _without_pods(self, key: Key, old: ServiceSpec | None, new: ServiceSpec) -> Iterator[Consequence]:
-        name, selector = "/".join(key), _written(new.selector)
+        name = "/".join(key)
+        selector = _selector_text(new.selector)
         if old and (old.selector or {}) == (new.selector or {}):
             targets = {(it.port, _protocol(it)): it.target_port or it.port for it in old.ports or ()}
             for port in new.ports or () if new.selector and key not in self._has_own_endpoints else ():
@@ -87,14 +115,14 @@ class _Judge:
                     text = f"cannot be judged: its targetPort changes from {was} to {now}, and its Pods are not here"
                     yield Consequence(name, _port_name(port), text, uncertain=True)
             return
-        was_foreign = old and old.selector and not self._could_have_had.select(key[0], old.selector)
+        was_foreign = old and old.selector and not self._old_possible_pods.select(key[0], old.selector)
         if old and was_foreign:
-            text = f"its selector changes from {_written(old.selector)} to {selector or 'none'}, and {_ELSEWHERE}"
+            text = f"its selector changes from {_selector_text(old.selector)} to {selector or 'none'}, and {_ELSEWHERE}"
             yield Consequence(name, "", f"cannot be judged: {text}", uncertain=True)
         elif new.selector and key not in self._has_own_endpoints:
-            if meant := self._near_misses.find(key, new.selector):
+            if not _operator(self._after, key, new.selector) and (meant := self._near_misses.find(key, new.selector)):
                 yield Consequence(
-                    name, "", f"can never work: its selector {selector} just misses {_written(meant)}", True
+                    name, "", f"can never work: its selector {selector} just misses {_selector_text(meant)}", True
                 )
             else:
                 yield Consequence(
@@ -108,9 +136,9 @@ class _Judge:
         known = {(it.port, _protocol(it)) for it in old.ports or ()} if old else set()
         containers = [container for pod in pods for container in _containers(pod)]
         for port in (it for it in new.ports or () if (it.port, _protocol(it)) not in known):
-            target, place = port.target_port or port.port, ("/".join(key), _port_name(port))
-            declared = [it for c in containers for it in c.ports or () if (it.protocol or "TCP") == _protocol(port)]
-            if any(target in (it.name, it.container_port) for it in declared):
+            target = port.target_port or port.port
+            place = "/".join(key), _port_name(port)
+            if _declares_target(pods, port):
                 continue
             if isinstance(target, str):
                 text = f"can never work: none of its Pods has a {_protocol(port)} port named {target}"
@@ -120,6 +148,58 @@ class _Judge:
                 is_sure = not old and all(it.ports for pod in pods for it in _containers(pod)[:1])
                 text = f"sends to port {target}, which its Pods do not declare"
                 yield Consequence(*place, text, breaks=is_sure, uncertain=not is_sure)
+
+
+def _declares_target(pods: Sequence[Pod], port: ServicePort) -> bool:
+    declared = (declared for pod in pods for container in _containers(pod) for declared in container.ports or ())
+    target = port.target_port or port.port
+    return any(target in (it.name, it.container_port) and (it.protocol or "TCP") == _protocol(port) for it in declared)
+
+
+def _moved_target_ports(
+    key: Key, old: ServiceSpec, new: ServiceSpec, old_pods: Sequence[Pod], new_pods: Sequence[Pod]
+) -> Iterator[Consequence]:
+    """A move from a declared port to an undeclared one is a breakage, and shows in the frontends."""
+    old_ports = {(port.port, _protocol(port)): port for port in old.ports or ()}
+    for port in new.ports or ():
+        old_port = old_ports.get((port.port, _protocol(port)), port)
+        was = old_port.target_port or old_port.port
+        now = port.target_port or port.port
+        if was == now or isinstance(now, str) or _declares_target(new_pods, port):
+            continue
+        if not _declares_target(old_pods, old_port):
+            text = f"cannot be judged: its targetPort changes from {was} to {now}, and its Pods declare neither"
+            yield Consequence("/".join(key), _port_name(port), text, uncertain=True)
+
+
+def _lost_ingress_ports(before: Cluster, after: Cluster) -> Iterator[Consequence]:
+    for (namespace, ingress), backends in sorted(after.of(IngressBackends).items()):
+        for service, port_name in sorted(set(backends.named_ports)):
+            old = _spec(before, (namespace, service))
+            new = _spec(after, (namespace, service))
+            if old and new and all(port.name != port_name for port in new.ports or ()):
+                for port in (it for it in old.ports or () if it.name == port_name):
+                    text = f"is no longer named {port_name}, which Ingress {ingress} sends to"
+                    yield Consequence(f"{namespace}/{service}", _port_name(port), text, breaks=True)
+
+
+def _operator(cluster: Cluster, key: Key, selector: Labels | None) -> OperatorResource | None:
+    """The custom resource that a selector names. Operators put its name, or `NAME-SUFFIX`, in their Pods' labels."""
+    for value in filter(None, (selector or {}).values()):
+        for name in value, value.rpartition("-")[0]:
+            if resource := cluster.of(OperatorResource).get((key[0], name)):
+                return resource
+    return None
+
+
+def taken_over_by_operators(before: Cluster, after: Cluster) -> dict[str, OperatorResource]:
+    """The Services that select a custom resource that the change adds, in place of the Pods that they had."""
+    found = {}
+    for key, service in after.of(Service).items():
+        resource = _operator(after, key, service.spec.selector if service.spec else None)
+        if resource and key_of(resource) not in before.of(OperatorResource):
+            found["/".join(key)] = resource
+    return found
 
 
 def _containers(pod: Pod) -> list[Container]:
@@ -139,7 +219,8 @@ def _changed_addresses(before: Cluster, after: Cluster) -> Iterator[Consequence]
     for key in sorted(before.of(AddressRequest).keys() | after.of(AddressRequest).keys()):
         if not all((spec := _spec(it, key)) and spec.type == "LoadBalancer" for it in (before, after)):
             continue
-        was, now = _addresses(before, key), _addresses(after, key)
+        was = _addresses(before, key)
+        now = _addresses(after, key)
         if {*was} - {*now} or not was:
             text = f"its loadBalancerIP changes from {', '.join(was) or 'any'} to {', '.join(now) or 'any'}"
             is_sure = bool(was and now)
@@ -155,7 +236,8 @@ def _claims(cluster: Cluster) -> dict[str, list[tuple[str, str]]]:
         if spec.health_check_node_port:
             claims[f"node port {spec.health_check_node_port}/tcp"].append(("/".join(key), ""))
         for port in spec.ports or ():
-            claimant, protocol = ("/".join(key), _port_name(port)), _protocol(port).lower()
+            claimant = "/".join(key), _port_name(port)
+            protocol = _protocol(port).lower()
             if port.node_port:
                 claims[f"node port {port.node_port}/{protocol}"].append(claimant)
             for address in _addresses(cluster, key):
@@ -164,7 +246,7 @@ def _claims(cluster: Cluster) -> dict[str, list[tuple[str, str]]]:
 
 
 def _double_claims(before: Cluster, after: Cluster) -> Iterator[Consequence]:
-    """Only a newcomer is blamed, and not one that merely takes the place of an earlier rival."""
+    """Only a new claim is reported, and not one that replaces an earlier conflicting claim."""
     earlier = _claims(before)
     for claimed, claimants in _claims(after).items():
         known = earlier.get(claimed, [])

@@ -71,4 +71,23 @@ class AddressRequest(Slim, frozen=True):
     addresses: tuple[str, ...]
 
 
-Manifest = Object | Workload | AddressRequest
+class Context(Slim, frozen=True):
+    """An object that only helps to judge Services. Two definitions of one are no error."""
+
+    metadata: Metadata
+
+
+class IngressBackends(Context, frozen=True):
+    kind: ClassVar[str] = "Ingress"
+    # The Service's name and the port's name, for each backend that names its port.
+    named_ports: tuple[tuple[str, str], ...]
+
+
+class OperatorResource(Context, frozen=True):
+    """A custom resource for which an operator may make Pods."""
+
+    kind: ClassVar[str] = "custom resource"
+    resource_kind: str
+
+
+Manifest = Object | Workload | AddressRequest | IngressBackends | OperatorResource

@@ -1,7 +1,8 @@
-"""Running kustomize and helm on a stranger's files."""
+"""Running kustomize and helm on untrusted files."""
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -18,15 +19,16 @@ from vipline.review.repository.tree import Tree
 
 BUILD_SECONDS = 60
 _POLL_SECONDS = 0.1
-_MAX_COMPLAINT = 500
-_FOR_THE_NETWORK = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"
+_MAX_ERROR_LENGTH = 500
+_NETWORK_VARIABLES = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"
 
 
 class Sandbox:
-    """An empty home folder, and none of our environment: no token, plug-in, kubeconfig or git setting."""
+    """An empty home directory, and none of our environment: no token, plug-in, kubeconfig or git setting."""
 
     def __init__(self, home: Path, allows_remote: bool, stop: threading.Event) -> None:
-        self.home, self.allows_remote, self._stop = home, allows_remote, stop
+        self.home = home
+        self._stop = stop
         self._deadline = time.monotonic() + BUILD_SECONDS
         self._variables = {
             "HOME": str(home),
@@ -36,7 +38,7 @@ class Sandbox:
             "GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file" if allows_remote else "",
         }
         if allows_remote:
-            self._variables |= {name: it for name, it in os.environ.items() if name.upper() in _FOR_THE_NETWORK}
+            self._variables |= {name: value for name, value in os.environ.items() if name.upper() in _NETWORK_VARIABLES}
 
     def run(self, *command: str | Path) -> bytes:
         name = os.path.basename(command[0])
@@ -52,7 +54,7 @@ class Sandbox:
             )
             while process.poll() is None:
                 is_late = time.monotonic() > self._deadline or self._stop.is_set()
-                if is_late or os.fstat(output.fileno()).st_size > MAX_BYTES:
+                if is_late or any(os.fstat(file.fileno()).st_size > MAX_BYTES for file in (output, errors)):
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait()
                     raise SourceError(f"{name} " + (f"took over {BUILD_SECONDS} s" if is_late else "wrote too much"))
@@ -60,40 +62,52 @@ class Sandbox:
                     process.wait(_POLL_SECONDS)
             if process.returncode:
                 errors.seek(0)
-                raise SourceError(f"{name}: {_complaint(errors.read(1 << 20)) or f'status {process.returncode}'}")
+                raise SourceError(f"{name}: {_error_message(errors.read(1 << 20)) or f'status {process.returncode}'}")
             output.seek(0)
             return output.read()
 
 
-def _complaint(errors: bytes) -> str:
+def _error_message(errors: bytes) -> str:
     """Warnings come before the error. kustomize gives the cause last, after each step that led to it."""
     lines = errors.decode(errors="replace").splitlines()
     start = next((number for number, line in enumerate(lines) if line.lower().startswith("error")), 0)
     text = " ".join(" ".join(lines[start:]).split()).removeprefix("Error: ")
-    return text if len(text) <= _MAX_COMPLAINT else f"...{text[-_MAX_COMPLAINT:]}"
+    return text if len(text) <= _MAX_ERROR_LENGTH else f"...{text[-_MAX_ERROR_LENGTH:]}"
 
 
 class Buildable(ABC):
-    """A folder that a program turns into manifests. Making one reads what it refers to, and runs nothing."""
+    """A directory that a program turns into manifests. Making one reads what it refers to, and runs nothing.
 
-    # What a remark says where the program is missing.
-    without_program: ClassVar[str]
+    The program is given a copy of the files that were checked here, and never the checkout itself.
+    """
 
-    def __init__(self, tree: Tree, folder: Path) -> None:
-        self.tree, self.folder = tree, folder
-        # A component or a library chart, which is only ever used by others.
-        self.is_part = False
-        # The files that building it reads, and the folders of those that it uses in turn.
+    missing_program: ClassVar[str]
+    # The program's errors that mean that it needs something that was left out.
+    needs_left_out: ClassVar[re.Pattern[str]]
+
+    def __init__(self, tree: Tree, directory: Path) -> None:
+        self.tree = tree
+        self.directory = directory
+        # A component or a library chart, which cannot be built by itself.
+        self.is_library = False
+        # The files that building it reads, and the directories of the kustomizations and charts that it uses.
         self.inputs: set[Path] = set()
         self.uses: set[Path] = set()
-        # Those of its inputs that can be read as they are, where the program is missing.
+        # The inputs that `status` and `explain` read as they are if the program is missing.
         self.manifests: set[Path] = set()
-        self.remote: list[str] = []
-        self.obstacles: list[str] = []
+        # What it is built without, each with the reason: remote resources, plug-ins and private files.
+        self.left_out: list[str] = []
+        # Generators' files that it is built with empty copies of, each with the reason.
+        self.emptied: dict[Path, str] = {}
+        self.errors: list[str] = []
+
+    def values_files(self) -> list[Path]:
+        """The files that each make one more environment of this directory."""
+        return []
 
     @staticmethod
     @abstractmethod
     def program() -> list[str] | None: ...
 
     @abstractmethod
-    def build(self, sandbox: Sandbox, program: list[str]) -> bytes: ...
+    def build(self, sandbox: Sandbox, program: list[str], values: Path | None) -> bytes: ...

@@ -1,50 +1,52 @@
-"""Which plain files belong together. They all do, unless two define the same object."""
+"""Which plain files form one environment. They all do, unless two define the same object."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from vipline.review.repository.objects import Identity
-from vipline.review.repository.side import Unit
+from vipline.review.repository.revision import ManifestSource
+from vipline.review.workloads import Context
 
-# The name of the environment of all the plain files that nothing sets apart.
-LOOSE = ""
+# The name of the environment of all the plain files that no duplicate sets apart.
+DEFAULT_ENVIRONMENT = ""
+# The index of a revision, and an object that a file defines in it.
+_Definition = tuple[int, Identity]
 
 
-def group_files(sides: Sequence[Mapping[str, Unit]]) -> dict[str, str]:
-    """The environment of each file, which is the same on every side.
+def group_files(revisions: Sequence[Mapping[str, ManifestSource]]) -> dict[str, str]:
+    """The environment of each file, which is the same in every revision.
 
-    `staging/` and `prod/` are set apart if each has a Service `web`. In one folder, the file that repeats it is.
+    `staging/` and `prod/` are set apart if each has a Service `web`. In one directory, the file that repeats it is.
     """
-    holdings: dict[str, set[tuple[int, Identity]]] = defaultdict(set)
-    for number, files in enumerate(sides):
-        for name, unit in files.items():
-            holdings[name].update((number, it) for it in unit.items)
+    definitions: dict[str, set[_Definition]] = defaultdict(set)
+    for index, files in enumerate(revisions):
+        for name, source in files.items():
+            definitions[name].update((index, it) for it in source.parsed.objects if not issubclass(it[0], Context))
     # A file that the change adds does not take the place of one that was there.
-    names = sorted(holdings, key=lambda it: (it not in sides[0], it))
-    return dict(_group([(PurePath(it).parts, it) for it in names], 0, LOOSE, holdings))
+    names = sorted(definitions, key=lambda name: (name not in revisions[0], name))
+    return dict(_group(names, 0, DEFAULT_ENVIRONMENT, definitions))
 
 
 def _group(
-    files: Sequence[tuple[tuple[str, ...], str]],
-    depth: int,
-    environment: str,
-    holdings: Mapping[str, set[tuple[int, Identity]]],
+    names: Sequence[str], depth: int, environment: str, definitions: Mapping[str, set[_Definition]]
 ) -> Iterator[tuple[str, str]]:
-    folders: dict[tuple[str, ...], list[tuple[tuple[str, ...], str]]] = defaultdict(list)
-    holders: dict[tuple[int, Identity], set[tuple[str, ...]]] = defaultdict(set)
-    taken: set[tuple[int, Identity]] = set()
-    for parts, name in files:
-        folder = parts[: depth + 1] if len(parts) > depth + 1 else ()
-        for held in holdings[name]:
-            holders[held].add(folder)
-        if folder:
-            folders[folder].append((parts, name))
-        elif taken.isdisjoint(holdings[name]):
-            taken |= holdings[name]
+    subdirectories: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    defined_in: dict[_Definition, set[tuple[str, ...]]] = defaultdict(set)
+    taken: set[_Definition] = set()
+    for name in names:
+        parts = PurePath(name).parts
+        subdirectory = parts[: depth + 1] if len(parts) > depth + 1 else ()
+        for definition in definitions[name]:
+            defined_in[definition].add(subdirectory)
+        if subdirectory:
+            subdirectories[subdirectory].append(name)
+        elif taken.isdisjoint(definitions[name]):
+            taken |= definitions[name]
             yield name, environment
         else:
             yield name, name
-    rivals = {folder for found in holders.values() if len(found) > 1 for folder in found}
-    for folder, inside in folders.items():
-        yield from _group(inside, depth + 1, f"{PurePath(*folder)}/" if folder in rivals else environment, holdings)
+    conflicting = {directory for found in defined_in.values() if len(found) > 1 for directory in found}
+    for subdirectory, inside in subdirectories.items():
+        inner_environment = f"{PurePath(*subdirectory)}/" if subdirectory in conflicting else environment
+        yield from _group(inside, depth + 1, inner_environment, definitions)

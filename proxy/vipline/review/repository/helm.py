@@ -1,113 +1,180 @@
 """What a chart refers to, and having helm render it."""
 
+import contextlib
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from vipline.config.documents import parse_documents
 from vipline.config.stream import Content, read_whole
 from vipline.errors import SourceError
 from vipline.review.repository.building import Buildable, Sandbox
 from vipline.review.repository.programs import find_program
-from vipline.review.repository.tree import SUFFIXES, Tree
+from vipline.review.repository.tree import CHART_FILE, SUFFIXES, Tree
 
-FILE_NAME = "Chart.yaml"
 # Without a cluster, helm would assume a version that many charts refuse.
-_KUBERNETES = "1.34.0"
+_DEFAULT_KUBERNETES = "1.34.0"
+_REQUIREMENTS_FILE = "requirements.yaml"
 _MAX_RELEASE_NAME = 53
 _MAX_LOCAL_DEPENDENCIES = 200
+_MAX_VALUES_FILES = 200
 
 
 class Chart(Buildable):
-    without_program = "helm is not installed: of a chart, only the files that are no templates are read"
+    missing_program = "helm is not installed"
+    needs_left_out = re.compile(r"no template \S+ associated|nil pointer evaluating")
 
-    def __init__(self, tree: Tree, folder: Path) -> None:
-        super().__init__(tree, folder)
+    def __init__(self, tree: Tree, directory: Path) -> None:
+        super().__init__(tree, directory)
         self._release = "release"
+        self._version_constraint = ""
         # Each chart to copy, and where to: helm wants a file:// dependency inside `charts/`.
-        self._copies = [(folder, Path("chart"))]
+        self._copies = [(directory, Path("chart"))]
+        self._files: dict[Path, list[Path]] = {}
+        # The files that list dependencies, without those that are left out.
+        self._rewritten: dict[Path, dict[str, Any]] = {}
         self._repositories: set[str] = set()
+        self._values_files: list[Path] = []
+        self.untracked: list[Path] = []
         try:
-            for source, place in self._copies:
-                self._read(source, place)
+            for source, target in self._copies:
+                self._read(source, target)
+            self._values_files = sorted(filter(self._is_values_file, self._files[directory]))
+            if len(self._values_files) > _MAX_VALUES_FILES:
+                self._values_files = []
+                raise SourceError(f"it has more values files than the limit of {_MAX_VALUES_FILES}")
         except (SourceError, OSError, ValueError) as error:
-            self.obstacles.append(str(error))
-        self.manifests = {it for it in self.inputs if it.name.endswith(SUFFIXES) and "templates" in self._below(it)}
+            self.errors.append(str(error))
+        self.manifests = {it for it in self.inputs if it.name.endswith(SUFFIXES) and "templates" in self._parts(it)}
 
-    def other_values_files(self) -> list[Path]:
-        """Such as `values-prod.yaml`, which only the command that installs the chart could tell us to use."""
-        named = (it for it in self.inputs if "values" in it.name and it.name.endswith((".yaml", ".yml")))
-        return sorted(it for it in named if self._below(it)[0] not in ("templates", "charts", "values.yaml", ".."))
+    def values_files(self) -> list[Path]:
+        return self._values_files
 
-    def _below(self, path: Path) -> tuple[str, ...]:
-        return Path(os.path.relpath(path, self.folder)).parts
+    def _is_values_file(self, path: Path) -> bool:
+        parts = self._parts(path)
+        own = "templates", "charts", "crds", "tests", "values.yaml", CHART_FILE, _REQUIREMENTS_FILE
+        if parts[0] in own or not path.name.endswith((".yaml", ".yml")):
+            return False
+        if any(self.tree.skips(self.directory.joinpath(*parts[: end + 1])) for end in range(len(parts))):
+            return False
+        if parts[:-1] == ("ci",) or any("values" in part for part in parts):
+            return True
+        # A file such as `prod.yaml` is known by its keys.
+        with contextlib.suppress(SourceError):
+            keys = self._fields(path).keys()
+            return "apiVersion" not in keys and bool(keys & self._fields(self.directory / "values.yaml").keys())
+        return False
 
-    def _read(self, folder: Path, place: Path) -> None:
-        self.inputs.update(files := list(self.tree.everything_in(folder)))
-        if outside := next((it for it in files if not self.tree.holds(it)), None):
-            raise SourceError(self.tree.why_outside(outside))
+    def _parts(self, path: Path) -> tuple[str, ...]:
+        return Path(os.path.relpath(path, self.directory)).parts
+
+    def _read(self, directory: Path, target: Path) -> None:
         if len(self._copies) > _MAX_LOCAL_DEPENDENCIES:
             raise SourceError(f"it has more file:// dependencies than the limit of {_MAX_LOCAL_DEPENDENCIES}")
-        self.uses.update(it.parent.resolve() for it in files if it.name == FILE_NAME and it.parent != folder)
-        chart = self._fields(folder / "requirements.yaml") | self._fields(folder / FILE_NAME)
-        if folder == self.folder:
-            self.is_part = chart.get("type") == "library"
+        found = list(self.tree.walk(directory))
+        unreadable = {path for path in found if not self.tree.can_read(path)}
+        links = sorted(path for path in unreadable if path.is_symlink())
+        self.untracked += unreadable.difference(links)
+        files = self._files[directory] = [path for path in found if path not in unreadable]
+        self.inputs.update(files, links)
+        if links:
+            raise SourceError(self.tree.why_unreadable(links[0]))
+        self.uses.update(it.parent.resolve() for it in files if it.name == CHART_FILE and it.parent != directory)
+        if directory == self.directory:
+            chart = self._fields(directory / CHART_FILE)
+            self.is_library = chart.get("type") == "library"
+            self._version_constraint = str(chart.get("kubeVersion") or "")
             name = re.sub("[^a-z0-9]+", "-", str(chart.get("name")).lower())
             self._release = name[:_MAX_RELEASE_NAME].strip("-") or self._release
-        dependencies = chart.get("dependencies")
-        for dependency in dependencies if isinstance(dependencies, list) else ():
-            if isinstance(dependency, dict):
-                self._add_dependency(folder, place, str(dependency.get("name")), str(dependency.get("repository", "")))
+        for file in directory / CHART_FILE, directory / _REQUIREMENTS_FILE:
+            fields = self._fields(file)
+            if isinstance(listed := fields.get("dependencies"), list):
+                kept = [it for it in listed if not isinstance(it, dict) or self._add_dependency(directory, target, it)]
+                if kept != listed:
+                    self._rewritten[file] = fields | {"dependencies": kept}
 
     def _fields(self, file: Path) -> dict[str, Any]:
-        content = Content(self.tree.show(file), read_whole(str(file)) if file.is_file() else b"")
-        documents = parse_documents(content, is_json=False, on_duplicate=lambda _: None)
+        data = read_whole(str(file)) if file.is_file() and self.tree.can_read(file) else b""
+        documents = parse_documents(Content(self.tree.show(file), data), is_json=False, on_duplicate=lambda _: None)
         return next((it.value for it in documents if isinstance(it.value, dict)), {})
 
-    def _add_dependency(self, folder: Path, place: Path, name: str, repository: str) -> None:
+    def _add_dependency(self, directory: Path, target: Path, dependency: dict[str, Any]) -> bool:
+        """Return False if the dependency is left out."""
+        name = str(dependency.get("name"))
+        repository = str(dependency.get("repository") or "")
         packed = re.compile(rf"{re.escape(name)}-v?\d.*\.tgz")
-        vendored = folder.glob("charts/*")
-        is_there = any(packed.fullmatch(it.name) or self._fields(it / FILE_NAME).get("name") == name for it in vendored)
+        is_vendored = any(
+            packed.fullmatch(path.name) or self._fields(path / CHART_FILE).get("name") == name
+            for path in directory.glob("charts/*")
+            if self.tree.can_read(path)
+        )
         if repository.startswith("file://"):
-            source = Path(os.path.realpath(folder / repository.removeprefix("file://")))
-            if not self.tree.holds(source):
-                raise SourceError(self.tree.why_outside(source))
+            source = Path(os.path.realpath(directory / repository.removeprefix("file://")))
+            if not self.tree.can_read(source):
+                raise SourceError(self.tree.why_unreadable(source))
             self.uses.add(source)
-            copy = source, place / "charts" / f"local-{len(self._copies)}"
-            if not is_there and not any(it == source and to.parent == copy[1].parent for it, to in self._copies):
-                self._copies.append(copy)
-        elif repository and not is_there:
-            self.remote.append(f"{name} in {repository}")
+            if not is_vendored and not any(it == source and to.parent == target / "charts" for it, to in self._copies):
+                self._copies.append((source, target / "charts" / f"local-{len(self._copies)}"))
+        elif repository and not is_vendored:
+            if not self.tree.allows_remote:
+                self.left_out.append(f"the chart {name} in {repository}, which only --allow-remote fetches")
+                return False
             self._repositories.add(repository)
+        return True
 
     @staticmethod
     def program() -> list[str] | None:
         return [path] if (path := find_program("helm")) else None
 
-    def build(self, sandbox: Sandbox, program: list[str]) -> bytes:
+    def build(self, sandbox: Sandbox, program: list[str], values: Path | None) -> bytes:
         chart = self._assemble(sandbox, program)
         # A schema can refer to any URL or file, which helm would fetch.
-        flags = "--skip-schema-validation", "--no-hooks", f"--kube-version={_KUBERNETES}"
-        return sandbox.run(*program, "template", self._release, chart, *flags)
+        command = [*program, "template", self._release, str(chart), "--skip-schema-validation", "--no-hooks"]
+        if values:
+            # helm splits this flag's value at commas, and would fetch a URL among the parts. So use a fixed name.
+            command.append(f"--values={shutil.copyfile(values, sandbox.home / 'values.yaml')}")
+        *earlier, last = _kubernetes_versions(self._version_constraint)
+        for version in earlier:
+            try:
+                return sandbox.run(*command, f"--kube-version={version}")
+            except SourceError as error:
+                if "requires kubeVersion" not in str(error):
+                    raise
+        return sandbox.run(*command, f"--kube-version={last}")
 
     def _assemble(self, sandbox: Sandbox, program: list[str]) -> Path:
-        """A copy that has the chart's dependencies, and no ignored file for a template's `.Files` to print."""
-
-        def hidden(directory: str, names: list[str]) -> list[str]:
-            return [name for name in names if self.tree.hides(Path(directory, name))]
-
-        if not self.remote:
-            for source, place in self._copies:
-                shutil.copytree(source, sandbox.home / place, ignore=hidden)
+        """Copy the chart and its dependencies, without any private file for a template's `.Files` to print."""
+        if not self._repositories:
+            for source, target in self._copies:
+                self._copy(source, sandbox.home / target)
             return sandbox.home / "chart"
         # helm packs file:// dependencies itself as it fetches the others, so each keeps its place in the tree.
-        places = {it: sandbox.home / "tree" / it.relative_to(self.tree.boundary) for it, _ in self._copies}
-        for source, place in places.items():
-            shutil.copytree(source, place, ignore=hidden, dirs_exist_ok=True)
+        targets = {source: sandbox.home / "tree" / source.relative_to(self.tree.boundary) for source in self._files}
+        for source, target in targets.items():
+            self._copy(source, target)
         for number, url in enumerate(sorted(it for it in self._repositories if it.startswith("http"))):
             sandbox.run(*program, "repo", "add", f"repository-{number}", url)
-        for source in reversed(places):
-            sandbox.run(*program, "dependency", "build", places[source])
-        return places[self.folder]
+        for target in reversed(targets.values()):
+            sandbox.run(*program, "dependency", "build", target)
+        return targets[self.directory]
+
+    def _copy(self, source: Path, target: Path) -> None:
+        for file in self._files[source]:
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if file in self._rewritten:
+                copy.write_text(yaml.safe_dump(self._rewritten[file], default_style='"'))
+            else:
+                shutil.copyfile(file, copy)
+
+
+def _kubernetes_versions(constraint: str) -> list[str]:
+    """The versions to offer helm, which evaluates `kubeVersion`: the default, and those at and beside each bound."""
+    versions = [_DEFAULT_KUBERNETES]
+    for minor, patch in re.findall(r"\b1\.(\d{1,3})(?:\.(\d{1,3}))?", constraint)[:4]:
+        versions += f"1.{minor}.{patch or 0}", f"1.{int(minor) + 1}.0", f"1.{max(int(minor) - 1, 0)}.0"
+    return versions

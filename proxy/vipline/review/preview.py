@@ -8,7 +8,7 @@ from vipline.kube.objects import Endpoints, EndpointSlice, Object, Pod, Service
 from vipline.review.cluster import Cluster
 from vipline.review.placeholders import Placeholders, cluster_ips, fill_in_services, grant_requests
 from vipline.review.pods import PodMaker
-from vipline.review.repository.grouping import LOOSE
+from vipline.review.repository.grouping import DEFAULT_ENVIRONMENT
 from vipline.review.repository.loading import Options, load
 from vipline.startup import tracker_for
 from vipline.tracker import Tracker
@@ -18,7 +18,7 @@ class Preview(NamedTuple):
     # By the name of the environment.
     trackers: dict[str, Tracker]
     placeholders: dict[str, str]
-    remarks: list[str]
+    warnings: list[str]
 
 
 def track(settings: Settings, backend: AnyBackend, cluster: Cluster) -> Tracker:
@@ -31,18 +31,20 @@ def track(settings: Settings, backend: AnyBackend, cluster: Cluster) -> Tracker:
 
 
 def read_manifests(settings: Settings, options: Options) -> Preview | list[Object]:
-    """Files that `run -f` could be serving get no stand-ins, since the kernel is to be checked against them."""
-    pairing = load(settings.files, None, options._replace(follows_links=True))
-    clusters = {it.name: Cluster(it.after.values()) for it in pairing.environments}
-    if len(clusters) < 2 and not pairing.remarks and not any(map(_needs_a_cluster, clusters.values())):
+    """Files that `run -f` could be serving get no placeholders, since the kernel is to be checked against them."""
+    loaded = load(settings.files, None, options._replace(follows_links=True))
+    clusters = {it.name: Cluster(it.after.values()) for it in loaded.environments}
+    if len(clusters) < 2 and not loaded.coverage.warnings and not any(map(_needs_a_cluster, clusters.values())):
         return [obj for cluster in clusters.values() for obj in cluster if isinstance(obj, Object)]
-    backend, placeholders, trackers = load_backend(settings.mode, settings), Placeholders(), {}
-    for name, cluster in (clusters or {LOOSE: Cluster()}).items():
+    backend = load_backend(settings.mode, settings)
+    placeholders = Placeholders()
+    trackers = {}
+    for name, cluster in (clusters or {DEFAULT_ENVIRONMENT: Cluster()}).items():
         PodMaker(settings.node_name, placeholders).fill_in(cluster)
         grant_requests(cluster)
         fill_in_services(cluster, Cluster(), placeholders)
         trackers[name] = track(settings, backend, cluster)
-    return Preview(trackers, placeholders.addresses, pairing.remarks)
+    return Preview(trackers, placeholders.addresses, loaded.coverage.warnings)
 
 
 def _needs_a_cluster(cluster: Cluster) -> bool:

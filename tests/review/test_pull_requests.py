@@ -160,7 +160,7 @@ def test_shares_are_shown(saved):
 
 
 def test_a_placeholder_is_plainly_one_and_is_never_rendered(saved):
-    text = diff("--from", saved("old", "# nothing"), "-f", new := saved("new", CART))[1]
+    text = diff("--from", saved("old", "# nothing"), "-f", new := saved("new", CART), "--rules")[1]
     assert all(
         f" is a placeholder for {it}." in text for it in ("the cluster IP of default/cart", "Pod default/cart-1")
     )
@@ -178,13 +178,13 @@ def test_too_many_replicas_are_refused(saved, caplog):
     assert "more replicas than the limit of 100,000" in caplog.text
 
 
-def test_subfolders_are_read_on_request(saved, tmp_path):
+def test_subdirectories_are_read_on_request(saved, tmp_path):
     saved("old/apps/cart/all", CART)
     saved("new/apps/cart/all", CART.replace('"cart"', "crat"))
     saved("new/.git/broken", "{")
     (tmp_path / "new/apps/loop").symlink_to(tmp_path / "new")
-    folders = "--from", tmp_path / "old", "-f", tmp_path / "new"
-    assert (said(*folders), said("-R", *folders)) == ([], ["!" + NO_POD.format("crat")])
+    directories = "--from", tmp_path / "old", "-f", tmp_path / "new"
+    assert (said(*directories), said("-R", *directories)) == ([], ["!" + NO_POD.format("crat")])
 
 
 def test_markdown_keeps_names_as_text(saved):
@@ -197,7 +197,7 @@ def test_markdown_keeps_names_as_text(saved):
 
 def test_markdown_fits_in_a_comment(saved):
     many = [service(f"s{n}", f"10.96.{n // 250}.{n % 250 + 1}") for n in range(1000)]
-    text = diff("--from", saved("old", many), "-f", saved("new", "# nothing"), "-o", "markdown")[1]
+    text = diff("--from", saved("old", many), "-f", saved("new", "# nothing"), "-o", "markdown", "--rules")[1]
     assert (len(text) < 65536, text.count(" more lines\n")) == (True, 2)
 
 
