@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.repositories import LISTED, NO_POD, PLAIN, TYPO, chart, invoke, save, service, under, workload
+from support.repositories import LISTED, NO_POD, PLAIN, TYPO, chart, check, invoke, save, service, under, workload
 
 pytestmark = pytest.mark.usefixtures("builders")
 
@@ -76,6 +76,20 @@ def test_a_local_dependency_is_part_of_its_chart_and_nothing_is_written(pull_req
 def test_each_values_file_is_an_environment(pull_request, name):
     old, new = (chart("web") | {f"shop/{name}": f"app: {app}"} for app in ("web", "wbe"))
     assert pull_request(old, new) == (1, [f"! [shop/{name}] " + NO_POD.format("wbe")], [])
+
+
+def test_a_chart_that_stands_for_the_cluster_has_its_default_values(tmp_path):
+    save(tmp_path, chart("web") | {"shop/values-prod.yaml": "app: wbe"} | under("new", TYPO))
+    assert check("-f", "shop", "--overlay", "new").said == ["! " + NO_POD.format("wbe")]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"kustomization.yaml": "labels:\n- pairs:\xa0a"}, chart("web") | {"shop/values-prod.yaml": "app:\xa0web"}],
+    ids=["kustomization", "values"],
+)
+def test_a_no_break_space_is_named(pull_request, caplog, files):
+    assert (pull_request({}, files).status, "no-break space" in caplog.text) == (2, True)
 
 
 def test_a_required_value_may_come_from_a_values_file(pull_request):

@@ -96,7 +96,7 @@ def _read_files(paths: Sequence[str], options: Options) -> Cluster:
     loaded = load(paths, None, options)
     for warning in loaded.coverage.warnings:
         log.warning("%s", warning)
-    return Cluster(obj for it in loaded.environments for obj in it.after.values())
+    return Cluster(obj for it in loaded.environments if not it.is_variant for obj in it.after.values())
 
 
 def _read_source(subject: Subject, options: Options) -> Cluster:

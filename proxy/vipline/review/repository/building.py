@@ -100,6 +100,8 @@ class Buildable(ABC):
         # Generators' files that it is built with empty copies of, each with the reason.
         self.emptied: dict[Path, str] = {}
         self.errors: list[str] = []
+        # For the program's error, if a file shows signs of having been pasted from a web page.
+        self.paste_hint = ""
 
     def values_files(self) -> list[Path]:
         """The files that each make one more environment of this directory."""

@@ -135,8 +135,9 @@ class Chart(Buildable):
         # A schema can refer to any URL or file, which helm would fetch.
         command = [*program, "template", self._release, str(chart), "--skip-schema-validation", "--no-hooks"]
         if values:
-            # helm splits this flag's value at commas, and would fetch a URL among the parts. So use a fixed name.
-            command.append(f"--values={shutil.copyfile(values, sandbox.home / 'values.yaml')}")
+            # helm splits this flag's value at commas, and would fetch a URL among the parts. So use a plain name.
+            copy = sandbox.home / re.sub(r"[^\w.-]", "_", values.name)
+            command.append(f"--values={shutil.copyfile(values, copy)}")
         *earlier, last = _kubernetes_versions(self._version_constraint)
         for version in earlier:
             try:

@@ -93,9 +93,11 @@ class Kustomization(Buildable):
         if not self.tree.can_read(file):
             raise SourceError(self.tree.why_unreadable(file))
         where = self.tree.show(file)
-        document: Any = next(iter(_parse(where, read_whole(str(file)))), {})
+        data = read_whole(str(file))
+        self.paste_hint = self.paste_hint or Content(where, data).paste_hint()
+        document: Any = next(iter(_parse(where, data)), {})
         if not isinstance(document, dict):
-            raise SourceError(f"{where} is not a mapping of fields")
+            raise SourceError(f"{where} is not a mapping of fields{self.paste_hint}")
         if directory == self.directory:
             self.is_library = document.get("kind") == "Component"
         # A kustomization that is reached twice, in different roles, is checked again in its rewritten form.

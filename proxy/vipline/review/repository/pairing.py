@@ -20,6 +20,8 @@ class Environment:
     after: dict[Identity, Manifest] = field(default_factory=dict)
     # True if what looks like a breakage may be none, because a part of either revision is unknown.
     is_uncertain: bool = False
+    # True for a values file or a subchart, whose objects another environment has too.
+    is_variant: bool = False
 
 
 def pair(old: Revision, new: Revision, warnings: list[str]) -> list[Environment]:
@@ -30,6 +32,7 @@ def pair(old: Revision, new: Revision, warnings: list[str]) -> list[Environment]
         environments[name].before.update(source.parsed.objects)
     for name, source in *new.built.items(), *((groups[it.name], it) for it in new.files.values()):
         environments[name].after.update(source.parsed.objects)
+        environments[name].is_variant = bool(source.chart or source.is_subchart)
     _keep_undeleted_objects(old, new, {name: environments[group] for name, group in groups.items()})
     for name, source in old.built.items():
         environment = environments[name]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from vipline.config.stream import display_name, read_whole
+from vipline.config.stream import Content, display_name, read_whole
 from vipline.errors import SourceError
 from vipline.review.repository.building import Buildable, Sandbox
 from vipline.review.repository.helm import Chart
@@ -38,6 +38,7 @@ class ManifestSource(NamedTuple):
     is_optional: bool = False
     # The name of the chart, if it is built with a values file.
     chart: str | None = None
+    is_subchart: bool = False
 
 
 class SkippedFile(NamedTuple):
@@ -148,11 +149,16 @@ class Reader:
                 sources = list(pool.map(lambda build: self._build(build[0], build[1], stop), builds))
             finally:
                 stop.set()
-        given_values = {source.chart for source in sources if not source.parsed.errors}
-        given_values |= {
+        built_with_values = {source.chart for source in sources if not source.parsed.errors}
+        subcharts = {
             scan.tree.name(it.directory) for it in roots if isinstance(it, Chart) and it.directory in scan.used
         }
-        return [source._replace(is_optional=source.name in given_values) for source in sources]
+        return [
+            source._replace(
+                is_optional=source.name in built_with_values | subcharts, is_subchart=source.name in subcharts
+            )
+            for source in sources
+        ]
 
     def _build(self, root: Buildable, values: Path | None, stop: threading.Event) -> ManifestSource:
         tree = root.tree
@@ -189,6 +195,7 @@ def _run(root: Buildable, program: list[str], values: Path | None, stop: threadi
             output = root.build(Sandbox(home, root.tree.allows_remote, stop), program, values)
         except (SourceError, OSError) as error:
             message = str(error).replace(f"{home}/tree/", "").replace(f"{home}/", "")
+            message += Content(values.name, read_whole(str(values))).paste_hint() if values else root.paste_hint
             is_incomplete = (root.left_out or root.emptied) and root.needs_left_out.search(message)
             return Parsed.failed(ReadError(message, Cause.INCOMPLETE if is_incomplete else Cause.UNREADABLE))
     return read_objects("its output", output)
