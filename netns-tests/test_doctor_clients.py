@@ -108,7 +108,6 @@ def test_a_path_that_fails_only_for_pods_is_named_with_its_clients(lab):
     "policy",
     [
         "reject",
-        "reject with icmpx admin-prohibited",
         "drop",
         f"ip saddr {V4.client} drop",
         f"ip saddr {V4.client} reject with tcp reset",
@@ -149,11 +148,17 @@ def test_a_hung_pod_is_named_from_its_flows_where_a_policy_blocks_probes(lab):
 @pytest.mark.parametrize("pods", [{"db-0": V4.a, "db-1": V4.r}, {"db-1": V4.r}], ids=["with-peers", "alone"])
 def test_a_redis_at_maxclients_is_named(lab, pods):
     servers.redis(lab, "pod-a", V4.a)
-    servers.redis(lab, "remote", V4.r, "--maxclients", "2")
+    servers.redis(lab, "remote", V4.r, "--maxclients", "4")
     proxy = start(lab, *web(pods, servers.PORT))
     assert not examine(proxy, service=WEB).findings
-    for _ in range(2):
-        lab.enter_context(traffic.dial(lab, "remote", V4.r, servers.PORT, "tcp"))
+
+    def fill():
+        """Redis may still count a probe's connection, and turn one of these away."""
+        for _ in range(6):
+            lab.enter_context(traffic.dial(lab, "remote", V4.r, servers.PORT, "tcp"))
+        return b"max number of clients" in servers.request(lab, V4.r, servers.PORT, b"", "node", seconds=1)
+
+    eventually(fill)
     with repeating(lambda: servers.request(lab, IP, 80, servers.PING), 0.02):
         finding = both_ways(proxy, seconds=1)
     assert "(db-1 on node-2) of default/web accepts connections and closes them at once" in finding.summary

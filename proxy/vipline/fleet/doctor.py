@@ -70,7 +70,7 @@ class ClusterDiagnosis(Struct):
 
     def text(self) -> Iterator[Styled]:
         faults = [it for it in self.faults if it.place != "policy"]
-        if failing := len({endpoint for it in faults for endpoint in it.endpoints}):
+        if failing := len({endpoint for fault in faults for endpoint in fault.endpoints}):
             verb = "fails" if failing == 1 else "fail"
             yield Styled(f"{self.service}: {failing} of {plural(self.endpoints, 'endpoint')} {verb}", "red")
             yield from (Styled(f"  {it.text}") for it in faults)
@@ -110,7 +110,7 @@ def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiag
     checked: list[str] = next((diagnosis.checked for diagnosis in answers.values()), [])
     return ClusterDiagnosis(
         service,
-        len({it.endpoint for listed in probes.values() for it in listed}),
+        len({probed.endpoint for listed in probes.values() for probed in listed}),
         compare(probes),
         sorted(findings.values(), key=lambda it: -len(it.nodes)),
         [SharedNote(**msgspec.structs.asdict(note), nodes=tuple(nodes)) for note, nodes in notes.items()],
@@ -122,14 +122,14 @@ def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiag
 def _name_clients(findings: Collection[SharedFinding], namer: ClientNamer) -> None:
     names = namer.names_for({client for finding in findings for client in finding.clients})
     for finding in findings:
-        finding.clients = sorted({names[it].name if it in names else it for it in finding.clients})
+        finding.clients = sorted({names[address].name if address in names else address for address in finding.clients})
 
 
 def compare(probes: Mapping[str, Sequence[EndpointProbe]]) -> list[Fault]:
     by_endpoint: dict[tuple[str, str], dict[str, EndpointProbe]] = defaultdict(dict)
     for node, listed in probes.items():
-        for it in listed:
-            by_endpoint[it.endpoint, it.protocol][node] = it
+        for probed in listed:
+            by_endpoint[probed.endpoint, probed.protocol][node] = probed
     alike: dict[tuple[FaultLocation, ProbeState, str | None, tuple[str, ...], bool], list[EndpointProbe]] = defaultdict(
         list
     )

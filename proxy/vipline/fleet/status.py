@@ -122,7 +122,7 @@ def _revision_differences(
 
 def _revisions(nodes: Mapping[str, _NodeStatus]) -> _Revisions:
     """A node that cannot read the API server is known to be stale, and must not outvote the current ones."""
-    return {name: it.revisions for name, it in nodes.items() if it.revisions is not None and it.reads_source}
+    return {name: node.revisions for name, node in nodes.items() if node.revisions is not None and node.reads_source}
 
 
 def _majority(revisions: _Revisions, service: str) -> set[str | None]:

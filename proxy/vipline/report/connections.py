@@ -223,7 +223,10 @@ class FlowReport(Struct, kw_only=True, rename="camel"):
             rows.append([row.client, endpoint, *row.cells()])
         yield from _limited(("CLIENT", "ENDPOINT", *_COUNT_HEADINGS), rows, range(2, 7))
         if self.blocked:
-            rows = [[it.client, it.frontend, f"{it.connections:,}", f"{it.action}: {it.reason}"] for it in self.blocked]
+            rows = [
+                [blocked.client, blocked.frontend, f"{blocked.connections:,}", f"{blocked.action}: {blocked.reason}"]
+                for blocked in self.blocked
+            ]
             yield from _limited(("CLIENT", "FRONTEND", "BLOCKED", "REASON"), rows, (2,))
 
 

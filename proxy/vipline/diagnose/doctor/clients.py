@@ -89,10 +89,14 @@ def bypassed_flows(context: Context) -> list[FlowKey]:
     Such an endpoint replies to the client directly, unless it routes through this host. Then some flows are answered.
     """
     unmasqueraded = {
-        it.service for it in context.frontends if isinstance(it.outside, Forward) and not it.outside.masquerade
+        frontend.service
+        for frontend in context.frontends
+        if isinstance(frontend.outside, Forward) and not frontend.outside.masquerade
     }
     returning = {
-        key.endpoint for key, it in context.traffic.flows.items() if _is_one_armed(context, key, it, answered=True)
+        key.endpoint
+        for key, counts in context.traffic.flows.items()
+        if _is_one_armed(context, key, counts, answered=True)
     }
     return [
         key

@@ -109,7 +109,7 @@ class EndpointCheck:
             for target in sorted(results)
             if target not in alive or evidence.server_state(target)
         }
-        reachable = {it for it in results if it not in verdicts or verdicts[it][0].state == "ok"}
+        reachable = {outcome for outcome in results if outcome not in verdicts or verdicts[outcome][0].state == "ok"}
         for target in self._rolled_out([target for target, (_, result) in verdicts.items() if result]):
             del verdicts[target]
         self.probed = [probed for probed, _ in verdicts.values()]
@@ -172,7 +172,7 @@ def _verdict_on(target: Target, verdicts: Unhealthy, *, is_ejected: bool) -> Ver
 
 def _entries(table: FlowTable, protocol: Protocol, targets: Collection[Endpoint]) -> Iterator[tuple[Endpoint, bytes]]:
     """In every mode, the reply tuple of a connection to an endpoint has that endpoint as its source."""
-    packed = {(pack(it.address), it.port): it for it in targets}
+    packed = {(pack(peer.address), peer.port): peer for peer in targets}
     for family in sorted({family_of(it.address) for it in targets}):
         for entry in table.entries(family, protocol):
             if endpoint := packed.get(route_of(entry)[2:]):

@@ -122,7 +122,9 @@ def _is_routed(iproute: Any, client: str, interface: str, address: str) -> bool:
 
 
 def _finding(context: Context, family: Family, rule: _RoutingRule, clients: set[str], targets: set[Target]) -> Finding:
-    places = {context.names_of(min(context.endpoints[it]), it[0]).node or it[0].address for it in targets}
+    places = {
+        context.names_of(min(context.endpoints[target]), target[0]).node or target[0].address for target in targets
+    }
     client = min(clients)
     address = min(targets)[0].address
     route = context.router.towards(client)

@@ -144,7 +144,9 @@ class Doctor:
                 self._check(name, partial(check, context))
             self._checked += "Services", "routes", "firewalls"
             self._check("traffic", partial(self._finish_watching, context, watch))
-        explained = {service for it in self._findings() if it.check == "no-endpoints" for service in it.services}
+        explained = {
+            service for finding in self._findings() if finding.check == "no-endpoints" for service in finding.services
+        }
         self._check("blocked", partial(clients.check_blocked, context, explained))
         self._check("endpoint", partial(self._check_endpoints, context))
         for name, check in _TRAFFIC_CHECKS:

@@ -95,8 +95,14 @@ class BlockedCapture:
         self._router = router
         self._seen: set[bytes] = set()
         self._classify = lru_cache(4096)(self._why_blocked)
-        self._cluster_ips = {it.key.address: it.service for it in matcher.frontends if it.kind is Kind.CLUSTER_IP}
-        udp_ports = {it.key.port for it in matcher.frontends if it.key.protocol == "udp" and can_block(it)}
+        self._cluster_ips = {
+            frontend.key.address: frontend.service for frontend in matcher.frontends if frontend.kind is Kind.CLUSTER_IP
+        }
+        udp_ports = {
+            frontend.key.port
+            for frontend in matcher.frontends
+            if frontend.key.protocol == "udp" and can_block(frontend)
+        }
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(_ETH_P_ALL))
         self._socket.setblocking(False)
         bpf.attach_filter(self._socket, _first_packets(udp_ports), _SNAP_LENGTH)
