@@ -313,3 +313,32 @@ def test_a_build_has_a_bare_environment_and_a_deadline(pull_request, monkeypatch
     assert (pull_request({}, BASE).status, "kustomize took over 2 s" in caplog.text) == (2, True)
     seen = (tmp_path / "seen").read_text()
     assert ("CI_TOKEN" in seen, f"HOME={Path.home()}\n" in seen) == (False, False)
+
+
+def test_a_loop_of_links_in_a_chart_is_not_followed(pull_request):
+    loop = {"shop/files/again": Path("..")}
+    assert pull_request(chart("web") | loop, chart("wbe") | loop).said == ["! [shop] " + NO_POD.format("wbe")]
+
+
+def test_a_repair_is_not_blamed_for_what_the_build_then_shows(pull_request):
+    old = BASE | under("base", TYPO) | {"base/kustomization.yaml": "resources: [gone.yaml]"}
+    status, said, _ = pull_request(old, BASE | under("base", TYPO))
+    assert (status, said[0].startswith("? [base] default/web can never work")) == (0, True)
+
+
+def test_defaults_that_stop_building_are_not_checked(pull_request):
+    old = chart("web") | {"shop/values-prod.yaml": "port: 80"}
+    status, said, (line,) = pull_request(
+        old, old | {"shop/templates/a.yaml": "# {{ required `no port` .Values.port }}"}
+    )
+    assert (status, said, line.startswith("Not checked: shop/templates/a.yaml"), "no port" in line) == (
+        0,
+        [],
+        True,
+        True,
+    )
+
+
+def test_deleting_a_chart_needs_helm(pull_request, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert pull_request(chart("web"), {}).status == 2

@@ -95,3 +95,13 @@ def test_flux_gives_the_namespace(pull_request):
 
 def test_handing_a_directory_to_flux_moves_nothing(pull_request):
     assert pull_request(under("a", PLAIN), under("a", PLAIN) | flux("a")).said == []
+
+
+def test_a_new_target_namespace_moves_the_service(pull_request):
+    moved = {name: content.replace("targetNamespace: a", "targetNamespace: b") for name, content in flux("a").items()}
+    status, said, _ = pull_request(under("a", PLAIN) | flux("a"), under("a", PLAIN) | moved)
+    assert (status, said[0].startswith("! a/web:80 no longer answers")) == (1, True)
+
+
+def test_a_different_service_in_a_subdirectory_is_no_duplicate(pull_request):
+    assert pull_request(PLAIN | {"prod/service.yaml": service(port="port: 81")}, PLAIN).status == 1

@@ -132,3 +132,10 @@ def test_the_action_installs_itself_and_fails_a_pull_request_that_breaks_traffic
     for base, status, text in (git("rev-parse", "HEAD~").stdout.strip(), 1, BROKEN), ("gone", 2, "git has no commit"):
         save(tmp_path, {"event": json.dumps({"merge_group": {"base_sha": base}}), "summary": ""})
         assert (run("merge_group"), text in (tmp_path / "summary").read_text()) == (status, True)
+
+
+def test_a_manifest_that_becomes_ignored_is_deleted():
+    commit(PLAIN)
+    git("rm", "--cached", "service.yaml")
+    commit({".gitignore": "service.yaml"})
+    assert check("--from=git:HEAD~", "-f=.").status == 1

@@ -1,10 +1,13 @@
 """Manifests among the files of other tools."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from support.commands import VIPLINE
 from support.repositories import NO_POD, PLAIN, TYPO, invoke, save, service, under, workload
 
 BROKEN = ["! " + NO_POD.format("wbe")]
@@ -108,3 +111,12 @@ def test_status_and_explain_have_placeholders(tmp_path):
     assert (counts, status["kernel"]["agrees"]) == ({"prod/": 2, "test/": 0}, None)
     text = invoke("explain", "default/web", "-R", "-f", ".").stdout
     assert all(it in text for it in ("[prod/] 240.", "[test/] 240.", "is a placeholder for Pod default/web-1."))
+
+
+def test_a_name_is_printed_in_an_ascii_locale(tmp_path):
+    save(tmp_path, under("main", PLAIN) | under("branch", PLAIN | {"service.yaml": service(app="w\xebb")}))
+    variables = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [*VIPLINE, "diff", "--from=main", "-f=branch"], env=variables, capture_output=True, check=False
+    )
+    assert (done.returncode, "app=w\xebb".encode() in done.stdout) == (1, True)

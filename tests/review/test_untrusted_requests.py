@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.repositories import LISTED, NO_POD, PLAIN, TYPO, check, commit, git, invoke, save, service, under
+from support.repositories import LISTED, NO_POD, PLAIN, TYPO, chart, check, commit, git, invoke, save, service, under
 
 BROKEN = "! " + NO_POD.format("wbe")
 SECRET = "made-up-secret"
@@ -197,3 +197,15 @@ def test_without_git_plain_files_are_compared_but_no_link_is_followed(monkeypatc
     save(Path("copy"), {"link.yaml": Path("../token")})
     said = everything_said(caplog, "--from", "manifests", "-f", "copy")
     assert (SECRET in said, "needs git" in said) == (False, True)
+
+
+def test_a_new_chart_is_read_before_it_is_added(builders):
+    save(Path("manifests"), chart("wbe"))
+    assert "app=wbe" in check("--from", "git:HEAD", "-f", "manifests").said[0]
+
+
+def test_the_user_may_name_an_untracked_directory(builders):
+    patch = '[{"op": "replace", "path": "/spec/selector/app", "value": "wbe"}]'
+    listed = LISTED + "patches: [{path: patch.json, target: {kind: Service}}]"
+    save(Path("copy/app"), PLAIN | {"kustomization.yaml": listed, "patch.json": patch})
+    assert check("--from", "manifests", "-f", "copy/app").said == [BROKEN]

@@ -166,3 +166,8 @@ def test_the_pods_of_a_rollouts_experiment_may_exist(pull_request):
 def test_an_operator_may_take_over_the_pods(pull_request, spec, mark):
     resource = f"apiVersion: example.test/v1\nkind: Thing\nmetadata: {{name: web}}\nspec: {{{spec}}}"
     assert pull_request(PLAIN, {"service.yaml": service(), "thing.yaml": resource}).said[0][0] == mark
+
+
+def test_an_operator_that_was_there_before_excuses_nothing(pull_request):
+    resource = {"thing.yaml": "apiVersion: example.test/v1\nkind: Thing\nmetadata: {name: web}\nspec: {replicas: 2}"}
+    assert pull_request(PLAIN | resource, {"service.yaml": service()} | resource).status == 1

@@ -1,6 +1,7 @@
 """Results on standard output, and progress on a terminal."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -28,6 +29,8 @@ class Report(Protocol):
 
 def write(pieces: Iterable[str]) -> None:
     try:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale cannot encode every name.
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         sys.stdout.writelines(pieces)
         sys.stdout.flush()
     except BrokenPipeError:
