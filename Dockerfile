@@ -1,5 +1,5 @@
 # Any Debian 12 or later. tools/image builds this where no registry can be reached.
-ARG BASE=debian:bookworm-slim
+ARG BASE=debian:trixie-slim
 
 FROM ${BASE} AS runtime
 RUN apt-get update \

@@ -22,7 +22,7 @@ NGINX = "localhost/nginx:test"
 ARCHIVE = "images.tar"
 
 _PODMAN = CHECKOUT / "tools/podman"
-_PACKAGES = "/opt/vipline/lib/python3.11/site-packages"
+_PACKAGES = "/opt/vipline/lib/python3.13/site-packages"
 # They start from our image for its Debian, so that a node unpacks that only once.
 _RECIPES = {
     FIRST_RELEASE: f"""FROM {VIPLINE}
