@@ -38,7 +38,8 @@ def test_no_connection_fails_when_a_node_dies(lab, mode, at):
             sockets.append(lab.enter_context(traffic.dial(lab, "client", address, 80, "tcp")))
             time.sleep(0.02)
         assert {answer.who for answer in traffic.exchange(sockets, 20)} == {at.a, at.b}
-        eventually(lambda: lab.metric("vipline_ejected_endpoints"), 1)  # The relay's clients do not wait for that.
+        # The relay's clients have all been retried before their silence could be confirmed.
+        eventually(lambda: lab.reached(address, times=6) and lab.metric("vipline_ejected_endpoints"), 1)
         assert is_ejected(proxy, dead)
         assert f"Ejected: default/web: endpoint {dead}" in proxy.ask("status").stdout
         assert f"- {dead}  ejected" in proxy.ask("explain", "default/web").stdout
@@ -49,9 +50,9 @@ def test_no_connection_fails_when_a_node_dies(lab, mode, at):
 
 def test_dns_moves_off_a_dead_endpoint_and_one_way_udp_stays_with_a_live_one(lab, mode, at):
     names, logs = f"{at.cluster}1", f"{at.cluster}2"
-    with lab.inside("remote"):
-        sink = lab.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM))
-        sink.bind(("::", 5140))
+    for host in "remote", "pod-a":
+        with lab.inside(host):
+            lab.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)).bind(("::", 5140))
     proxy = lab.proxy(mode, "--passive-health-checks").start()
     proxy.serve(
         *serving("names", names, [at.r]), service("logs", logs), endpoint_slice("logs", [at.a, at.s], port=5140)
@@ -252,7 +253,7 @@ def test_a_closed_port_is_found_by_probing_and_comes_back(lab, mode):
     closed = endpoint_slice("web", [T], name="closed", port=8099)
     proxy.serve(annotated(service("web", IP), health_check="tcp"), endpoint_slice("web", [V4.r]), closed)
     eventually(lambda: lab.reached(IP), {V4.r})
-    assert is_ejected(proxy, f"{T}:8099")
+    eventually(lambda: is_ejected(proxy, f"{T}:8099"))
     lab.listen("remote", T, 8099)
     eventually(lambda: lab.metric("vipline_ejected_endpoints"), 0)
 

@@ -138,7 +138,7 @@ def test_rules_that_no_proxy_looks_after_have_no_lease_and_doctor_says_so(lab, m
     proxy = lab.proxy(mode)
     proxy.write(*front(V4))
     assert "a host port or other DNAT rule goes before" in proxy.command("run", "--once").stderr
-    assert "timeout 1" not in proxy.command("render").stdout
+    assert "element ip vipline lease" not in proxy.command("render").stdout
     assert (seconds_left(lab, "vipline"), lab.reached("10.96.0.1", times=1)) == (0, {V4.r})
     assert "lease of nftables table ip vipline" in proxy.ask("doctor").stdout
     proxy.start()

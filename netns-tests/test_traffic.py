@@ -131,7 +131,7 @@ def test_an_external_ip_that_is_a_neighbours_address_takes_only_its_port(proxy, 
 def test_an_address_is_matched_before_a_node_port(proxy, at):
     node_port = serving("any", at.cluster + "1", [at.a, at.s], node_port=30080, externalTrafficPolicy="Local")
     for endpoints, desired in ([at.r], at.r), ([], REFUSED):
-        proxy.serve(*node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, externalIPs=[at.node]))
+        proxy.serve(*node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, ingress=[at.node]))
         assert proxy.lab.reached(at.node, 30080, "udp", "outside", times=4) == {desired}
 
 

@@ -132,7 +132,7 @@ class Cluster:
     def check_of(self, service):
         return self._checks.get(service)
 
-    def service_at(self, destination):
+    def service_at(self, destination, is_refusal):
         return destination.address
 
     def of_service(self, service):

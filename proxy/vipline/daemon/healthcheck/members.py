@@ -34,7 +34,8 @@ class Members(Protocol):
 
     def check_of(self, service: str) -> Check | None: ...
 
-    def service_at(self, destination: FrontendKey) -> str | None: ...
+    def service_at(self, destination: FrontendKey, *, is_refusal: bool) -> str | None:
+        """The Service for which a failure at this destination is evidence."""
 
     def of_service(self, service: str) -> Mapping[str, Member]:
         """By address."""
@@ -76,11 +77,13 @@ class TrackedMembers:
     def check_of(self, service: str) -> Check | None:
         return self._tracker.check(service)
 
-    def service_at(self, destination: FrontendKey) -> str | None:
+    def service_at(self, destination: FrontendKey, *, is_refusal: bool) -> str | None:
         has_node_ports = destination.address in self.host_addresses
         frontend = match_frontend(self._ruleset.frontends, destination, has_node_ports=has_node_ports)
-        # Most ports of a range are closed most of the time.
-        return frontend.service if frontend and frontend.is_listed else None
+        # Most ports of a range are closed most of the time, and a lone endpoint that refuses cannot be avoided.
+        if frontend is None or (is_refusal and (not frontend.is_listed or len(frontend.serving) < 2)):
+            return None
+        return frontend.service
 
     def of_service(self, service: str) -> Mapping[str, Member]:
         if service not in self._kept:

@@ -83,7 +83,7 @@ class PassiveChecks:
     def _records_for(self, sign: Sign) -> Iterator[_Record]:
         targets: list[tuple[str, int]] = []
         if sign.destination:
-            if service := self._members.service_at(sign.destination):
+            if service := self._members.service_at(sign.destination, is_refusal=sign.outcome == "refused"):
                 targets.append((service, sign.port))
         elif not sign.is_datagram:  # Such a backend cannot tell one-way UDP apart, which is no evidence.
             for service in self._members.services_mentioning(sign.address):
