@@ -12,6 +12,7 @@ from lab import Lab
 from lab.proxy import IPTABLES_LEGACY, IPTABLES_NFT, NFTABLES
 from support.clusters import every_shape, mutate
 from support.manifests import serving
+from support.slots import without_slot_order
 from support.tracking import feed, settings, tracked
 from support.waiting import SLOWDOWN
 from vipline.backend import WriteFailed, load_backend
@@ -109,7 +110,7 @@ def test_random_objects_failures_edits_and_restarts_end_as_a_fresh_build(lab, mo
     def ours(state):
         return [
             line
-            for line in unordered(state)
+            for line in without_slot_order(unordered(state))
             if not re.match(r"(table ip6? (nat|filter)|chain [A-Z]+ |type .* hook)", line)
         ]
 

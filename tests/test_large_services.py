@@ -11,10 +11,13 @@ from vipline_backends.kit.slots import slots
 def test_many_slices_give_what_one_would_whatever_their_history():
     rng, web = random.Random(1), service("web", "10.96.0.1")
     tracker, pieces = tracked(web), {}
-    for _ in range(60):
+    for _ in range(200):
         name = f"web-{rng.randrange(8)}"
         pieces[name] = [endpoint(f"10.244.2.{rng.randrange(1, 30)}", rng.choice(list(STATES))) for _ in range(6)]
-        feed(tracker, endpoint_slice("web", pieces[name], name=name))
+        is_present = len(pieces) == 1 or rng.random() < 0.85
+        feed(tracker, endpoint_slice("web", pieces[name], name=name), is_present)
+        if not is_present:
+            del pieces[name]
         tracker.collect()
         whole = tracked(web, endpoint_slice("web", [it for listed in pieces.values() for it in listed]))
         assert dict(tracker.ruleset.frontends) == dict(whole.ruleset.frontends)

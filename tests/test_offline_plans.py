@@ -7,6 +7,7 @@ import pytest
 
 from support.clusters import mutate
 from support.manifests import annotated, serving
+from support.slots import without_slot_order
 from support.tracking import feed, settings, tracked
 from vipline.backend import load_backend
 from vipline.model import Endpoint, Origin
@@ -42,7 +43,8 @@ def test_the_printed_changes_add_up_to_a_fresh_render(mode, seed):
         changes = tracker.collect().changes
         lines = list(backend.plan_changes(tracker.ruleset, changes).lines())
         actual = actual - {it.text for it in lines if it.sign == "-"} | {it.text for it in lines if it.sign == "+"}
-        assert actual == {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
+        fresh = {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
+        assert without_slot_order(actual) == without_slot_order(fresh)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -48,6 +48,18 @@ def parse_address(text: str) -> str | None:
     return unpack(packed[12:] if packed.startswith(_IPV4_MAPPED) else packed)
 
 
+def are_canonical(texts: list[str], family: Family) -> bool:
+    """Whether each text is an address of this family, in the form that `parse_address` gives."""
+    if family == 6:
+        return all(":" in text and parse_address(text) == text for text in texts)
+    try:
+        for text in texts:
+            inet_pton(AF_INET, text)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def parse_network(text: str) -> Network | None:
     """A CIDR with its padding and host bits removed, or None."""
     written, _, suffix = text.strip().partition("/")

@@ -4,7 +4,7 @@ Addresses are canonical text (see `vipline.addresses`), so they are safe inside 
 Names are users' text: a backend must escape them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from ipaddress import ip_address
 from typing import Literal, NamedTuple, TypeVar
@@ -48,6 +48,32 @@ class Endpoint(Struct, frozen=True, order=True, gc=False):
 
     def __str__(self) -> str:
         return host_port(self.address, self.port)
+
+
+_COMPARED_AT_ONCE = 64
+
+
+def lost_and_gained(old: Sequence[Endpoint], new: Sequence[Endpoint]) -> tuple[list[Endpoint], list[Endpoint]]:
+    """The difference of two sorted sequences, counting repeats. Equal runs are skipped, so a small change is quick."""
+    lost = []
+    gained = []
+    in_old = in_new = 0
+    while in_old < len(old) and in_new < len(new):
+        if old[in_old : in_old + _COMPARED_AT_ONCE] == new[in_new : in_new + _COMPARED_AT_ONCE]:
+            in_old += _COMPARED_AT_ONCE
+            in_new += _COMPARED_AT_ONCE
+            continue
+        for _ in range(min(_COMPARED_AT_ONCE, len(old) - in_old, len(new) - in_new)):
+            if old[in_old] == new[in_new]:
+                in_old += 1
+                in_new += 1
+            elif old[in_old] < new[in_new]:
+                lost.append(old[in_old])
+                in_old += 1
+            else:
+                gained.append(new[in_new])
+                in_new += 1
+    return [*lost, *old[in_old:]], [*gained, *new[in_new:]]
 
 
 class Affinity(Struct, frozen=True, gc=False):
@@ -201,6 +227,7 @@ class Frontend(Struct, frozen=True, gc=False):
     # Other sources are dropped, whatever their origin and outcome. None allows all; empty allows none.
     allowed_sources: tuple[Network, ...] | None = None
     # A UDP flow, or a TCP or SCTP handshake, may stay with any of these, even with one that gets no new flows.
+    # They are sorted.
     serving: tuple[Endpoint, ...] = ()
     # For SCTP only: endpoints that no longer serve, but have not gone. An established association may stay with them.
     lingering: tuple[Endpoint, ...] = ()

@@ -143,15 +143,16 @@ class RetryLayout(Layout):
 
     def entries(self, frontend: Frontend, shape: Shape, shape_number: bytes) -> Entries:
         """Rejecting is left to the iptables rules."""
-        own, shared = super().entries(frontend, shape, shape_number)
-        own.pop(names.REJECTED, None)
-        return Entries(own, [element for element in shared if element[0] != names.CLUSTER_IPS])
+        entries = super().entries(frontend, shape, shape_number)
+        entries.own.pop(names.REJECTED, None)
+        entries.shared = [element for element in entries.shared if element[0] != names.CLUSTER_IPS]
+        return entries
 
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
         if _has_list(pool):
             retry_picks.add_list(entries, key, traffic, pool)
         if pool.affinity and pool.retries:
-            slots = elements.slot_elements(key, SLOT_BASES[traffic], list(map(elements.pack_endpoint, pool.endpoints)))
+            slots = elements.slot_elements(key, SLOT_BASES[traffic], pool.endpoints)
             entries.own.setdefault(_STICKY_ENDPOINTS, []).extend(slots)
             group = self._groups.numbers[pool.affinity.range_group or pool.affinity.group]
             timeout = affinity.Timeout(pool.affinity.seconds, bool(pool.affinity.range_group))

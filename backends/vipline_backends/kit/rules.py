@@ -12,7 +12,7 @@ def outside_differs(frontend: Frontend) -> bool:
     internal = frontend.pod
     outside = frontend.outside
     if isinstance(internal, Forward) and isinstance(outside, Forward):
-        return internal.affinity != outside.affinity or internal.endpoints != outside.endpoints
+        return (internal.affinity, internal.endpoints) != (outside.affinity, outside.endpoints)
     return internal is not outside
 
 

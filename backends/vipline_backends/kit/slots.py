@@ -1,6 +1,7 @@
 """Putting a pool's endpoints in numbered slots, of which the kernel picks one for each connection.
 
-The order depends on the pool alone, so that every node, a restart and `diff` all find the same.
+The order depends on the pool alone, so that every node, a restart and `diff` all find the same. `slot_orders` has the
+order that follows a pool's history instead.
 """
 
 from array import array
@@ -16,10 +17,11 @@ _MAX_WEIGHTED_SLOTS = 1000
 _SLOTS_PER_ENDPOINT = 10
 # CRCs of neighbouring addresses are related, and a multiplication by this hides that.
 _MIXER = 0x9E3779B97F4A7C15
+_HASHES = Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH
 
 
 def is_hashed(pool: Forward) -> bool:
-    return pool.scheduler in (Scheduler.SOURCE_HASH, Scheduler.FLOW_HASH) and len(pool.endpoints) > 1
+    return pool.scheduler in _HASHES and len(pool.endpoints) > 1
 
 
 def slot_count(pool: Forward) -> int:

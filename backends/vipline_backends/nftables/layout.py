@@ -52,6 +52,7 @@ from vipline_backends.kit.nft.values import (
     Value,
     concatenate,
 )
+from vipline_backends.kit.slot_orders import has_free_order
 from vipline_backends.kit.slots import is_hashed, pool_slots, slot_count, table_of
 
 _TRANSLATE = {False: "translate", True: "translate-node-port"}
@@ -65,6 +66,7 @@ _METHODS: Mapping[Scheduler | None, str] = {
 
 class DnatLayout(Layout):
     table_name = names.DNAT_TABLE
+    remembers_slots = True
     hook_rules = HookRules(early=(placeholder.EARLY_RULE,), late=(placeholder.LATE_RULE,))
 
     def __init__(self, settings: Settings, family: Family) -> None:
@@ -189,7 +191,10 @@ class DnatLayout(Layout):
         self._groups.release(name)
 
     def add_pool_entries(self, entries: Entries, frontend: Frontend, key: bytes, traffic: str, pool: Forward) -> None:
-        endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
+        if has_free_order(pool):
+            endpoints = self.slot_orders.slots((frontend.key, traffic), pool)
+        else:
+            endpoints = pool.endpoints if _shares_table(pool) else pool_slots(pool)
         self.add_slots(entries, frontend, key, traffic, endpoints)
         if retry_picks.needs_list(pool):
             retry_picks.add_list(entries, key, traffic, pool)

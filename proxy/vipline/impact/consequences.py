@@ -7,7 +7,18 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from vipline.addresses import Network, host_port
-from vipline.model import Block, Change, Endpoint, Forward, Frontend, FrontendKey, Kind, Origin, Outcome
+from vipline.model import (
+    Block,
+    Change,
+    Endpoint,
+    Forward,
+    Frontend,
+    FrontendKey,
+    Kind,
+    Origin,
+    Outcome,
+    lost_and_gained,
+)
 from vipline.wording import some
 
 _MAX_NAMED = 5
@@ -220,10 +231,7 @@ class _Comparison(NamedTuple):
             yield from self._pool(was, now, new, origin)
 
     def _pool(self, was: Forward, now: Forward, frontend: Frontend, origin: Origin) -> Iterator[_Sentence]:
-        before = set(was.endpoints)
-        present = set(now.endpoints)
-        lost = sorted(before - present)
-        gained = sorted(present - before)
+        lost, gained = lost_and_gained(was.endpoints, now.endpoints)
         if moved := {it.address for it in lost} & {it.address for it in gained}:
             ports = [_listed(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
             yield _Sentence(f"now sends to port {ports[0]}, not {ports[1]}")

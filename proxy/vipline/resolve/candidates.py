@@ -1,9 +1,10 @@
 """The endpoints that a Service's slices offer, for each family and port."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from ipaddress import ip_address
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -17,6 +18,7 @@ ADDRESS_TYPES: Mapping[str | None, Family] = {"IPv4": 4, "IPv6": 6}
 PortKey = tuple[Family, str, str]
 
 _NO_CONDITIONS = Conditions()
+_ENDPOINT_OF = attrgetter("endpoint")
 # A quick test that lets nearly every address pass without being parsed a second time.
 _SUSPECT_PREFIXES = ("0.", "127.", "169.254.", "::", "fe")
 
@@ -81,47 +83,112 @@ def gather(
     weight_in: WeightIn,
 ) -> dict[PortKey, list[Candidate]]:
     """Each list is sorted, with one candidate for an address and port."""
-    found: _CandidatesByPort = {}
+    weights = []
     for endpoint_slice in slices:
         annotations = endpoint_slice.metadata.annotations
         weight = weight_in(annotations) if annotations else None
-        weight = DEFAULT_WEIGHT if weight is None else weight
-        if pods or len(slices) <= FEW_SLICES:
-            _add_slice(found, endpoint_slice, weight, node_name, errors, pods, weight_in)
-            continue
-        offers, slice_errors = _cached_candidates(_ByIdentity(endpoint_slice), weight, node_name)
-        errors += slice_errors
-        for port, offered in offers.items():
-            known = found.setdefault(port, {})
-            better = {
-                key: known[key]
-                for key in offered.keys() & known.keys()
-                if _precedence(known[key]) > _precedence(offered[key])
-            }
-            known |= offered
-            known |= better
+        weights.append(DEFAULT_WEIGHT if weight is None else weight)
+    if len(slices) > FEW_SLICES and not pods:
+        return _gather_many(slices, weights, node_name, errors)
+    found: _CandidatesByPort = {}
+    for endpoint_slice, weight in zip(slices, weights, strict=True):
+        _add_slice(found, endpoint_slice, weight, node_name, errors, pods, weight_in)
     return {port: [candidates[key] for key in sorted(candidates)] for port, candidates in found.items()}
 
 
-class _ByIdentity:
-    """A slice as a key of a cache, which is equal only for the very same object."""
-
-    def __init__(self, endpoint_slice: EndpointSlice) -> None:
-        self.endpoint_slice = endpoint_slice
-
-    def __hash__(self) -> int:
-        return id(self.endpoint_slice)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.endpoint_slice is self.endpoint_slice
+class _ReadSlice(Struct):
+    endpoint_slice: EndpointSlice
+    weight: int
+    offers: _CandidatesByPort
+    errors: list[str]
 
 
-@lru_cache(MAX_CACHED_SLICES)
-def _cached_candidates(same: _ByIdentity, weight: int, node_name: str) -> tuple[_CandidatesByPort, list[str]]:
-    """Of a large Service, only the slice that has changed is read again. Sorted runs are quick to merge."""
-    offers: _CandidatesByPort = {}
-    _add_slice(offers, same.endpoint_slice, weight, node_name, errors := list[str](), {}, lambda _: None)
-    return {port: dict(sorted(offered.items())) for port, offered in offers.items()}, errors
+class _MergedSlices:
+    """The candidates of many slices, kept in order, so that a change costs only the slice that has changed."""
+
+    def __init__(self) -> None:
+        self.slices: dict[Hashable, _ReadSlice] = {}
+        # An endpoint that several slices list has a copy for each. `_spare_copies` counts those beyond the first.
+        self._copies: dict[PortKey, list[Candidate]] = {}
+        self._spare_copies = 0
+
+    def update(self, slices: Sequence[EndpointSlice], weights: list[int], node_name: str) -> None:
+        before = self.slices
+        self.slices = {}
+        for position, (endpoint_slice, weight) in enumerate(zip(slices, weights, strict=True)):
+            # Slices that are derived from Endpoints may share a name.
+            name = position if endpoint_slice.metadata.name in self.slices else endpoint_slice.metadata.name
+            read = old = before.pop(name, None)
+            if not read or (read.endpoint_slice, read.weight) != (endpoint_slice, weight):
+                read = _ReadSlice(endpoint_slice, weight, {}, [])
+                _add_slice(read.offers, endpoint_slice, weight, node_name, read.errors, {}, lambda _: None)
+                self._replace(old.offers if old else {}, read.offers)
+            read.endpoint_slice = endpoint_slice
+            self.slices[name] = read
+        for old in before.values():
+            self._replace(old.offers, {})
+
+    def _replace(self, old: _CandidatesByPort, new: _CandidatesByPort) -> None:
+        for port in old.keys() | new.keys():
+            copies = self._copies.setdefault(port, [])
+            was = old.get(port, {})
+            now = new.get(port, {})
+            for key, candidate in was.items():
+                if now.get(key) == candidate:
+                    now[key] = candidate
+                    continue
+                del copies[copies.index(candidate, bisect_left(copies, candidate.endpoint, key=_ENDPOINT_OF))]
+                self._spare_copies -= _place_of(candidate, copies)[1]
+            for key, candidate in now.items():
+                if was.get(key) is not candidate:
+                    place, is_listed = _place_of(candidate, copies)
+                    copies.insert(place, candidate)
+                    self._spare_copies += is_listed
+
+    def candidates(self) -> dict[PortKey, list[Candidate]]:
+        ports = {port for read in self.slices.values() for port in read.offers}
+        self._copies = {port: copies for port, copies in self._copies.items() if port in ports}
+        return {
+            port: _best_copies(copies) if self._spare_copies else copies.copy() for port, copies in self._copies.items()
+        }
+
+
+def _place_of(candidate: Candidate, copies: list[Candidate]) -> tuple[int, bool]:
+    """Where the candidate belongs, and whether its endpoint is there already."""
+    place = bisect_left(copies, candidate.endpoint, key=_ENDPOINT_OF)
+    return place, place < len(copies) and copies[place].endpoint == candidate.endpoint
+
+
+def _best_copies(copies: list[Candidate]) -> list[Candidate]:
+    best: list[Candidate] = []
+    for candidate in copies:
+        if best and best[-1].endpoint == candidate.endpoint:
+            best[-1] = max(best[-1], candidate, key=_precedence)
+        else:
+            best.append(candidate)
+    return best
+
+
+# The large Services that changed last, the latest last. It is a cache: any entry gives the same result.
+_recently_merged: dict[Hashable, _MergedSlices] = {}
+
+
+def _gather_many(
+    slices: Sequence[EndpointSlice], weights: list[int], node_name: str, errors: list[str]
+) -> dict[PortKey, list[Candidate]]:
+    metadata = slices[0].metadata
+    owner = node_name, metadata.namespace, metadata.labels.service_name if metadata.labels else metadata.name
+    merged = _recently_merged.pop(owner, None) or _MergedSlices()
+    merged.update(slices, weights, node_name)
+    errors += (error for read in merged.slices.values() for error in read.errors)
+    candidates = merged.candidates()
+    room = MAX_CACHED_SLICES - len(slices)
+    for other, kept in reversed(list(_recently_merged.items())):
+        room -= len(kept.slices)
+        if room < 0:
+            _recently_merged.pop(other, None)
+    _recently_merged[owner] = merged
+    return candidates
 
 
 def _add_slice(

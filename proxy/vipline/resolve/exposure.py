@@ -60,12 +60,16 @@ def proxied_addresses(service: Service) -> list[str]:
     return [address for text in texts if (address := parse_address(text))]
 
 
+def is_usable_frontend_address(address: str) -> bool:
+    """The unspecified address stands for node ports, and no packet to a loopback one can leave the host."""
+    return address not in ("0.0.0.0", "::", "::1") and not address.startswith("127.")
+
+
 def _addresses(what: str, texts: Iterable[str], errors: list[str]) -> list[str]:
     addresses = []
     for text in texts:
         address = parse_address(text)
-        # The unspecified address stands for node ports, and no packet to a loopback one can leave the host.
-        if address is None or address in ("0.0.0.0", "::", "::1") or address.startswith("127."):
+        if address is None or not is_usable_frontend_address(address):
             errors.append(f"{what} {text!r} is not a usable address")
         else:
             addresses.append(address)

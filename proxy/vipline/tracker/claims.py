@@ -1,8 +1,10 @@
 """The claims of Services on frontends and health check ports. `vipline.resolve.claims` says which claim wins."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 from vipline.model import NODE_PORT_ADDRESS, Frontend, FrontendKey, HealthCheck, Kind
 from vipline.resolve.claims import NodePortAddresses
@@ -12,15 +14,16 @@ from vipline.tracker.index import Index
 K = TypeVar("K")
 V = TypeVar("V", Frontend, HealthCheck)
 
+_CLUSTER_IP = Kind.CLUSTER_IP
 _EXTERNAL_KINDS = Kind.EXTERNAL_IP, Kind.LOAD_BALANCER
 
 
-class Settled(NamedTuple, Generic[K, V]):
+class Settled(Struct, Generic[K, V], gc=False):
     key: K
     old: V | None
     new: V | None
     # Each with the Service that it lost to.
-    losers: list[tuple[V, str]]
+    losers: Sequence[tuple[V, str]]
 
 
 class Claims(Generic[K, V]):
@@ -33,23 +36,33 @@ class Claims(Generic[K, V]):
         self._reserved_for: Callable[[V], str | None] = reserved_for
         # The claims by Service, only for keys that have a loser or have been touched since `settle`.
         self._claims: dict[K, dict[str, V]] = {}
+        # Claims on new keys that nothing has contested since `settle`. At a start, these are nearly all.
+        self._uncontested: dict[K, V] = {}
 
     def touch(self, key: K) -> dict[str, V]:
         """Have the next `settle` choose this key's winner again. Returns the key's claims, by Service."""
         self.touched.add(key)
         claims = self._claims.get(key)
         if claims is None:
-            winner = self.winners.get(key)
+            winner = self.winners.get(key) or self._uncontested.pop(key, None)
             claims = self._claims[key] = {winner.service: winner} if winner else {}
         return claims
 
     def claimants(self, key: K) -> list[str]:
         if key in self._claims:
             return list(self._claims[key])
-        return [self.winners[key].service] if key in self.winners else []
+        only = self.winners.get(key) or self._uncontested.get(key)
+        return [only.service] if only else []
 
     def claim(self, key: K, value: V) -> None:
         self.touch(key)[value.service] = value
+
+    def claim_unreserved(self, key: K, value: V) -> None:
+        """A quicker `claim`, for a value that `reserved_for` never names an owner for."""
+        if key in self._uncontested or key in self._claims or key in self.winners:
+            self.claim(key, value)
+        else:
+            self._uncontested[key] = value
 
     def withdraw(self, key: K, value: V) -> None:
         del self.touch(key)[value.service]
@@ -63,6 +76,8 @@ class Claims(Generic[K, V]):
                 del self._claims[result.key]
         if len(settled) > len(self._claims):
             self._claims = dict(self._claims)  # A dict never releases the memory of deleted keys.
+        settled += [Settled(key, None, value, ()) for key, value in self._uncontested.items()]
+        self._uncontested = {}
         if changed := [result for result in settled if result.old is not result.new]:
             # Earlier rulesets still refer to the old mapping. Copying 100,000 frontends takes about 1 ms.
             winners = self.winners.copy()
@@ -103,6 +118,9 @@ class ServiceClaims:
             if frontend.kind in _EXTERNAL_KINDS and not self.frontends.claimants(frontend.key):
                 self._external_keys.discard(frontend.key.as_node_port(), frontend.key)
         for frontend in new.frontends:
+            if frontend.kind is _CLUSTER_IP:
+                self.frontends.claim_unreserved(frontend.key, frontend)
+                continue
             self.frontends.claim(frontend.key, frontend)
             if frontend.kind in _EXTERNAL_KINDS:
                 self._external_keys.add(frontend.key.as_node_port(), frontend.key)

@@ -19,10 +19,12 @@ class Packed(MutableMapping[Key, T]):
         self._decode = msgspec.msgpack.Decoder(kind).decode
         self._decode_cached: Callable[[bytes], T] = lru_cache(MAX_CACHED_SLICES)(self._decode)
         self._content: dict[Key, bytes | T] = {}
+        self._buffer = bytearray()
 
     def __setitem__(self, key: Key, obj: T) -> None:
         try:
-            self._content[key] = _ENCODER.encode(obj)
+            _ENCODER.encode_into(obj, self._buffer)  # What `encode` returns keeps up to half its size in spare room.
+            self._content[key] = bytes(self._buffer)
         except (OverflowError, UnicodeError):  # YAML can spell numbers and text that MessagePack cannot hold.
             self._content[key] = obj
 

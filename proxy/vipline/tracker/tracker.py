@@ -16,6 +16,7 @@ from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts,
 from vipline.resolve import claims, unowned
 from vipline.resolve.annotations import Check
 from vipline.resolve.health import Probes, Unhealthy
+from vipline.resolve.kinds import Kinds
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
 from vipline.resolve.quota import NO_QUOTA, QuotaRequest
 from vipline.resolve.service import Resolution, resolve
@@ -64,6 +65,7 @@ class Tracker:
         self._other_proxy_ips: dict[Key, tuple[str, ...]] = {}
         self._spared: frozenset[str] | None = None  # None until `collect` has recomputed them.
         self.view = view_node(settings, capabilities, HostFacts(), None)
+        self._kinds = Kinds(self.view)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._claims.frontends.winners)
 
@@ -120,12 +122,14 @@ class Tracker:
         ranges = service_ranges(self.store.service_cidrs.values())
         # The host watcher reads the routes inside these ranges.
         self.route_ranges: tuple[Network, ...] = ranges
+        self.node_warning = missing_node_warning(self._settings, self._capabilities, self.node)
         self._spared = None
         self._families = MappingProxyType(family_rules(self._settings, self._capabilities, host, self.node, ranges))
         self._claims.set_node_port_addresses(claims.node_port_addresses(self._families, host, self.node))
         view = view_node(self._settings, self._capabilities, host, self.node)
         if view != self.view:
             self.view = view
+            self._kinds = Kinds(view)
             self.store.dirty.update(self.store.services)
 
     def refuse(self, keys: Iterable[FrontendKey], reason: str) -> None:
@@ -183,8 +187,11 @@ class Tracker:
         slices = self.store.join(key, service)
         new = _EMPTY
         quota = self.quotas.allotted.get(key, NO_QUOTA)
+        name = "/".join(key)
         if service:
-            new = resolve(service, slices, self.view, self.store.pods, self.store.unhealthy.get(key, {}), quota)
+            unhealthy = self.store.unhealthy.get(key, {})
+            of_kind = None if unhealthy or self.store.pods else self._kinds.resolve(name, service, slices)
+            new = of_kind or resolve(service, slices, self.view, self.store.pods, unhealthy, quota)
         self.quotas.request(key, QuotaRequest(claims.creation_time(service), new.cost) if new.cost else None)
         if new.cost and new.cost != quota.cost:
             return  # The Service is resolved again once its new request has been answered.
@@ -196,9 +203,9 @@ class Tracker:
             self._spared = None
         if theirs:
             self._other_proxy_ips[key] = theirs
-        self._claims.replace("/".join(key), old, new)
+        self._claims.replace(name, old, new)
         if old.probes != new.probes:
-            self._changed_probes["/".join(key)] = new.probes
+            self._changed_probes[name] = new.probes
         if old.problems or new.problems:
             self._report(key, list(new.problems))
 
@@ -212,9 +219,9 @@ class Tracker:
         return claims.rank(claim, self.store.services.get(parse_key(claim.service)))
 
     def _report_conflicts(self, settled: Iterable[Settled[Any, Any]]) -> None:
-        for key, _, _, losers in settled:
-            if losers or key in self._problems:
-                self._report(key, [claims.conflict(loser, winner) for loser, winner in losers])
+        for result in settled:
+            if result.losers or result.key in self._problems:
+                self._report(result.key, [claims.conflict(loser, winner) for loser, winner in result.losers])
 
     def _report(self, subject: Hashable, problems: list[Problem]) -> None:
         known = set(self._problems.pop(subject, ()))
@@ -229,10 +236,6 @@ class Tracker:
     @property
     def node_eligible(self) -> bool:
         return is_eligible(self._settings, self.node)
-
-    @property
-    def node_warning(self) -> str | None:
-        return missing_node_warning(self._settings, self._capabilities, self.node)
 
     def problems(self) -> list[Problem]:
         return sorted({problem for problems in self._problems.values() for problem in problems})

@@ -14,6 +14,7 @@ from vipline_backends.kit.nft import elements, names
 from vipline_backends.kit.nft.datatypes import host_u32
 from vipline_backends.kit.nft.reader import TableSnapshot
 from vipline_backends.kit.rules import actual_pool
+from vipline_backends.kit.slot_orders import NO_ENDPOINT
 
 _SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 
@@ -60,19 +61,24 @@ def actual_frontends(table: TableSnapshot, pools: Pools | None = None) -> Iterat
         yield Frontend(key, kind, owners[key], "", internal, internal, outside, allowed)
 
 
-class FirstSlots:
+class ActualSlots:
+    """The endpoints in the kernel's slots. They are indexed on first use, since most restarts need none."""
+
     def __init__(self, table: TableSnapshot) -> None:
         self._table = table
 
     @cached_property
     def _by_key(self) -> dict[bytes, bytes]:
-        firsts = tuple(map(host_u32, names.SLOT_BASES.values()))
-        return {key: value for key, value in _slots(self._table) if key.endswith(firsts)}
+        maps = (self._table.elements.get(name, ()) for name in (*names.ENDPOINT_MAPS, names.NODE_PORT_ENDPOINTS))
+        return {elements.key_of(packed): packed for listed in maps for packed in listed}
 
-    def of(self, frontend: Frontend, is_outside: bool) -> Endpoint | None:
-        slot = host_u32(names.SLOT_BASES[names.EXTERNAL if is_outside else names.INTERNAL])
-        value = self._by_key.get(elements.pack_key(frontend.key) + slot)
-        return elements.unpack_endpoint(value) if value else None
+    def at(self, key: FrontendKey, traffic: str, slot: int) -> Endpoint:
+        packed = self._by_key.get(elements.pack_key(key) + host_u32(names.SLOT_BASES[traffic] + slot))
+        value = elements.value_of(packed) if packed else b""
+        return elements.unpack_endpoint(value) if len(value) in (8, 20) else NO_ENDPOINT
+
+    def first(self, frontend: Frontend, is_outside: bool) -> Endpoint:
+        return self.at(frontend.key, names.EXTERNAL if is_outside else names.INTERNAL, 0)
 
 
 def _slots(table: TableSnapshot) -> Iterator[tuple[bytes, bytes]]:

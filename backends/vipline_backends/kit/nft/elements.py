@@ -4,6 +4,7 @@ import struct
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from socket import AF_INET, AF_INET6, inet_pton
 
 from vipline.addresses import Family, pack, unpack
 from vipline.kernel.netlink import attribute, attributes, text_of
@@ -75,11 +76,19 @@ def comment(text: str) -> bytes:
     return attribute(NFTA_SET_ELEM_USERDATA, header + text.encode() + b"\0")
 
 
-def slot_elements(key: bytes, first_slot: int, endpoints: Sequence[bytes]) -> list[bytes]:
-    """Elements from the key and a slot to a packed endpoint. Most elements are these, so they share their parts."""
+def slot_elements(key: bytes, first_slot: int, endpoints: Sequence[Endpoint]) -> list[bytes]:
+    """Elements from the key and a slot to an endpoint. Most elements are these, so they share their parts."""
     head, middles = _slot_parts(len(key), first_slot, len(endpoints))
     head += key
-    return [head + middle + endpoint for middle, endpoint in zip(middles, endpoints, strict=True)]
+    domain = AF_INET6 if ":" in endpoints[0].address else AF_INET
+    return [
+        head + middle + inet_pton(domain, endpoint.address) + _PORT(endpoint.port)
+        for middle, endpoint in zip(middles, endpoints, strict=True)
+    ]
+
+
+def slot_element(key: bytes, slot: int, endpoint: Endpoint) -> bytes:
+    return element(key + host_u32(slot), value(pack_endpoint(endpoint)))
 
 
 @lru_cache(64)

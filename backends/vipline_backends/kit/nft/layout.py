@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
-from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from itertools import compress, count
+from operator import is_not
+from typing import ClassVar
+
+from msgspec import Struct
 
 from vipline.addresses import Family
 from vipline.config.settings import Settings
@@ -20,28 +23,53 @@ from vipline_backends.kit.nft.shapes import PoolShape, Shape, chain_name, prefix
 from vipline_backends.kit.nft.statements import RETURN, InSet, Rule, jump
 from vipline_backends.kit.nft.values import SADDR, concatenate
 from vipline_backends.kit.rules import masquerade_flags, masquerade_tests, outside_differs
+from vipline_backends.kit.slot_orders import SlotOrders
 
 _NO_MASQUERADE = False, False, False
-_FEW_SLOTS = 128
-_pack_and_keep = lru_cache(8192)(elements.pack_endpoint)
+# An attribute of an enumeration is slow to look up, and these are needed for every frontend.
+_CLUSTER_IP = Kind.CLUSTER_IP
+_NODE_PORT = Kind.NODE_PORT
 
 
-class Entries(NamedTuple):
-    # The elements that belong to this frontend alone. Their keys start with the frontend's key.
+class Slots(Struct, gc=False):
+    """A pool's elements in a map of endpoints. They are packed late, since a change needs few of them."""
+
+    map_name: str
+    key: bytes
+    first: int
+    endpoints: Sequence[Endpoint]
+
+    def packed(self) -> list[bytes]:
+        return elements.slot_elements(self.key, self.first, self.endpoints)
+
+    def packed_unless_in(self, other: "Slots | None") -> list[bytes]:
+        """`other` has the same map, key and first slot."""
+        if other is None:
+            return self.packed()
+        ours = self.endpoints
+        theirs = other.endpoints
+        # Most slots hold the very same object, which is the quickest test.
+        changed = [slot for slot in compress(count(), map(is_not, ours, theirs)) if ours[slot] != theirs[slot]]
+        changed += range(len(theirs), len(ours))
+        if len(changed) > len(ours) // 4:
+            return list(map(self.packed().__getitem__, changed))
+        return [elements.slot_element(self.key, self.first + slot, ours[slot]) for slot in changed]
+
+
+class Entries(Struct, gc=False):
+    # The elements that belong to this frontend alone, apart from `slots`. Their keys start with the frontend's key.
     own: Elements
     # The elements that several frontends may share, each with the name of its set.
     shared: list[tuple[str, bytes]]
+    slots: list[Slots]
 
 
 def pools(frontend: Frontend) -> list[tuple[str, Forward]]:
     """Each pool of the frontend, with the traffic that it is for: internal or external."""
-    kinds = [(INTERNAL, frontend.pod), (EXTERNAL, frontend.outside)][: 1 + outside_differs(frontend)]
-    return [(traffic, outcome) for traffic, outcome in kinds if isinstance(outcome, Forward)]
-
-
-def _packed(slots: Sequence[Endpoint]) -> list[bytes]:
-    """Pack the endpoints, with a cache for large pools, which repeat endpoints and change few at a time."""
-    return list(map(elements.pack_endpoint if len(slots) < _FEW_SLOTS else _pack_and_keep, slots))
+    found = [(INTERNAL, frontend.pod)] if isinstance(frontend.pod, Forward) else []
+    if isinstance(frontend.outside, Forward) and outside_differs(frontend):
+        found.append((EXTERNAL, frontend.outside))
+    return found
 
 
 class Layout(ABC):
@@ -50,6 +78,8 @@ class Layout(ABC):
     table_name: ClassVar[str]
     masquerades: ClassVar[bool] = True
     drops_invalid: ClassVar[bool] = True
+    # Whether `add_pool_entries` takes a free order from `slot_orders`, which the planner then keeps up to date.
+    remembers_slots: ClassVar[bool] = False
     hook_rules: ClassVar[fixed.HookRules] = fixed.HookRules()
 
     def __init__(self, settings: Settings, family: Family) -> None:
@@ -59,6 +89,8 @@ class Layout(ABC):
         self._counts = settings.service_metrics
         # Whether the kernel lets rules rewrite a packet, which it does not in a user namespace.
         self.rewrites_packets = True
+        # A pool's name there is its frontend's key and its traffic.
+        self.slot_orders = SlotOrders()
 
     @abstractmethod
     def pool_rules(self, shape: Shape, traffic: str, pool: PoolShape) -> list[Rule]:
@@ -102,7 +134,7 @@ class Layout(ABC):
     def shape(self, frontend: Frontend) -> Shape:
         sources = frontend.allowed_sources
         return Shape(
-            frontend.kind is Kind.NODE_PORT,
+            frontend.kind is _NODE_PORT,
             self._outcome_shape(frontend, frontend.pod),
             self._outcome_shape(frontend, frontend.outside) if outside_differs(frontend) else None,
             masquerade_flags(frontend) if self.masquerades else _NO_MASQUERADE,
@@ -147,7 +179,7 @@ class Layout(ABC):
         """`shape_number` is packed as the value of an element."""
         key = elements.pack_key(frontend.key)
         dispatch = elements.element(key, shape_number + elements.comment(label(frontend.service)))
-        entries = Entries({names.NODE_PORT_SHAPES if shape.is_node_port else names.FRONTEND_SHAPES: [dispatch]}, [])
+        entries = Entries({names.NODE_PORT_SHAPES if shape.is_node_port else names.FRONTEND_SHAPES: [dispatch]}, [], [])
         if isinstance(frontend.pod, Forward):
             self.add_pool_entries(entries, frontend, key, INTERNAL, frontend.pod)
         elif frontend.pod is Block.REJECT:
@@ -157,7 +189,7 @@ class Layout(ABC):
         for network in frontend.allowed_sources or ():
             allowed = elements.element(key + network.network_address.packed)
             entries.own.setdefault(f"sources-{network.prefixlen}", []).append(allowed)
-        if frontend.kind is Kind.CLUSTER_IP:
+        if frontend.kind is _CLUSTER_IP:
             entries.shared.append((names.CLUSTER_IPS, elements.element(key[:-8])))
         return entries
 
@@ -171,7 +203,5 @@ class Layout(ABC):
     ) -> None:
         """Put the endpoints in those maps, each under the frontend's key and the number of its slot."""
         part = names.ENDPOINT_MAPS[key[-9] % len(names.ENDPOINT_MAPS)]  # That byte is the last of the address.
-        listed = elements.slot_elements(key, names.SLOT_BASES[traffic], _packed(slots))
-        entries.own.setdefault(names.NODE_PORT_ENDPOINTS if frontend.kind is Kind.NODE_PORT else part, []).extend(
-            listed
-        )
+        map_name = names.NODE_PORT_ENDPOINTS if frontend.kind is _NODE_PORT else part
+        entries.slots.append(Slots(map_name, key, names.SLOT_BASES[traffic], slots))

@@ -2,23 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
-from vipline.model import Change, Frontend, FrontendKey
+from vipline.model import Change, Forward, Frontend, FrontendKey
 from vipline_backends.kit.nft import elements, names
-from vipline_backends.kit.nft.actual_frontends import FirstSlots
+from vipline_backends.kit.nft.actual_frontends import ActualSlots
 from vipline_backends.kit.nft.elements import Elements
 from vipline_backends.kit.nft.fixed import TableConfig
-from vipline_backends.kit.nft.layout import Entries, Layout
+from vipline_backends.kit.nft.layout import Entries, Layout, pools
 from vipline_backends.kit.nft.objects import Chain, Item, Set, StaticElement
 from vipline_backends.kit.nft.plan import Group, LazyGroups, TablePlan
 from vipline_backends.kit.nft.reader import TableSnapshot
 from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.structure import ItemChanges, Structure, count, item_id
 from vipline_backends.kit.round_robin import RoundRobinOffsets
+from vipline_backends.kit.slot_orders import has_free_order
 
 LayoutT = TypeVar("LayoutT", bound=Layout)
 _SharedElement = tuple[str, bytes]
+_NO_ENTRIES = Entries({}, [], [])
 
 
 class TablePlanner(Generic[LayoutT]):
@@ -37,9 +40,10 @@ class TablePlanner(Generic[LayoutT]):
     ) -> TablePlan:
         """Plan from what the kernel holds, which this consumes. Call it once, before any `plan_changes`."""
         if actual:
-            frontends = self._round_robin.adopt(frontends, FirstSlots(actual).of)
-        shapes = list(map(self.layout.shape, frontends))
-        self._acquire(frontends, set(shapes))
+            frontends = self._round_robin.adopt(frontends, ActualSlots(actual).first)
+        distinct: dict[Shape, Shape] = {}
+        shapes = [distinct.setdefault(shape, shape) for shape in map(self.layout.shape, frontends)]
+        self._acquire(frontends, distinct)
         self.structure.update(config, Counter(shapes))
         plan = TablePlan(self.layout.table, self.structure.sets)
         if actual and not (config and can_update_in_place(actual, self.structure.items.values())):
@@ -69,6 +73,24 @@ class TablePlanner(Generic[LayoutT]):
     def _entries(self, frontend: Frontend, shape: Shape) -> Entries:
         return self.layout.entries(frontend, shape, self.structure.shape_numbers[shape])
 
+    def _packed_entries(self, frontend: Frontend, shape: Shape) -> Entries:
+        """Entries whose `own` elements include the slots."""
+        entries = self._entries(frontend, shape)
+        for slots in entries.slots:
+            entries.own.setdefault(slots.map_name, []).extend(slots.packed())
+        return entries
+
+    def _free_pools(self, frontend: Frontend | None) -> dict[str, Forward]:
+        """The pools whose order of slots is remembered, by their traffic."""
+        if frontend is None or not self.layout.remembers_slots:
+            return {}
+        return {traffic: pool for traffic, pool in pools(frontend) if has_free_order(pool)}
+
+    def _advance_slots(self, change: Change) -> None:
+        new_pools = self._free_pools(change.new)
+        for traffic, old in self._free_pools(change.old).items():
+            self.layout.slot_orders.advance((change.key, traffic), old, new_pools.get(traffic))
+
     def _item_changes(self, actual: TableSnapshot) -> ItemChanges:
         desired = self.structure.items
         # The elements of a set that is to go are left alone: after an upgrade, they serve until the hooks are swapped.
@@ -84,10 +106,16 @@ class TablePlanner(Generic[LayoutT]):
         self, frontends: Sequence[Frontend], shapes: Sequence[Shape], actual: TableSnapshot
     ) -> Iterator[Group]:
         present = {name: found for name, found in actual.elements.items() if found and name in self.structure.sets}
+        actual_slots = ActualSlots(actual)
         groups = list[Group]()
         shared = _SharedGroups()
         for frontend, shape in zip(frontends, shapes, strict=True):
-            entries = self._entries(frontend, shape)
+            entries = self._packed_entries(frontend, shape)
+            if present and _lacks_slots(entries, present) and (free := self._free_pools(frontend)):
+                for traffic, pool in free.items():
+                    actual_at = partial(actual_slots.at, frontend.key, traffic)
+                    self.layout.slot_orders.adopt((frontend.key, traffic), pool, actual_at)
+                entries = self._packed_entries(frontend, shape)
             if missing := _take_out(entries.own, present) if present else entries.own:
                 groups.append(Group(frontend.service, frontend.key, {}, missing))
                 if not present:  # Otherwise a leftover may yet join it.
@@ -160,16 +188,18 @@ class TablePlanner(Generic[LayoutT]):
         shared_steps = Counter[_SharedElement]()
         owners = dict[_SharedElement, str]()
         for change in changes:
-            sides: dict[int, Elements] = {-1: {}, 1: {}}
+            sides = {-1: _NO_ENTRIES, 1: _NO_ENTRIES}
             for step, frontend in (-1, change.old), (1, change.new):
                 if frontend:
                     shape = new_shapes[frontend.key] if step > 0 else self.layout.shape(frontend)
-                    sides[step], shared_elements = self._entries(frontend, shape)
+                    sides[step] = self._entries(frontend, shape)
                     shape_steps[shape] += step
                     service = frontend.service
-                    for element in shared_elements:
+                    for element in sides[step].shared:
                         shared_steps[element] += step
                         owners[element] = service
+                if step < 0:
+                    self._advance_slots(change)
             removed = _without(sides[-1], sides[1])
             added = _without(sides[1], sides[-1])
             if removed or added:
@@ -204,9 +234,22 @@ def _take_out(desired: Elements, present: Mapping[str, set[bytes]]) -> Elements:
     return missing
 
 
-def _without(these: Elements, those: Elements) -> Elements:
-    differences = {name: set(listed).difference(those.get(name, ())) for name, listed in these.items()}
-    return {name: list(difference) for name, difference in differences.items() if difference}
+def _lacks_slots(entries: Entries, present: Mapping[str, set[bytes]]) -> bool:
+    """Whether the kernel has a map of these slots, but not all of the elements that are desired in it."""
+    return any(
+        slots.map_name in present and not present[slots.map_name].issuperset(entries.own[slots.map_name])
+        for slots in entries.slots
+    )
+
+
+def _without(these: Entries, those: Entries) -> Elements:
+    """The own elements and slots that only the first has."""
+    differences = {name: list(set(own).difference(those.own.get(name, ()))) for name, own in these.own.items()}
+    their_slots = {(slots.map_name, slots.first): slots for slots in those.slots}
+    for slots in these.slots:
+        changed = slots.packed_unless_in(their_slots.get((slots.map_name, slots.first)))
+        differences.setdefault(slots.map_name, []).extend(changed)
+    return {name: difference for name, difference in differences.items() if difference}
 
 
 def can_update_in_place(actual: TableSnapshot, desired: Iterable[Item]) -> bool:

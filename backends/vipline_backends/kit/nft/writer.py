@@ -149,7 +149,10 @@ def _group_requests(table: Table, groups: Sequence[Group]) -> list[Request]:
 
 def _group_size(group: Group) -> int:
     """The elements of one frontend in one set are all of a size."""
-    return sum([len(listed) * len(listed[0]) for side in (group.removed, group.added) for listed in side.values()])
+    size = 0
+    for listed in *group.removed.values(), *group.added.values():
+        size += len(listed) * len(listed[0])
+    return size
 
 
 def _request_size(request: Request) -> int:

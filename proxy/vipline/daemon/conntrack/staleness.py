@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vipline.addresses import Family, family_of, unpack
 from vipline.kernel.conntrack.entries import Route
-from vipline.model import NODE_PORT_ADDRESS, Endpoint, FrontendKey, Protocol, Ruleset, match_frontend
+from vipline.model import NODE_PORT_ADDRESS, Endpoint, FrontendKey, Protocol, Ruleset, lost_and_gained, match_frontend
 
 # For each frontend, these are the endpoints that a flow to it may be going to.
 FlowTargets = Mapping[FrontendKey, Collection[Endpoint]]
@@ -63,7 +63,11 @@ class HostAddresses(NamedTuple):
 
 def may_strand_flows(before: Collection[Endpoint] | None, after: Collection[Endpoint] | None) -> bool:
     """Whether a change of targets may leave stale flows. It cannot if the frontend had targets and keeps them all."""
-    return not before or after is None or not set(after).issuperset(before)
+    if not before or after is None:
+        return True
+    if isinstance(before, tuple) and isinstance(after, tuple):  # These are `Frontend.serving`, which is sorted.
+        return bool(lost_and_gained(before, after)[0])
+    return not set(after).issuperset(before)
 
 
 class StalenessTest(NamedTuple):

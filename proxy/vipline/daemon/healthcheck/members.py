@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from vipline.addresses import parse_address
 from vipline.kube.objects import SLICE_CONTROLLER, Conditions, Key, parse_key
-from vipline.model import Change, Forward, FrontendKey, Ruleset, match_frontend
+from vipline.model import Change, Forward, FrontendKey, Ruleset, lost_and_gained, match_frontend
 from vipline.resolve.annotations import Check
 from vipline.tracker import Tracker
 from vipline.tracker.store import owner_of
@@ -64,7 +64,7 @@ class TrackedMembers:
             del withdrawals[oldest]
         for old, new in changes:
             if old and new and isinstance(old.pod, Forward) and old.pod.monitors_data:
-                for endpoint in set(old.serving).difference(new.serving):
+                for endpoint in lost_and_gained(old.serving, new.serving)[0]:
                     withdrawals[new.service, endpoint.address] = now
                     withdrawals.move_to_end((new.service, endpoint.address))
         self._ruleset = ruleset

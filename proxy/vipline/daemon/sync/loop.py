@@ -155,12 +155,14 @@ class SyncLoop:
             log.warning("%s", warning)
         self._node_warning = warning
         for change in delta.changes:
-            earlier = self._changes.get(change.key)
-            merged = Change(earlier.old, change.new) if earlier else change
-            if merged.old or merged.new:
-                self._changes[change.key] = merged
+            key = change.key
+            earlier = self._changes.get(key)
+            if earlier is None:
+                self._changes[key] = change
+            elif earlier.old or change.new:
+                self._changes[key] = Change(earlier.old, change.new)
             else:
-                del self._changes[change.key]
+                del self._changes[key]
         self._health_checks |= delta.health_checks
         self._probes |= delta.probes
         self._new_problems.update(delta.new_problems)
