@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vipline.addresses import FAMILIES, Family
-from vipline.backend import Backend, Document, Footprint, Observations, Removal, Snapshot, WriteFailed
+from vipline.backend import Backend, Document, Footprint, Line, Observations, Removal, Snapshot, WriteFailed
 from vipline.config.settings import Settings
 from vipline.kernel.host import read_families
 from vipline.kernel.sysctl import read_sysctl
@@ -17,6 +17,7 @@ from vipline_backends.iptables.accepts import FORWARD_ACCEPT, INPUT_ACCEPT
 from vipline_backends.iptables.actual_frontends import actual_frontends
 from vipline_backends.iptables.counters import ChainCounters, Counted
 from vipline_backends.iptables.fixed import FILTER_SERVICES, NAT_SERVICES, RuleOptions, offers_loopback_node_ports
+from vipline_backends.iptables.frontends import OWN_CHAINS
 from vipline_backends.iptables.loopback import RouteLocalnet
 from vipline_backends.iptables.plan import ROUTE_LOCALNET, FamilyPlan, IptablesPlan
 from vipline_backends.iptables.planner import ChainPlanner
@@ -107,6 +108,9 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
     def check(self) -> None:
         log.info("using iptables-%s: %s", *self._choice)
         self._tables.check()
+        self._follow_liberal_sysctl()
+
+    def _follow_liberal_sysctl(self) -> None:
         self._drops_invalid &= not read_sysctl("net.netfilter.nf_conntrack_tcp_be_liberal")
 
     def tune(self) -> None:
@@ -241,6 +245,28 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
         if self._tables.drifted() or loopback.is_on() != self._was_routing:
             return True
         return self._plans_retry_tables and not self.settings.dry_run and self._retry_tables.drifted()
+
+    def lacking(self, desired: Ruleset) -> Sequence[Line] | None:
+        """Read just the chains that lead to these frontends. Only a whole comparison can say what is wrong in them."""
+        self._follow_liberal_sysctl()
+        for part in self.plan(desired, None).families:
+            if part.family in desired.families and not self._holds(part, desired):
+                return None
+        lines = self._retry_tables.lacking(desired) if self._retry_tables.removable() else []
+        return [line for line in lines if line.service]  # That table's hooks depend on all other Services.
+
+    def _holds(self, part: FamilyPlan, desired: Ruleset) -> bool:
+        """Whether the kernel has these rules in order. Other frontends' rules may stand between them."""
+        actual = self._tables.read(part.family, lambda chain: chain in part.rewrites and is_managed(chain)).chains
+        for chain, (_, rules) in part.rewrites.items():
+            listed = actual.get(chain, ())
+            expected = set(rules or ())
+            if chain not in actual or (chain.name.startswith(OWN_CHAINS) and listed != rules):
+                return False
+            relevant = (it for it in listed if it in expected or frontend_of(it, part.family) in desired.frontends)
+            if tuple(relevant) != rules:
+                return False
+        return True
 
     def observe_traffic(self) -> Observations:
         return self._retry_tables.observe() if self._plans_retry_tables else Observations()

@@ -47,6 +47,8 @@ from vipline_backends.kit.slots import pool_slots, slots
 
 # A frontend with more endpoints gets a chain of its own, or it would slow the lookups of the leaf's other frontends.
 _MAX_ENDPOINTS_IN_LEAF = 8
+# The start of the names of the chains that belong to one frontend.
+OWN_CHAINS = f"{PREFIX}SVC-"
 _RETURN = "-j RETURN"
 _DROP = "-j DROP"
 _COUNTER_SUFFIXES: Mapping[Action, str] = {"forward": "FWD", "reject": "REJ", "drop": "DRP"}
@@ -79,7 +81,7 @@ def _digest(text: str) -> str:
 def counting_chains(key: FrontendKey) -> dict[Action, str]:
     """The name of the counting chain for each action. A chain's name has 28 characters at most."""
     digest = _digest(str(key))[:12]
-    return {action: f"{PREFIX}SVC-{digest}-{suffix}" for action, suffix in _COUNTER_SUFFIXES.items()}
+    return {action: f"{OWN_CHAINS}{digest}-{suffix}" for action, suffix in _COUNTER_SUFFIXES.items()}
 
 
 class Translator:
@@ -199,7 +201,7 @@ class Translator:
 
 
 def own_chain(key: FrontendKey) -> str:
-    return f"{PREFIX}SVC-{_digest(str(key))}"
+    return f"{OWN_CHAINS}{_digest(str(key))}"
 
 
 def _fits_in_leaf(outcome: Outcome) -> bool:

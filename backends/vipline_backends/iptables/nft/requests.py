@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from vipline.addresses import Family
 from vipline.kernel.netlink import NLM_F_CREATE, NLMSGHDR, attribute, attributes, string, text_of
@@ -10,20 +10,24 @@ from vipline.kernel.nftables import messages as nl
 from vipline.kernel.nftables.messages import Request, Table
 from vipline_backends.iptables.nft.encode import encode_rule
 from vipline_backends.iptables.plan import FamilyPlan
-from vipline_backends.iptables.syntax import BUILT_IN, NAT, ChainId
+from vipline_backends.iptables.syntax import BUILT_IN, NAT, ChainId, Rules
+from vipline_backends.iptables.tree import ADDRESSES, NODE_PORTS
 
 _NF_IP_PRI_NAT_DST, _NF_IP_PRI_FILTER, _NF_IP_PRI_NAT_SRC = -100, 0, 100
 _NFTA_RULE_POSITION = 6
+# An edit has to read the chain for its handles, which pays only if it spares writing this many rules.
+_MIN_KEPT_RULES = 8
 
 # The requests of one step must be in one transaction.
 Step = Sequence[Request]
 
 
-def steps(plan: FamilyPlan, hook_changes: Step) -> Iterator[Step]:
+def steps(plan: FamilyPlan, hook_changes: Step, read_rules: Callable[[ChainId], dict[bytes, str]]) -> Iterator[Step]:
     """The rules work after every step, so a transaction may end between any two.
 
     New chains are filled while nothing jumps to them. The others change in the order of their names, which puts a
     branch of the tree before its leaves. Old chains go last, which keeps the lists of session affinity in use.
+    `read_rules` gives a chain's rules by their handles.
     """
     family = plan.family
     rewrites = sorted((chain, rewrite) for chain, rewrite in plan.rewrites.items() if chain.name not in BUILT_IN)
@@ -38,10 +42,40 @@ def steps(plan: FamilyPlan, hook_changes: Step) -> Iterator[Step]:
         yield add_rules(family, chain, rules)
     for chain, (old, new) in rewrites:
         if old is not None and new is not None:
-            yield [flush_chain(family, chain), *add_rules(family, chain, new)]
+            edits = _edits(family, chain, read_rules(chain), new) if _is_worth_editing(chain, old, new) else None
+            yield edits or [flush_chain(family, chain), *add_rules(family, chain, new)]
     yield hook_changes
     for deletion in flush_chain, delete_chain:
         yield from ([deletion(family, chain)] for chain in deleted)
+
+
+def _is_worth_editing(chain: ChainId, old: Rules, new: Rules) -> bool:
+    """A leaf holds several frontends. A frontend's own chain is replaced whole, which restarts round robin in step."""
+    return chain.name.startswith((ADDRESSES, NODE_PORTS)) and len(set(old).intersection(new)) >= _MIN_KEPT_RULES
+
+
+def _edits(family: Family, chain: ChainId, actual: dict[bytes, str], desired: Rules) -> list[Request] | None:
+    """Delete and insert just the rules that differ. Returns None if the others are not in the desired order."""
+    kept = set(desired).intersection(actual.values())
+    if [rule for rule in actual.values() if rule in kept] != [rule for rule in desired if rule in kept]:
+        return None
+    edits = [delete_rule(family, chain, handle) for handle, rule in actual.items() if rule not in kept]
+    kept_handles = (handle for handle, rule in actual.items() if rule in kept)
+    pending: list[str] = []
+    for rule in desired:
+        if rule not in kept:
+            pending.append(rule)
+            continue
+        following = next(kept_handles)
+        if pending:
+            edits += (_insert_before(family, chain, new, following) for new in pending)
+            pending = []
+    return edits + add_rules(family, chain, pending)
+
+
+def _insert_before(family: Family, chain: ChainId, rule: str, handle: bytes) -> Request:
+    payload = _about_rules(family, chain) + encode_rule(rule, family) + attribute(_NFTA_RULE_POSITION, handle)
+    return Request(nl.NFT_MSG_NEWRULE, NLM_F_CREATE, payload, rule)
 
 
 def size_of(step: Step) -> int:

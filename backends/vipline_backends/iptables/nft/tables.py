@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from vipline.addresses import Family
@@ -140,7 +140,7 @@ class NftTables(Variant):
                 self._enlarge_socket_buffer(step, size)
             return size
 
-        steps = requests.steps(plan, self._hook_changes(plan))
+        steps = requests.steps(plan, self._hook_changes(plan), partial(self._rules, plan.family))
         in_batches = batches(steps, checked_size, min(_BATCH_BYTES, self._nftables.largest_write))
         transactions = ([request for step in batch for request in step] for batch in in_batches)
         commit_each(transactions, self._commit, self._monitor.unsubscribed if self._monitor else nullcontext)

@@ -45,6 +45,8 @@ class Structure:
         # Each shape's number, packed as the value of an element. It comes from the shape, so a restart finds the same.
         self.shape_numbers: dict[Shape, bytes] = {}
         self.config: TableConfig | None = None
+        # The fixed items are built as if some shape had these too.
+        self.assumed_features: frozenset[Hashable] = frozenset()
         self._layout = layout
         self._numbers = Ids(fixed_bits=0x80000000, free_bits=0x3FFFFFFF)
         self._shapes: Counter[Shape] = Counter()
@@ -87,7 +89,7 @@ class Structure:
         if self.config is None or (owner is not None and owner not in self._shapes):
             return []
         if owner is None:
-            return list(self._layout.fixed_items(self.config, self._features.keys()))
+            return list(self._layout.fixed_items(self.config, self._features.keys() | self.assumed_features))
         number = host_u32(self._numbers.numbers[chain_name(owner)])
         return [*self._layout.shape_items(owner, self.config.rules), *self._layout.shape_members(owner, number)]
 

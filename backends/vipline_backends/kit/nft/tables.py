@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic, NamedTuple
@@ -76,6 +76,7 @@ class Tables(Generic[LayoutT]):
         # None until the kernel has been asked. A plan that is made without a kernel assumes that it may.
         self._rewrites_packets: bool | None = None
         self._retry_counts: dict[Family, int] = {}
+        self._assumed_features: frozenset[Hashable] = frozenset()
         self._reset_planners()
         self._name = self.layouts[4].table_name
 
@@ -84,6 +85,8 @@ class Tables(Generic[LayoutT]):
         self.layouts = {family: planner.layout for family, planner in self.planners.items()}
         for layout in self.layouts.values():
             layout.rewrites_packets = self._rewrites_packets is not False
+        for planner in self.planners.values():
+            planner.structure.assumed_features = self._assumed_features
 
     def _ask_kernel(self) -> None:
         if self._rewrites_packets is None:
@@ -154,6 +157,17 @@ class Tables(Generic[LayoutT]):
     def lacking(self, desired: Ruleset) -> list[Line]:
         """The lines that the kernel lacks for these frontends. Extra rules in shared chains may be other frontends'."""
         self._ask_kernel()
+        lines = self._lacking(desired)
+        if not any(line.service is None for line in lines):
+            return lines
+        # If any other Service has its data monitored, the shared chains have other rules, and not just more.
+        self._assumed_features = frozenset({evidence.MONITORED, evidence.MONITORED_DATA})
+        try:
+            return min(lines, self._lacking(desired), key=len)
+        finally:
+            self._assumed_features = frozenset()
+
+    def _lacking(self, desired: Ruleset) -> list[Line]:
         plans = self.plan(desired, None).tables
         actual = TablesSnapshot({plan.table.family: look_up(self.sockets.nftables, plan) for plan in plans})
         return [line for line in self.plan(desired, actual).lines() if line.sign == "+" or line.service]
