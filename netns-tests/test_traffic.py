@@ -128,11 +128,17 @@ def test_an_external_ip_that_is_a_neighbours_address_takes_only_its_port(proxy, 
         assert proxy.lab.reached(at.outside, 8080, origin=origin) == {at.outside}
 
 
-def test_an_address_is_matched_before_a_node_port(proxy, at):
+def test_an_address_is_matched_before_a_node_port(lab, mode, at):
+    """A load balancer keeps its address on the node that announces it. The node's own address stays the node port's."""
+    virtual_ip = at.balancer + "1"
+    lab.sh(f"ip address add {virtual_ip} dev lo")
+    proxy = lab.proxy(mode, "--nodeport-addresses=0.0.0.0/0,::/0").start()
     node_port = serving("any", at.cluster + "1", [at.a, at.s], node_port=30080, externalTrafficPolicy="Local")
     for endpoints, desired in ([at.r], at.r), ([], REFUSED):
-        proxy.serve(*node_port, *serving("exact", at.cluster + "2", endpoints, port=30080, ingress=[at.node]))
-        assert proxy.lab.reached(at.node, 30080, "udp", "outside", times=4) == {desired}
+        exact = serving("exact", at.cluster + "2", endpoints, port=30080, ingress=[virtual_ip, at.node])
+        proxy.serve(*node_port, *exact)
+        assert lab.reached(virtual_ip, 30080, "udp", "outside", times=4) == {desired}
+        assert lab.reached(at.node, 30080, "udp", "outside", times=4) == {at.a}
 
 
 def test_source_ranges_guard_the_load_balancer_alone(proxy, at):
