@@ -376,7 +376,7 @@ def backend_names() -> list[str]:
 
 def bundled_backend_names() -> list[str]:
     """Those that come with vipline."""
-    return sorted(it.name for it in _installed(*sys.path) if it.dist and it.dist.name == "vipline")
+    return sorted(entry.name for entry in _installed(*sys.path) if entry.dist and entry.dist.name == "vipline")
 
 
 def load_backend(name: str, settings: Settings) -> AnyBackend:

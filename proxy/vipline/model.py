@@ -254,13 +254,13 @@ class Frontend(Struct, frozen=True, gc=False):
 def one_for_each_range(frontends: Iterable[Frontend]) -> list[Frontend]:
     """Of a range, the listed port or, if another Service has won that, the lowest."""
     plain, of_range = [], dict[tuple[str, str], Frontend]()
-    for it in frontends:
-        if it.port_range is None:
-            plain.append(it)
+    for frontend in frontends:
+        if frontend.port_range is None:
+            plain.append(frontend)
             continue
-        known = of_range.setdefault((it.service, it.label), it)
-        if (not it.is_listed, it.key) < (not known.is_listed, known.key):
-            of_range[it.service, it.label] = it
+        known = of_range.setdefault((frontend.service, frontend.label), frontend)
+        if (not frontend.is_listed, frontend.key) < (not known.is_listed, known.key):
+            of_range[frontend.service, frontend.label] = frontend
     return [*plain, *of_range.values()]
 
 
@@ -337,7 +337,11 @@ class Ruleset(Struct, frozen=True):
     def node_port_addresses(self, family: Family) -> list[str]:
         """The host's addresses of this family on which node ports answer, in order."""
         rules, addresses = self.families.get(family), self.host.addresses if self.host else ()
-        return sorted(it for it in addresses if rules and family_of(it) == family and rules.has_node_ports_on(it))
+        return sorted(
+            address
+            for address in addresses
+            if rules and family_of(address) == family and rules.has_node_ports_on(address)
+        )
 
 
 class Change(NamedTuple):

@@ -104,7 +104,8 @@ class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
 
     def _plan_routes(self, desired: Ruleset, actual: set[Steering]) -> SteeringPlan:
         self._routes = {
-            LocalRoute(it, LOCAL_TABLE, RELAY_ADDRESSES[it], 32 if it == 4 else 128) for it in desired.families
+            LocalRoute(family, LOCAL_TABLE, RELAY_ADDRESSES[family], 32 if family == 4 else 128)
+            for family in desired.families
         }
         return SteeringPlan.between(actual, self._routes)
 
@@ -116,7 +117,8 @@ class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
         )
 
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> RelayPlan:
-        tables, frontends = self._tables.plan_changes(desired, changes), {it.key: it.new for it in changes}
+        tables = self._tables.plan_changes(desired, changes)
+        frontends = {change.key: change.new for change in changes}
         return RelayPlan(tables, self._plan_routes(desired, self._routes), desired.families, frontends)
 
     def apply(self, plan: RelayPlan) -> None:
@@ -134,7 +136,10 @@ class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
 
     def traffic_path(self) -> TrafficPath:
         internal, outside = RELAY_PORTS.values()
-        relays = {family: (Endpoint(it, internal), Endpoint(it, outside)) for family, it in RELAY_ADDRESSES.items()}
+        relays = {
+            family: (Endpoint(address, internal), Endpoint(address, outside))
+            for family, address in RELAY_ADDRESSES.items()
+        }
         return TrafficPath("relayed", relays=relays)
 
     def count_flows(self) -> Mapping[FlowGroup, int]:
@@ -145,7 +150,9 @@ class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
         key = frontend.key
         relay = [Endpoint(RELAY_ADDRESSES[key.family], port) for port in RELAY_PORTS.values()]
         itself = [
-            it for it in frontend.serving if it.port == key.port and (key.is_node_port or it.address == key.address)
+            endpoint
+            for endpoint in frontend.serving
+            if endpoint.port == key.port and (key.is_node_port or endpoint.address == key.address)
         ]
         return relay + itself if frontend.serving else ()
 

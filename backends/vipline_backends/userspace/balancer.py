@@ -89,8 +89,8 @@ class Balancer:
         pool = schedule.pool
         endpoints = self._without_loops(request.destination, pool.endpoints)
         if failed:
-            endpoints = [it for it in endpoints if it not in failed]
-            endpoints = [it for it in endpoints if it not in pool.failing] or endpoints
+            endpoints = [endpoint for endpoint in endpoints if endpoint not in failed]
+            endpoints = [endpoint for endpoint in endpoints if endpoint not in pool.failing] or endpoints
         if not endpoints:
             return None
         # A sticky client whose own endpoint has failed it is remembered at the next.
@@ -128,7 +128,11 @@ class Balancer:
         if index == len(endpoints) or endpoints[index] != itself:
             return endpoints
         protocol = destination.protocol
-        return [it for it in endpoints if it == itself or not self.find(FrontendKey(it.address, protocol, it.port))]
+        return [
+            endpoint
+            for endpoint in endpoints
+            if endpoint == itself or not self.find(FrontendKey(endpoint.address, protocol, endpoint.port))
+        ]
 
     def _recall(self, group: str, client: str) -> Endpoint | None:
         known = self._remembered.get((group, client))

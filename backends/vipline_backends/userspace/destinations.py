@@ -72,7 +72,7 @@ class Destinations:
             return None
         with self._budget.spending():
             same_ports = list(self._table.answered_by(family, protocol, relay, client[1]))
-        entry = next((it for it in same_ports if reply_destination_of(it) == client), None)
+        entry = next((candidate for candidate in same_ports if reply_destination_of(candidate) == client), None)
         if entry:
             if len(self._zones) >= _MAX_CLIENTS:
                 del self._zones[next(iter(self._zones))]

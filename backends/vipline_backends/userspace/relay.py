@@ -77,7 +77,7 @@ class Relay:
         for protocol, review in ("tcp", self._tcp.review), ("udp", self._udp.review):
             if changed := {key for key in frontends if key.protocol == protocol}:
                 self._poller.call_from_thread(partial(review, changed))
-        if any(it and it.dead_addresses for it in frontends.values()):
+        if any(frontend and frontend.dead_addresses for frontend in frontends.values()):
             self._poller.call_from_thread(self._tcp.reset_dead)
 
     def observe(self) -> Observations:

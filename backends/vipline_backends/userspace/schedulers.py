@@ -34,9 +34,9 @@ class Schedule:
         endpoints, slots = self.pool.endpoints, self._slots
         if len(allowed) < len(endpoints):
             kept = set(allowed)
-            places = {place for place, it in enumerate(endpoints) if it in kept}
+            places = {place for place, endpoint in enumerate(endpoints) if endpoint in kept}
             # A small weight may have won no slot of a hash.
-            slots = [it for it in slots if it in places] or sorted(places)
+            slots = [slot for slot in slots if slot in places] or sorted(places)
         return endpoints[self._pick(slots, client, load, is_retry)]
 
     def pick_by_address(self, allowed: Sequence[Endpoint], client_address: str) -> Endpoint:
@@ -61,7 +61,7 @@ class Schedule:
     def _least_loaded(self, places: Sequence[int], load: Counter[Endpoint]) -> Sequence[int]:
         """A tie is drawn by weight, so that short connections, which leave all endpoints idle, follow the weights."""
         endpoints, weights = self.pool.endpoints, self.pool.weights
-        loads = [load[endpoints[it]] / (weights[it] if weights else 1) for it in places]
+        loads = [load[endpoints[place]] / (weights[place] if weights else 1) for place in places]
         least = min(loads)
         tied = [place for place, its_load in zip(places, loads, strict=True) if its_load == least]
-        return random.choices(tied, [weights[it] for it in tied]) if weights else tied
+        return random.choices(tied, [weights[place] for place in tied]) if weights else tied

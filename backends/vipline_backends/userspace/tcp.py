@@ -73,9 +73,13 @@ class TcpRelay:
     def flows(self) -> Iterator[FlowGroup]:
         """For another thread. Copying a set is one step for the interpreter."""
         dialing = self.dialing.copy()
-        for it in self.connections.copy():
-            if it.tried:
-                yield FlowGroup(it.request.destination, it.tried[-1], "SYN_SENT" if it in dialing else "ESTABLISHED")
+        for connection in self.connections.copy():
+            if connection.tried:
+                yield FlowGroup(
+                    connection.request.destination,
+                    connection.tried[-1],
+                    "SYN_SENT" if connection in dialing else "ESTABLISHED",
+                )
 
     def sample_connections(self) -> None:
         """For another thread. Splicing tells the relay nothing of answers, so it asks the kernel about a sample."""

@@ -103,19 +103,22 @@ class UdpRelay:
 
     def flows(self) -> Iterator[FlowGroup]:
         """For another thread. Copying a dict is one step for the interpreter."""
-        return (FlowGroup(it.request.destination, it.endpoint, "UDP") for it in self._sessions.copy().values())
+        return (
+            FlowGroup(session.request.destination, session.endpoint, "UDP")
+            for session in self._sessions.copy().values()
+        )
 
     def review(self, changed: Collection[FrontendKey]) -> None:
         """End the sessions whose endpoint no longer serves."""
         ports = {key.port for key in changed}
-        for session in [it for it in self._sessions.values() if it.request.destination.port in ports]:
+        for session in [session for session in self._sessions.values() if session.request.destination.port in ports]:
             session.is_monitored = self._balancer.is_monitored(session.request)
             if not self._balancer.is_serving(session.request, session.endpoint):
                 self._end(session)
 
     def _expire(self) -> None:
         oldest = time.monotonic() - self._idle_seconds
-        for session in [it for it in self._sessions.values() if it.used_at < oldest]:
+        for session in [session for session in self._sessions.values() if session.used_at < oldest]:
             self._end(session)
         self._poller.call_later(self._idle_seconds / 4, self._expire)
 

@@ -41,9 +41,8 @@ def render(settings: Settings, part: str | None, output: str) -> None:
         documents = backend.render(tracker.ruleset)
     chosen = [document for document in documents if part in (None, document.name)]
     if not chosen:
-        raise ConfigError(
-            f"{settings.mode} mode has no part {part!r}: choose from {', '.join(it.name for it in documents)}"
-        )
+        parts = ", ".join(document.name for document in documents)
+        raise ConfigError(f"{settings.mode} mode has no part {part!r}: choose from {parts}")
     if output == "json":
         write_json({"mode": settings.mode, "parts": [document._asdict() for document in chosen]})
         return

@@ -35,7 +35,9 @@ def compare_with_kernel(subject: Subject, warn: bool = True, wants_consequences:
     tracker, lines, found = _compare(ask_again(subject, None), False, wants_consequences)
     differing = {line.service for line in set(first.lines).intersection(lines)}
     return Comparison(
-        tracker, [it for it in lines if it.service in differing], [it for it in found if it.service in differing]
+        tracker,
+        [line for line in lines if line.service in differing],
+        [consequence for consequence in found if consequence.service in differing],
     )
 
 
@@ -53,7 +55,7 @@ def _compare_one_service(subject: Subject) -> Comparison | None:
     time.sleep(_SETTLE_SECONDS)
     second = _look_up(ask_again(subject, subject.question))
     seen = set(first.lines)
-    return second and second._replace(lines=[it for it in second.lines if it in seen])
+    return second and second._replace(lines=[line for line in second.lines if line in seen])
 
 
 def _look_up(subject: Subject) -> Comparison | None:
@@ -62,14 +64,14 @@ def _look_up(subject: Subject) -> Comparison | None:
         return None
     backend, tracker = load_offline(subject, warn=False)
     service = subject.question.service
-    own = {key: it for key, it in tracker.ruleset.frontends.items() if it.service == service}
+    own = {key: frontend for key, frontend in tracker.ruleset.frontends.items() if frontend.service == service}
     try:
         with netns.inside(subject.settings.netns):
             require_net_admin()
             lines = backend.lacking(replace(tracker.ruleset, frontends=own))
     finally:
         backend.stop()
-    return None if lines is None else Comparison(tracker, [it._replace(service=service) for it in lines], ())
+    return None if lines is None else Comparison(tracker, [line._replace(service=service) for line in lines], ())
 
 
 def _compare(subject: Subject, warn: bool, wants_consequences: bool) -> Comparison:

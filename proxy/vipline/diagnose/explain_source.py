@@ -41,8 +41,8 @@ def source_address(
         for frontend in tracker.ruleset.frontends.values()
         if frontend.service == target
     )
-    families = {it.key.family for it in frontends} if isinstance(target, str) else {target.family}
-    address = min(found, key=lambda it: (family_of(it) not in families, family_of(it)))
+    families = {frontend.key.family for frontend in frontends} if isinstance(target, str) else {target.family}
+    address = min(found, key=lambda address: (family_of(address) not in families, family_of(address)))
     notes = [f"Pod {pod} has the address {address}"]
     here = subject.settings.node_name
     if (node := found[address]) and node != here:
@@ -53,7 +53,7 @@ def source_address(
 def _find(subject: Subject, trackers: Collection[Tracker], pod: str) -> Mapping[str, str | None]:
     if subject.state and subject.question:
         return subject.state.pod_addresses
-    found = next(filter(None, (queries.find_pod(it, pod) for it in trackers)), {})
+    found = next(filter(None, (queries.find_pod(tracker, pod) for tracker in trackers)), {})
     if not found and not subject.answer and not subject.settings.files:
         with suppress(SourceError):
             if read := read_api(subject.settings, lambda api: api.read_pod(*pod.split("/"))):

@@ -23,14 +23,14 @@ def _as_ranges(leaving: Sequence[Frontend]) -> Iterator[tuple[FrontendKey, Front
         run = [frontend for _, frontend in pairs]
         if len(run) >= _MIN_RANGE:
             span = PortRange(run[0].key.port, run[-1].key.port, listed=0)
-            yield from ((it.key, replace(it, port_range=span)) for it in run)
+            yield from ((frontend.key, replace(frontend, port_range=span)) for frontend in run)
 
 
 def consequences_in_kernel(
     tracker: Tracker, actual: Collection[Frontend] | None, services: Set[str]
 ) -> list[Consequence]:
     """`actual` is `Snapshot.frontends`, and `services` are those whose rules the plan changes."""
-    desired = {key: it for key, it in tracker.ruleset.frontends.items() if it.service in services}
+    desired = {key: frontend for key, frontend in tracker.ruleset.frontends.items() if frontend.service in services}
     before = {frontend.key: frontend for frontend in actual or () if frontend.service in services}
     for key in before.keys() & desired.keys():  # The kernel does not hold the names of ports.
         it = desired[key]
@@ -39,4 +39,6 @@ def consequences_in_kernel(
     changes = [Change(before.get(key), desired.get(key)) for key in before.keys() | desired.keys()]
     found = [] if actual is None else consequences(changes, _KernelFacts(), TrackerFacts(tracker))
     text = "has its rules changed" + ("" if actual is None else ", and keeps its addresses and endpoints")
-    return found + [Consequence(it, "", text) for it in sorted(services - {it.service for it in found})]
+    return found + [
+        Consequence(service, "", text) for service in sorted(services - {consequence.service for consequence in found})
+    ]

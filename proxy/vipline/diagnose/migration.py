@@ -73,10 +73,10 @@ def _node_port_changes(rulesets: _Rulesets, family: Family) -> Iterator[str]:
 
 def _frontend_changes(rulesets: _Rulesets, frontend: Frontend) -> Iterator[str]:
     outcomes = frontend.pod, frontend.node, frontend.outside
-    pools = [it for it in outcomes if isinstance(it, Forward)]
+    pools = [outcome for outcome in outcomes if isinstance(outcome, Forward)]
     if any(pool.weights or pool.drained or pool.scheduler for pool in pools):
         yield "Annotations that kube-proxy ignores would decide how connections are shared"
-    if len({it.affinity.group for it in pools if it.affinity}) > 1:
+    if len({pool.affinity.group for pool in pools if pool.affinity}) > 1:
         yield "Affinity would be kept apart for the Local and the Cluster endpoints"
     if rulesets.kube_proxy_mode == "ipvs" and Block.DROP in outcomes:
         yield "A Local policy finds no endpoint here, and would drop where IPVS mode falls back to other nodes"
@@ -86,16 +86,18 @@ def _frontend_changes(rulesets: _Rulesets, frontend: Frontend) -> Iterator[str]:
 
 
 def _masqueraded(frontend: Frontend) -> set[Origin]:
-    return {it for it in Origin if isinstance(outcome := frontend.outcome(it), Forward) and outcome.masquerade}
+    return {
+        origin for origin in Origin if isinstance(outcome := frontend.outcome(origin), Forward) and outcome.masquerade
+    }
 
 
 def _general_changes(rulesets: _Rulesets) -> Iterator[str]:
     if rulesets.kube_proxy_mode != "nftables" and any(
-        it.kind is Kind.CLUSTER_IP for it in rulesets.ours.frontends.values()
+        frontend.kind is Kind.CLUSTER_IP for frontend in rulesets.ours.frontends.values()
     ):
         yield "A connection to a port that a ClusterIP does not have would be rejected"
     before, after = (
-        any(rules.service_cidrs for rules in it.families.values()) for it in (rulesets.theirs, rulesets.ours)
+        any(rules.service_cidrs for rules in ruleset.families.values()) for ruleset in (rulesets.theirs, rulesets.ours)
     )
     if before != after:
         yield f"A connection to an unused address of a ServiceCIDR would be {'dropped' if after else 'routed on'}"

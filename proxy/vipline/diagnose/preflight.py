@@ -30,8 +30,8 @@ def inspect_node(settings: Settings) -> PreflightReport:
         finally:
             backend.stop()
     removable, failures = find_removable(settings, "kube-proxy")
-    modes = {it.mode for it in removable}
-    kube_proxy = _settings_of_kube_proxy(settings, next((it for it in KUBE_PROXY_MODES if it in modes), None))
+    modes = {leftover.mode for leftover in removable}
+    kube_proxy = _settings_of_kube_proxy(settings, next((mode for mode in KUBE_PROXY_MODES if mode in modes), None))
     tracker = tracker_for(settings, backend)
     try:
         delta = load(Subject(settings), tracker, on_host=True)
@@ -49,7 +49,7 @@ def inspect_node(settings: Settings) -> PreflightReport:
         mode=settings.mode,
         kube_proxy_mode=kube_proxy.mode,
         obstacles=obstacles + failures,
-        removals=[it.description for it in removable],
+        removals=[leftover.description for leftover in removable],
         differences=found,
         limits=list(backend.limits),
         warnings=[warning] if (warning := old_kernel_warning()) else [],

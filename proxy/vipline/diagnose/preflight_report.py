@@ -21,10 +21,10 @@ class PreflightReport(Struct, frozen=True, rename="camel"):
     def text(self) -> Text:
         if self.obstacles:
             yield Styled(f"Node {self.node} cannot run vipline in {self.mode} mode.", "red")
-            yield from (Styled(f"  {it}") for it in self.obstacles)
+            yield from (Styled(f"  {obstacle}") for obstacle in self.obstacles)
         else:
             yield Styled(f"Node {self.node} can run vipline in {self.mode} mode.", "green")
-        yield from (Styled(f"Warning: {it}", "yellow") for it in self.warnings)
+        yield from (Styled(f"Warning: {warning}", "yellow") for warning in self.warnings)
         removals = self.removals or ["nothing: kube-proxy has no rules here"]
         changes = [line for difference in self.differences for line in _lines(difference)]
         for heading, lines in (

@@ -64,21 +64,21 @@ class ClusterDiagnosis(Struct):
 
     @property
     def exit_status(self) -> int:
-        if self.findings or any(it.place != "policy" for it in self.faults):
+        if self.findings or any(fault.place != "policy" for fault in self.faults):
             return 1
-        return 0 if self.coverage.is_complete and not any(it.ran_out_of_time for it in self.notes) else 2
+        return 0 if self.coverage.is_complete and not any(note.ran_out_of_time for note in self.notes) else 2
 
     def text(self) -> Iterator[Styled]:
-        faults = [it for it in self.faults if it.place != "policy"]
+        faults = [fault for fault in self.faults if fault.place != "policy"]
         if failing := len({endpoint for fault in faults for endpoint in fault.endpoints}):
             verb = "fails" if failing == 1 else "fail"
             yield Styled(f"{self.service}: {failing} of {plural(self.endpoints, 'endpoint')} {verb}", "red")
-            yield from (Styled(f"  {it.text}") for it in faults)
+            yield from (Styled(f"  {fault.text}") for fault in faults)
             yield Styled("")
         for finding in self.findings:
             yield from finding.text(f"On {node_list(finding.nodes)}.")
-        yield from (Styled(f"Note: {it.text}.", "yellow") for it in self.faults if it.place == "policy")
-        yield from (Styled(f"Note, from {node_list(it.nodes)}: {it.text}.", "yellow") for it in self.notes)
+        yield from (Styled(f"Note: {fault.text}.", "yellow") for fault in self.faults if fault.place == "policy")
+        yield from (Styled(f"Note, from {node_list(note.nodes)}: {note.text}.", "yellow") for note in self.notes)
         yield from self.coverage.text()
         if count := len(faults) + len(self.findings):
             yield Styled(f"{plural(count, 'finding')}.", "red")
@@ -105,14 +105,14 @@ def diagnose(fleet: Fleet, service: str | None, probes_all: bool) -> ClusterDiag
         for note in diagnosis.notes:
             if note.endpoint not in compared:
                 notes[note].append(node)
-    probes = {node: it.endpoints for node, it in answers.items()}
+    probes = {node: diagnosis.endpoints for node, diagnosis in answers.items()}
     _name_clients(findings.values(), ClientNamer(fleet.kubectl, (service or "default").partition("/")[0]))
     checked: list[str] = next((diagnosis.checked for diagnosis in answers.values()), [])
     return ClusterDiagnosis(
         service,
         len({probed.endpoint for listed in probes.values() for probed in listed}),
         compare(probes),
-        sorted(findings.values(), key=lambda it: -len(it.nodes)),
+        sorted(findings.values(), key=lambda finding: -len(finding.nodes)),
         [SharedNote(**msgspec.structs.asdict(note), nodes=tuple(nodes)) for note, nodes in notes.items()],
         coverage,
         [name for name in checked if all(name in diagnosis.checked for diagnosis in answers.values())],
@@ -135,19 +135,19 @@ def compare(probes: Mapping[str, Sequence[EndpointProbe]]) -> list[Fault]:
     )
     for _, seen in sorted(by_endpoint.items()):
         for state in _SYMPTOMS:
-            if failing := tuple(node for node, it in seen.items() if it.state.removeprefix("node-") == state):
+            if failing := tuple(node for node, probe in seen.items() if probe.state.removeprefix("node-") == state):
                 probe = seen[failing[0]]
                 alike[_place(seen, failing, state), state, probe.node, failing, len(failing) == len(seen)].append(probe)
     return [
         Fault(
             key[0],
-            _describe(*key, its),
-            _distinct(it.endpoint for it in its),
-            _distinct(it.pod for it in its),
+            _describe(*key, endpoint_probes),
+            _distinct(probe.endpoint for probe in endpoint_probes),
+            _distinct(probe.pod for probe in endpoint_probes),
             key[2],
             list(key[3]),
         )
-        for key, its in alike.items()
+        for key, endpoint_probes in alike.items()
     ]
 
 
@@ -164,9 +164,9 @@ def _place(seen: Mapping[str, EndpointProbe], failing: Sequence[str], state: Pro
         return "policy"
     if any(node not in failing and node != home for node in seen):
         return "path"
-    if state == "silent" and not any(seen[it].is_finding for it in failing):
+    if state == "silent" and not any(seen[node].is_finding for node in failing):
         return "policy"
-    if all(seen[it].state == "node-silent" for it in failing):
+    if all(seen[node].state == "node-silent" for node in failing):
         return "node"
     return "path" if state == "mtu" or (home in seen and home not in failing) else "pod"
 
@@ -179,7 +179,7 @@ def _describe(
     is_all: bool,
     probes: Sequence[EndpointProbe],
 ) -> str:
-    pods = _distinct(it.pod or it.endpoint for it in probes)
+    pods = _distinct(probe.pod or probe.endpoint for probe in probes)
     on_home = f" on {home}" * bool(home)
     subject = f"{pods[0]}{on_home}" if len(pods) == 1 else f"the {len(pods)} endpoints{on_home} ({some(pods, 3)})"
     origins = f"all {len(failing):,} nodes" if is_all and len(failing) > 1 else node_list(failing)

@@ -12,13 +12,13 @@ from vipline.resolve.candidates import pod_addresses
 
 def explain_from(fleet: Fleet, pod: str, words: Sequence[str], target: str) -> str:
     """`pod` is the client as namespace/name. Without one, the first node that has a proxy answers."""
-    node = min((name for name, it in fleet.proxies.items() if it), default="")
+    node = min((name for name, proxy in fleet.proxies.items() if proxy), default="")
     if pod:
         namespace, _, name = pod.partition("/")
         found = fleet.kubectl.get(Pod, "pod", f"--namespace={namespace}", name)
         if not (addresses := pod_addresses(found)) or not found.spec:
             raise Unavailable(f"Pod {pod} has no address yet")
-        of_family = (it for it in addresses if (":" in it) == target.startswith("["))
+        of_family = (address for address in addresses if (":" in address) == target.startswith("["))
         node = found.spec.node_name or ""
         words = [*words, f"--source={next(of_family, addresses[0])}"]
     if not fleet.proxies.get(node):

@@ -81,7 +81,7 @@ class Fleet:
 
     def ask(self, words: Sequence[str], read: Callable[[str], _T], nodes: Sequence[str] = ()) -> Answers[_T]:
         """`read` takes the command's JSON. Without `nodes`, a sample is asked."""
-        present = [name for name, it in self.proxies.items() if it]
+        present = [name for name, proxy in self.proxies.items() if proxy]
         # The same sample each time, so that the rounds of --watch can be compared.
         sampler = random.Random(self.seed)
         nodes = sorted(nodes or sampler.sample(present, min(len(present), self.sample or len(present))))

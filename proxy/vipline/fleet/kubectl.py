@@ -72,5 +72,5 @@ def wait_for(process: "subprocess.Popen[str]", seconds: float) -> "subprocess.Co
 
 def last_line(text: str) -> str:
     """kubectl adds a line of its own after that of the command that failed."""
-    lines = [it for it in text.strip().splitlines() if not it.startswith("command terminated with exit code")]
+    lines = [line for line in text.strip().splitlines() if not line.startswith("command terminated with exit code")]
     return lines[-1][:300] if lines else "it printed nothing"

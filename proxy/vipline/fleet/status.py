@@ -65,7 +65,7 @@ def _read(text: str) -> _NodeStatus:
     proxy = status.running_proxy
     errors = []
     if status.kernel.agrees is False:
-        differing = some(it.service for it in status.services if it.agrees is False)
+        differing = some(service.service for service in status.services if service.agrees is False)
         errors.append(f"the kernel's rules differ from {differing or 'those that Services share'}")
     if proxy is None:
         return _NodeStatus("no running proxy", ["no proxy answers in its Pod"], None)
@@ -74,7 +74,7 @@ def _read(text: str) -> _NodeStatus:
     if proxy.sync_failure:
         errors.append("syncs fail")
     # Nodes that agree then share their strings, which matters with thousands of Services.
-    revisions = {sys.intern(it.service): sys.intern(it.revision) for it in status.services}
+    revisions = {sys.intern(service.service): sys.intern(service.revision) for service in status.services}
     return _NodeStatus(
         f"vipline {proxy.version}, {proxy.mode} mode",
         errors,

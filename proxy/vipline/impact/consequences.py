@@ -98,9 +98,9 @@ def consequences(
     found: dict[Consequence, None] = {}
     for (service, _, protocol), listed in sorted(by_port.items(), key=lambda item: item[0]):
         found |= dict.fromkeys(_range_changes(service, listed))
-        listed = [it for it in listed if _is_listed(it)]
-        listed.sort(key=lambda it: (list(Kind).index(_either(it).kind), it.new is not None, it.key))
-        number = next((it.key.port for it in listed if not it.key.is_node_port), None)
+        listed = [change for change in listed if _is_listed(change)]
+        listed.sort(key=lambda change: (list(Kind).index(_either(change).kind), change.new is not None, change.key))
+        number = next((change.key.port for change in listed if not change.key.is_node_port), None)
         said: set[_Sentence] = set()
         for change in listed:
             key = change.key
@@ -108,11 +108,11 @@ def consequences(
             port = f"{ports}{f'/{protocol}' * (protocol != 'tcp')}" if number else ""
             for sentence in _Comparison(before, after, said, service in unknown).sentences(change):
                 found[Consequence(service, port, *sentence)] = None
-    return sorted(found, key=lambda it: not it.breaks)
+    return sorted(found, key=lambda consequence: not consequence.breaks)
 
 
 def _is_listed(change: Change) -> bool:
-    return any(it and it.is_listed for it in change)
+    return any(frontend and frontend.is_listed for frontend in change)
 
 
 def _range_changes(service: str, changes: Sequence[Change]) -> Iterator[Consequence]:
@@ -196,8 +196,10 @@ class _Comparison(NamedTuple):
         if is_cluster_ip:
             self.said.update(inner)
         else:
-            outside = (it for it in self._outcome(old, new, Origin.OUTSIDE) if it not in inner)
-            yield from (_Sentence(f"{place}for outside clients {it.text}", it.breaks) for it in outside)
+            outside = (sentence for sentence in self._outcome(old, new, Origin.OUTSIDE) if sentence not in inner)
+            yield from (
+                _Sentence(f"{place}for outside clients {sentence.text}", sentence.breaks) for sentence in outside
+            )
 
     def _block(self, frontend: Frontend, block: Block) -> str:
         if block is Block.DROP:
@@ -224,7 +226,9 @@ class _Comparison(NamedTuple):
             return
         undeclared = self.after.undeclared_ports(new) if origin is Origin.POD and knows_objects else ()
         # Pods that declared no port at all go on listening where they did, whatever else they declare now.
-        is_moved = undeclared and (self.before.declares_ports(old) or {*undeclared} - {it.port for it in was.endpoints})
+        is_moved = undeclared and (
+            self.before.declares_ports(old) or {*undeclared} - {endpoint.port for endpoint in was.endpoints}
+        )
         if is_moved and not self.before.undeclared_ports(old):
             yield _Sentence(f"sends to port {min(undeclared)}, which its Pods do not declare", True)
         if was != now:
@@ -232,8 +236,10 @@ class _Comparison(NamedTuple):
 
     def _pool(self, was: Forward, now: Forward, frontend: Frontend, origin: Origin) -> Iterator[_Sentence]:
         lost, gained = lost_and_gained(was.endpoints, now.endpoints)
-        if moved := {it.address for it in lost} & {it.address for it in gained}:
-            ports = [_listed(str(it.port) for it in side if it.address in moved) for side in (gained, lost)]
+        if moved := {endpoint.address for endpoint in lost} & {endpoint.address for endpoint in gained}:
+            ports = [
+                _listed(str(endpoint.port) for endpoint in side if endpoint.address in moved) for side in (gained, lost)
+            ]
             yield _Sentence(f"now sends to port {ports[0]}, not {ports[1]}")
         count = len(now.endpoints)
         after = self.after
@@ -242,13 +248,13 @@ class _Comparison(NamedTuple):
             for endpoint in lost
             if endpoint.address not in moved
         )
-        if gains := _listed(after.name(it.address) for it in gained if it.address not in moved):
+        if gains := _listed(after.name(endpoint.address) for endpoint in gained if endpoint.address not in moved):
             yield _Sentence(f"{f'loses {losses} and ' * bool(losses)}gains {gains}; {count} in all")
         elif losses:
             yield _Sentence(f"loses {losses}; {count} remain{'s' * (count == 1)}")
         if self._shares_differ(was, now):
             shares = sorted(now.shares().items(), key=lambda item: -item[1])
-            listed = _listed(f"{after.name(it.address)} {percent(share)}" for it, share in shares)
+            listed = _listed(f"{after.name(endpoint.address)} {percent(share)}" for endpoint, share in shares)
             yield _Sentence(f"now shares connections {f'as {listed}' if now.weights else 'equally'}")
         if not self.before.is_from_kernel:
             yield from _settings(was, now)
@@ -258,7 +264,7 @@ class _Comparison(NamedTuple):
             is_weighted = now.weights or (was.weights and not self.before.is_from_kernel)
             return bool(is_weighted) and was.shares() != now.shares()
         actual = was.shares()
-        return any(abs(actual[it] - share) > _KERNEL_SHARE_TOLERANCE for it, share in now.shares().items())
+        return any(abs(actual[endpoint] - share) > _KERNEL_SHARE_TOLERANCE for endpoint, share in now.shares().items())
 
     def _sources(self, was: Sequence[Network] | None, now: Sequence[Network] | None) -> Iterator[_Sentence]:
         if was == now:

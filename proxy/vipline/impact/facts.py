@@ -28,7 +28,7 @@ class TrackerFacts(Facts):
         self._tracker = tracker
         self._placeholders = placeholders
         self._services: Set[str] = set(tracker.services())
-        self._served: Set[str] = {it.service for it in tracker.ruleset.frontends.values()}
+        self._served: Set[str] = {frontend.service for frontend in tracker.ruleset.frontends.values()}
         self._reasons = lru_cache(1)(partial(queries.reasons, tracker))
         # Pods on the host's network share an address.
         self._declared: dict[str, set[tuple[str, int | None]]] = {}
@@ -42,7 +42,7 @@ class TrackerFacts(Facts):
 
     def why_left_out(self, frontend: Frontend, origin: Origin, endpoint: Endpoint) -> str | None:
         reasons = self._reasons(frontend.service)[frontend.key]
-        candidate = next((it for it in reasons.candidates if it.endpoint == endpoint), None)
+        candidate = next((candidate for candidate in reasons.candidates if candidate.endpoint == endpoint), None)
         return reasons.pools[origin].reason_against(candidate) if candidate else None
 
     def why_empty(self, frontend: Frontend) -> str | None:
@@ -64,8 +64,12 @@ class TrackerFacts(Facts):
     def undeclared_ports(self, frontend: Frontend) -> set[int]:
         if not self._declared or not isinstance(frontend.pod, Forward):
             return set()
-        declared = ((it, self._declared.get(it.address)) for it in frontend.pod.endpoints)
-        return {it.port for it, ports in declared if ports and (frontend.key.protocol, it.port) not in ports}
+        declared = ((endpoint, self._declared.get(endpoint.address)) for endpoint in frontend.pod.endpoints)
+        return {
+            endpoint.port
+            for endpoint, ports in declared
+            if ports and (frontend.key.protocol, endpoint.port) not in ports
+        }
 
     def declares_ports(self, frontend: Frontend) -> bool:
         return isinstance(frontend.pod, Forward) and any(

@@ -53,7 +53,7 @@ def lock(namespace: str) -> socket.socket:
     """It looks again after binding, since two that start at once can get different names."""
     if not is_running(namespace):
         holder = bind(RUNNING, namespace)
-        if {it.inode for it in RUNNING.holders(namespace)} <= {os.fstat(holder.fileno()).st_ino}:
+        if {found.inode for found in RUNNING.holders(namespace)} <= {os.fstat(holder.fileno()).st_ino}:
             return holder
         holder.close()
     raise Unavailable("another vipline is running in this network namespace: stop it first")

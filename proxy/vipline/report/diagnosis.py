@@ -89,10 +89,10 @@ class Diagnosis(Struct):
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.findings else 2 if any(it.ran_out_of_time for it in self.notes) else 0
+        return 1 if self.findings else 2 if any(note.ran_out_of_time for note in self.notes) else 0
 
     def text(self) -> Iterator[Styled]:
-        if fine := sum(it.state == "ok" for it in self.endpoints):
+        if fine := sum(endpoint.state == "ok" for endpoint in self.endpoints):
             yield Styled(f"{fine} of {plural(len(self.endpoints), 'endpoint')} answer this node.", "dim")
         for finding in self.findings:
             yield from finding.text()

@@ -143,9 +143,10 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
             raise ConfigError(f"there is no Service {target}: `vipline status` lists them")
         service = target
         found = sorted(
-            one_for_each_range(it for it in frontends.values() if it.service == target), key=lambda it: it.key
+            one_for_each_range(frontend for frontend in frontends.values() if frontend.service == target),
+            key=lambda frontend: frontend.key,
         )
-        found = [it for it in found if source is None or it.key.family == family_of(source)]
+        found = [frontend for frontend in found if source is None or frontend.key.family == family_of(source)]
     else:
         if source and family_of(source) != target.family:
             raise ConfigError(f"the source {source} and {target.address} are not of one family")
@@ -164,8 +165,8 @@ def explain(tracker: Tracker, target: FrontendKey | str, source: str | None, hos
     problems = [problem for problem in tracker.problems() if problem.service == service]
     return Explanation(
         explained,
-        [it.message for it in problems if it.kind in ("skipped", "conflict")],
-        [it.message for it in problems if it.kind in ("degraded", "ejected", "steered")],
+        [problem.message for problem in problems if problem.kind in ("skipped", "conflict")],
+        [problem.message for problem in problems if problem.kind in ("degraded", "ejected", "steered")],
     )
 
 
@@ -186,10 +187,10 @@ def explain_preview(
     ]
     for name, tracker in having or [("", next(iter(trackers.values())))]:
         one = explain(tracker, target, source, host)
-        total.frontends += (replace(it, environment=name or None) for it in one.frontends)
-        total.problems += (tag(name) + it for it in one.problems)
-        total.notes += (tag(name) + it for it in one.notes)
-    total.placeholders = placeholders_in((it.text for it in total.text()), placeholders)
+        total.frontends += (replace(frontend, environment=name or None) for frontend in one.frontends)
+        total.problems += (tag(name) + problem for problem in one.problems)
+        total.notes += (tag(name) + note for note in one.notes)
+    total.placeholders = placeholders_in((line.text for line in total.text()), placeholders)
     return total
 
 
@@ -236,7 +237,7 @@ def _explain(
         str(candidate.endpoint): Names(candidate.pod_name or None, candidate.node or None)
         for candidate in reasons.candidates
     }
-    names = {endpoint: it for endpoint, it in names.items() if it}
+    names = {endpoint: name for endpoint, name in names.items() if name}
     return Explained(
         str(frontend.key),
         decisions,

@@ -56,7 +56,7 @@ class PlanReport(Struct):
 
     @property
     def breaks(self) -> bool:
-        return any(it.breaks for it in self.consequences)
+        return any(consequence.breaks for consequence in self.consequences)
 
     def text(self, with_rules: bool = True) -> Iterator[Styled]:
         yield from self._consequences()
@@ -72,7 +72,7 @@ class PlanReport(Struct):
 
     def _consequences(self) -> Iterator[Styled]:
         yield from map(_marked, self.consequences)
-        yield from (Styled(f"  Accepted: {tag(it.environment)}{it}") for it in self.accepted)
+        yield from (Styled(f"  Accepted: {tag(consequence.environment)}{consequence}") for consequence in self.accepted)
 
     def _unchecked(self) -> Iterator[Styled]:
         return (Styled(f"Not checked: {line}", "yellow") for line in self.unchecked)
@@ -81,7 +81,7 @@ class PlanReport(Struct):
         return f"Checked {plural(self.checked or 0, 'Service')}."
 
     def _rules(self) -> Iterator[Styled]:
-        with_ranges = {it.service for it in self.consequences if it.is_of_a_range}
+        with_ranges = {consequence.service for consequence in self.consequences if consequence.is_of_a_range}
         for change in self.changes:
             yield Styled(
                 tag(change.environment) + (f"Service {change.service}" if change.service else "Shared rules"), "bold"
@@ -98,17 +98,23 @@ class PlanReport(Struct):
 
     def _summary(self) -> str:
         if self.differs:
-            services = {(it.environment, it.service) for it in self.changes if it.service}
-            services |= {(it.environment, it.service) for it in (*self.consequences, *self.accepted)}
+            services = {(change.environment, change.service) for change in self.changes if change.service}
+            services |= {
+                (consequence.environment, consequence.service) for consequence in (*self.consequences, *self.accepted)
+            }
             counts = f"{self.added:,} to add, {self.removed:,} to remove"
             summary = f"{counts}, in {plural(len(services), 'Service')} ({self.mode})."
         elif self.errors or self.unchecked:
             summary = f"Nothing differs in what could be read ({self.mode})."
         else:
             summary = f"No changes ({self.mode})."
-        if broken := {(it.environment, it.service) for it in self.consequences if it.breaks}:
+        if broken := {
+            (consequence.environment, consequence.service) for consequence in self.consequences if consequence.breaks
+        }:
             summary += f" It breaks traffic to {plural(len(broken), 'Service')} (!)."
-        if uncertain := {(it.environment, it.service) for it in self.consequences if it.uncertain}:
+        if uncertain := {
+            (consequence.environment, consequence.service) for consequence in self.consequences if consequence.uncertain
+        }:
             summary += f" {plural(len(uncertain), 'Service')} cannot be judged (?)."
         if self.unchecked:
             summary += f" {plural(len(self.unchecked), 'change')} could not be checked."
@@ -124,7 +130,7 @@ class PlanReport(Struct):
         if self.consequences or self.accepted:
             parts.append(_fenced(line.text for line in self._consequences()))
         if self.changes and with_rules:
-            parts += "<details><summary>Rules</summary>\n", _fenced(it.text for it in self._rules()), "</details>\n"
+            parts += "<details><summary>Rules</summary>\n", _fenced(rule.text for rule in self._rules()), "</details>\n"
         if self.remarks or self.unchecked:
             lines = *self._unchecked(), *remarks_text(self.remarks)
             parts.append(_fenced((line.text for line in lines), _MAX_MARKDOWN_WARNINGS))
@@ -171,7 +177,7 @@ def report_plan(
 
 
 def _worst_first(consequences: Iterable[Consequence]) -> list[Consequence]:
-    return sorted(consequences, key=lambda it: (not it.breaks, not it.uncertain))
+    return sorted(consequences, key=lambda consequence: (not consequence.breaks, not consequence.uncertain))
 
 
 def combine_plans(mode: str, by_environment: Mapping[str, PlanReport]) -> PlanReport:
@@ -179,8 +185,8 @@ def combine_plans(mode: str, by_environment: Mapping[str, PlanReport]) -> PlanRe
     for name, report in by_environment.items():
         total.added += report.added
         total.removed += report.removed
-        total.changes += (replace(it, environment=name or None) for it in report.changes)
-        total.consequences += (replace(it, environment=name or None) for it in report.consequences)
+        total.changes += (replace(change, environment=name or None) for change in report.changes)
+        total.consequences += (replace(consequence, environment=name or None) for consequence in report.consequences)
         total.placeholders |= report.placeholders
     total.consequences = _worst_first(total.consequences)
     return total

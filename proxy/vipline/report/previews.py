@@ -24,4 +24,4 @@ def placeholders_text(placeholders: Mapping[str, str]) -> Iterator[Styled]:
 
 
 def remarks_text(remarks: Iterable[str]) -> Iterator[Styled]:
-    return (Styled(f"Remark: {it}", "yellow") for it in remarks)
+    return (Styled(f"Remark: {remark}", "yellow") for remark in remarks)

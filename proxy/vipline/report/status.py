@@ -43,7 +43,10 @@ class FrontendStatus(Struct):
         return len(set(self.shares.values())) > 1
 
     def share_lines(self, names: Mapping[str, Names]) -> list[str]:
-        lines = [f"  {it}  {percent(share)}  {names.get(it, '')}".rstrip() for it, share in self.shares.items()]
+        lines = [
+            f"  {endpoint}  {percent(share)}  {names.get(endpoint, '')}".rstrip()
+            for endpoint, share in self.shares.items()
+        ]
         more = len(lines) - _MAX_SHARES
         return [*lines[:_MAX_SHARES], f"  and {more} more: see `vipline explain`"] if more > 1 else lines
 
@@ -102,7 +105,7 @@ class Status(Struct):
             yield Styled(f"{problem.kind.capitalize()}: {problem.service}: {problem.message}", "yellow")
         if self.history is not None:
             yield Styled("Recent changes" if self.history else "The running proxy remembers no change of it.", "bold")
-            yield from (Styled(f"  {it.time}  {it.text}") for it in self.history)
+            yield from (Styled(f"  {entry.time}  {entry.text}") for entry in self.history)
             yield Styled("")
         frontends = sum(len(service.frontends) for service in self.services)
         yield Styled(f"{plural(len(self.services), 'Service')}, {plural(frontends, 'frontend')}, {self.mode} mode.")
@@ -126,7 +129,7 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
             name,
             _frontends(by_service[name]),
             None if differing is None else name not in differing,
-            names={str(endpoint): it for endpoint, it in queries.endpoint_names(tracker, name).items()},
+            names={str(endpoint): pod for endpoint, pod in queries.endpoint_names(tracker, name).items()},
             revision=queries.revision(tracker, name),
         )
         for name in tracker.services()
@@ -141,7 +144,7 @@ def preview_status(
     total = Status(mode, [], [], KernelStatus(None, _ONLY_A_PREVIEW), remarks=list(remarks))
     for name, tracker in trackers.items():
         status = report_status(mode, tracker, "")
-        total.services += (replace(it, environment=name or None) for it in status.services)
+        total.services += (replace(service, environment=name or None) for service in status.services)
         total.problems += (
             Problem(problem.service, problem.kind, tag(name) + problem.message) for problem in status.problems
         )
@@ -158,7 +161,7 @@ def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[st
 
 def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[tuple[float, str]]] | None) -> Status:
     """A Service that has been deleted can still be asked for, while the proxy remembers it."""
-    found = [it for it in status.services if it.service == service]
+    found = [entry for entry in status.services if entry.service == service]
     if not found and service not in (history or {}):
         raise ConfigError(f"there is no Service {service}: `vipline status` lists them")
     events = (
@@ -166,23 +169,27 @@ def narrow_status(status: Status, service: str, history: Mapping[str, Sequence[t
         if history is None
         else [HistoryEntry(timestamp(time) or "", text) for time, text in history.get(service, ())]
     )
-    problems = [it for it in status.problems if it.service == service]
+    problems = [problem for problem in status.problems if problem.service == service]
     placeholders = _placeholders_of(found, status.placeholders)
     return replace(status, services=found, problems=problems, history=events, placeholders=placeholders)
 
 
 def _frontends(frontends: Sequence[Frontend]) -> list[FrontendStatus]:
     statuses = []
-    for frontend in sorted(one_for_each_range(frontends), key=lambda it: (list(Kind).index(it.kind), it.key)):
+    for frontend in sorted(
+        one_for_each_range(frontends), key=lambda frontend: (list(Kind).index(frontend.kind), frontend.key)
+    ):
         outcomes = {origin: frontend.outcome(origin) for origin in Origin}
         endpoints = {
             endpoint for outcome in outcomes.values() if isinstance(outcome, Forward) for endpoint in outcome.endpoints
         }
-        actions = {origin: "forward" if isinstance(it, Forward) else str(it) for origin, it in outcomes.items()}
+        actions = {
+            origin: "forward" if isinstance(outcome, Forward) else str(outcome) for origin, outcome in outcomes.items()
+        }
         status = FrontendStatus(frontend.label, frontend.kind, list(map(str, sorted(endpoints))), actions)
         if isinstance(pool := frontend.pod, Forward):
             shares = pool.shares() | dict.fromkeys(pool.drained, 0.0)
-            status.shares = {str(it): shares[it] for it in sorted(shares)}
+            status.shares = {str(endpoint): shares[endpoint] for endpoint in sorted(shares)}
             status.scheduler = pool.scheduler
         statuses.append(status)
     return statuses

@@ -58,16 +58,24 @@ def probes_for(check: Check, ports: Iterable[PortEndpoints], restricted: Set[str
     if not check.judges_whole_address:
         return Probes(check, tuple(sorted(set(tcp))))
     listed = [endpoint for port in ports for endpoint in port.endpoints] if check.port else tcp
-    first_ports = {it.address: check.port or it.port for it in reversed(listed) if it.address not in restricted}
+    first_ports = {
+        endpoint.address: check.port or endpoint.port
+        for endpoint in reversed(listed)
+        if endpoint.address not in restricted
+    }
     targets = {Endpoint(address, port) for address, port in first_ports.items()}
-    other_ports = {it for it in tcp if it.address in restricted or not check.port} - targets
+    other_ports = {endpoint for endpoint in tcp if endpoint.address in restricted or not check.port} - targets
     return Probes(check, tuple(sorted(targets)), tuple(sorted(other_ports)))
 
 
 def verdicts_on(port: PortEndpoints, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> Unhealthy:
     """The gravest verdict on each endpoint. Mere silence counts only where no active check knows better."""
     of_address = {target.address: verdict for target, verdict in unhealthy.items() if not target.port}
-    failed = {target: it for target, it in unhealthy.items() if it.state in _OF_ACTIVE_CHECKS} if probes else {}
+    failed = (
+        {target: verdict for target, verdict in unhealthy.items() if verdict.state in _OF_ACTIVE_CHECKS}
+        if probes
+        else {}
+    )
     targets = probes.targets if probes else ()
     passing = {target.address for target in targets if target not in failed}
     failing = {target.address: failed[target] for target in targets if target.address not in passing}
@@ -95,9 +103,13 @@ def to_leave_out(pool: Sequence[Endpoint], verdicts: Unhealthy) -> tuple[Endpoin
     """The worst go first, and never the last: when all fail, the verdicts are more likely wrong than they are."""
     left = set(pool)
     for states in ("dead",), _OF_ACTIVE_CHECKS:
-        left = {it for it in left if it not in verdicts or verdicts[it].state not in states} or left
+        left = {
+            endpoint for endpoint in left if endpoint not in verdicts or verdicts[endpoint].state not in states
+        } or left
     # A policy may deny one client and our probes. The clients that it admits keep at least half of the pool.
-    doubtful = sorted(it for it in left if it in verdicts and verdicts[it].state in ("silent", "refusing"))
+    doubtful = sorted(
+        endpoint for endpoint in left if endpoint in verdicts and verdicts[endpoint].state in ("silent", "refusing")
+    )
     if len(doubtful) < len(left):
         left.difference_update(doubtful[: len(left) // 2])
     return tuple(sorted(set(pool) - left))

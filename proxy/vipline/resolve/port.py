@@ -89,14 +89,16 @@ class PortPolicy:
         )
 
     def named(self, endpoint: Endpoint) -> str:
-        found = self._candidates[bisect_left(self._candidates, endpoint, key=lambda it: it.endpoint)]
+        found = self._candidates[bisect_left(self._candidates, endpoint, key=lambda candidate: candidate.endpoint)]
         return Names(found.pod_name or None, found.node or None).after(endpoint)
 
     def apply_health(self, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> None:
         """It may widen the pool beyond its hints, and so call for more probes."""
         offered = PortEndpoints(self._protocol, tuple(candidate.endpoint for candidate in self._candidates))
         self.verdicts = verdicts_on(offered, check, probes, unhealthy)
-        self.evictions = {endpoint: it for endpoint, it in self.verdicts.items() if is_eviction(it, check)}
+        self.evictions = {
+            endpoint: verdict for endpoint, verdict in self.verdicts.items() if is_eviction(verdict, check)
+        }
         if "Cluster" in self._pools:
             usable = ("suspect", "refusing") if self._is_sticky else ("suspect",)
             unusable = {endpoint for endpoint, verdict in self.verdicts.items() if verdict.state not in usable}
@@ -145,9 +147,13 @@ class PortPolicy:
         if self.ejected:
             gone = self.ejected - set(self.endpoints().endpoints)
             if self._protocol == "tcp":  # Only handshakes are at stake, and a refused one has ended already.
-                gone = {it for it in gone if self.verdicts[it].state != "refusing"}
+                gone = {endpoint for endpoint in gone if self.verdicts[endpoint].state != "refusing"}
             else:  # Where it may be only our probes that do not get through, open flows stay.
-                gone = {it for it in gone if it in self.evictions and self.verdicts[it].state in ("failing", "dead")}
+                gone = {
+                    endpoint
+                    for endpoint in gone
+                    if endpoint in self.evictions and self.verdicts[endpoint].state in ("failing", "dead")
+                }
             serving = [endpoint for endpoint in serving if endpoint not in gone]
         pool = self._pools[self._internal].endpoints
         return pool if len(serving) == len(pool) else tuple(serving)
@@ -208,7 +214,9 @@ class PortPolicy:
             is_monitored,
             pool.hashing,
             retries=retries,
-            failing=tuple([it for it in pool.endpoints if it in self.verdicts]) if retries and self.verdicts else (),
+            failing=tuple([endpoint for endpoint in pool.endpoints if endpoint in self.verdicts])
+            if retries and self.verdicts
+            else (),
             monitors_data=is_monitored and is_tcp and check is not None and check.evicts,
         )
 

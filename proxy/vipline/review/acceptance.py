@@ -55,7 +55,7 @@ def _lines(file: Path, errors: str) -> list[str]:
 
 def accept(report: PlanReport, acceptances: Sequence[Acceptance]) -> None:
     breakages = [consequence for consequence in report.consequences if consequence.breaks]
-    accepted = [breakage for breakage in breakages if any(it.covers(breakage) for it in acceptances)]
+    accepted = [breakage for breakage in breakages if any(acceptance.covers(breakage) for acceptance in acceptances)]
     report.consequences = [consequence for consequence in report.consequences if consequence not in accepted]
     report.accepted = [replace(breakage, breaks=False) for breakage in accepted]
     for acceptance in acceptances:

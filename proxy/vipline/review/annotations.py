@@ -24,6 +24,8 @@ def unread_weights(before: Cluster, after: Cluster) -> Iterator[Consequence]:
 
 def _with_weighted_pods(cluster: Cluster) -> set[str]:
     pods = map(sample_pod, cluster.workloads())
-    weighted = PodsByLabel({key_of(it): it for it in pods if "vipline/weight" in (it.metadata.annotations or ())})
+    weighted = PodsByLabel({key_of(pod): pod for pod in pods if "vipline/weight" in (pod.metadata.annotations or ())})
     services = cluster.of(Service).items()
-    return {"/".join(key) for key, it in services if it.spec and weighted.select(key[0], it.spec.selector)}
+    return {
+        "/".join(key) for key, service in services if service.spec and weighted.select(key[0], service.spec.selector)
+    }

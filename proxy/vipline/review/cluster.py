@@ -30,9 +30,9 @@ class Cluster:
 
     def workloads(self) -> list[Workload]:
         """A ReplicaSet that has an owner is left out, since its Deployment has the same Pods."""
-        kinds = sorted((it for it in self._by_kind if issubclass(it, Workload)), key=lambda it: it.kind)
-        found = (it for kind in kinds for _, it in sorted(self.of(kind).items()))
-        return [self._with_template(it) for it in found if not it.metadata.owner_references]
+        kinds = sorted((kind for kind in self._by_kind if issubclass(kind, Workload)), key=lambda kind: kind.kind)
+        found = (workload for kind in kinds for _, workload in sorted(self.of(kind).items()))
+        return [self._with_template(workload) for workload in found if not workload.metadata.owner_references]
 
     def _with_template(self, workload: Workload) -> Workload:
         if not (workload.spec and workload.spec.workload_ref) or workload.spec.template:

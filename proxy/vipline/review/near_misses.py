@@ -21,14 +21,16 @@ class NearMisses:
 
     @cached_property
     def _by_name(self) -> dict[Key, Labels]:
-        return {key_of(it): sample_pod(it).metadata.labels or {} for it in self._cluster.workloads()}
+        return {key_of(workload): sample_pod(workload).metadata.labels or {} for workload in self._cluster.workloads()}
 
     @cached_property
     def _by_spelling(self) -> dict[tuple[str, str], set[Label]]:
         """Two labels that are one typo apart share a spelling, so none has to be compared with all the others."""
         pods = *self._cluster.of(Pod).values(), *map(sample_pod, self._cluster.workloads())
         index = defaultdict(set)
-        for namespace, label in {(key_of(it)[0], label) for it in pods for label in (it.metadata.labels or {}).items()}:
+        for namespace, label in {
+            (key_of(pod)[0], label) for pod in pods for label in (pod.metadata.labels or {}).items()
+        }:
             for spelling in _spellings(label):
                 index[namespace, spelling].add(label)
         return index
@@ -43,8 +45,12 @@ class NearMisses:
         return None
 
     def _alternatives(self, service: Key, label: Label) -> Iterator[Label]:
-        near = {it for spelling in _spellings(label) for it in self._by_spelling.get((service[0], spelling), ())}
-        yield from sorted((it for it in near if _is_typo(_text(label), _text(it))), key=_text)
+        near = {
+            candidate
+            for spelling in _spellings(label)
+            for candidate in self._by_spelling.get((service[0], spelling), ())
+        }
+        yield from sorted((candidate for candidate in near if _is_typo(_text(label), _text(candidate))), key=_text)
         # A workload of the Service's own name is so likely meant that `web-app` counts as a typo for `web`.
         written = label[1]
         value = self._by_name.get(service, {}).get(label[0])
@@ -71,7 +77,7 @@ def _is_typo(written: str, meant: str) -> bool:
         return written != meant and re.findall(r"\d+", written) == re.findall(r"\d+", meant)
     if re.sub(r"\d", "", _letters(written)) == re.sub(r"\d", "", _letters(meant)):
         return False
-    words = [set(re.split("[-_./=]", it.lower())) for it in (written, meant)]
+    words = [set(re.split("[-_./=]", text.lower())) for text in (written, meant)]
     is_same_length = len(_letters(written)) == len(_letters(meant))
     changed = sum(a != b for a, b in zip(_letters(written), _letters(meant), strict=False))
     return max(map(len, words[0] ^ words[1]), default=0) > 2 and (not is_same_length or changed == 1)

@@ -37,11 +37,13 @@ def plan_between(settings: Settings, old: Sequence[str], options: Options) -> Pl
     loaded = load(settings.files, old, options)
     load_backend(settings.mode, settings)  # A wrong mode is an error even if nothing has changed.
     reports = {}
-    for environment in (it for it in loaded.environments if it.before != it.after):
+    for environment in (environment for environment in loaded.environments if environment.before != environment.after):
         before = Cluster(environment.before.values())
         report = _compare(settings, before, Cluster(environment.after.values()), placeholders)
         if environment.is_uncertain:
-            report.consequences = [_as_uncertain(it) if it.breaks else it for it in report.consequences]
+            report.consequences = [
+                _as_uncertain(consequence) if consequence.breaks else consequence for consequence in report.consequences
+            ]
         reports[environment.name] = report
     return _combine(settings, loaded, reports)
 
@@ -51,7 +53,9 @@ def _combine(settings: Settings, loaded: Loaded, reports: Mapping[str, PlanRepor
     report.remarks = loaded.coverage.warnings
     report.errors = loaded.coverage.errors
     report.unchecked = loaded.coverage.unchecked
-    report.checked = sum(kind is Service for it in loaded.environments for kind, _ in it.before | it.after)
+    report.checked = sum(
+        kind is Service for environment in loaded.environments for kind, _ in environment.before | environment.after
+    )
     accept(report, loaded.acceptances)
     return report
 
@@ -86,7 +90,7 @@ def plan_overlay(subject: Subject, changed: Sequence[str], old: Sequence[str], o
         after = overlay.apply(before, Cluster(environment.after.values()), Cluster(environment.before.values()), maker)
         maker.fill_in(after, earlier=before)
         overlay.drop_outdated_slices(before, after)
-        still_inferred = {it for it in inferred if after.holds(before.of(Pod)[it])}
+        still_inferred = {key for key in inferred if after.holds(before.of(Pod)[key])}
         reports[environment.name] = _plan(settings, before, after, placeholders, still_inferred)
     return _combine(settings, loaded, reports)
 
@@ -96,7 +100,9 @@ def _read_files(paths: Sequence[str], options: Options) -> Cluster:
     loaded = load(paths, None, options)
     for warning in loaded.coverage.warnings:
         log.warning("%s", warning)
-    return Cluster(obj for it in loaded.environments if not it.is_variant for obj in it.after.values())
+    return Cluster(
+        obj for environment in loaded.environments if not environment.is_variant for obj in environment.after.values()
+    )
 
 
 def _read_source(subject: Subject, options: Options) -> Cluster:
@@ -129,7 +135,7 @@ def _plan(
         TrackerFacts(tracker, {key: pod for key, pod in cluster.of(Pod).items() if key not in inferred}, placeholders)
         for tracker, cluster in zip(trackers, (before, after), strict=True)
     ]
-    without_pods = {it.service for it in judged if not it.port}
+    without_pods = {consequence.service for consequence in judged if not consequence.port}
     found = [*judged, *consequences(changes, facts[0], facts[1], unknown=without_pods)]
     found += annotation_mistakes(*trackers)
     found += () if settings.watch_pods else unread_weights(before, after)

@@ -64,7 +64,7 @@ def infer_pods(cluster: Cluster) -> set[Key]:
     for key, slices in _slices_by_service(cluster).items():
         spec = service.spec if (service := cluster.of(Service).get(key)) else None
         for endpoint_slice in slices if spec and spec.selector else ():
-            for listed in (it for it in endpoint_slice.endpoints or () if it.addresses):
+            for listed in (endpoint for endpoint in endpoint_slice.endpoints or () if endpoint.addresses):
                 address = (listed.addresses or ("",))[0]
                 name = referenced_pod(listed.target_ref, key[0]) or (key[0], unnamed(address))
                 if spec and (name in inferred or (name not in pods and address not in known)):
@@ -85,7 +85,8 @@ def _completed_from_slice(pod: Pod, service: ServiceSpec, endpoint_slice: Endpoi
         metadata=replace(pod.metadata, labels=(pod.metadata.labels or {}) | (service.selector or {})),
         spec=PodSpec(node_name=listed.node_name, containers=containers),
         status=PodStatus(
-            conditions=(PodCondition(type="Ready", status=is_ready),), pod_ips=tuple(PodIP(ip=it) for it in addresses)
+            conditions=(PodCondition(type="Ready", status=is_ready),),
+            pod_ips=tuple(PodIP(ip=address) for address in addresses),
         ),
     )
 
@@ -117,6 +118,6 @@ def drop_outdated_slices(before: Cluster, after: Cluster) -> None:
 
 def _slice_inputs(service: Service, pods: PodsByLabel) -> object:
     spec = service.spec or ServiceSpec()
-    ports = [(it.name or "", it.protocol or "TCP", it.target_port or it.port) for it in spec.ports or ()]
+    ports = [(port.name or "", port.protocol or "TCP", port.target_port or port.port) for port in spec.ports or ()]
     selected = pods.select(key_of(service)[0], spec.selector)
     return ports, bool(spec.publish_not_ready_addresses), spec.traffic_distribution, selected

@@ -69,7 +69,7 @@ def grant_requests(cluster: Cluster) -> None:
     """Give each Service the `loadBalancerIP` that it asks for."""
     for key, request in cluster.of(AddressRequest).items():
         service = cluster.of(Service)[key]
-        ingress = tuple(Ingress(ip=it) for it in request.addresses if parse_address(it))
+        ingress = tuple(Ingress(ip=address) for address in request.addresses if parse_address(address))
         if ingress and not (service.status and service.status.load_balancer and service.status.load_balancer.ingress):
             cluster.put(replace(service, status=ServiceStatus(load_balancer=LoadBalancerStatus(ingress=ingress))))
 
@@ -85,8 +85,8 @@ def _filled_in(service: Service, other: Service | None, placeholders: Placeholde
     if spec.type == "ExternalName" or "None" in cluster_ips(spec):
         return service
     if not cluster_ips(spec):
-        families: list[Family] = [6 if it == "IPv6" else 4 for it in spec.ip_families or ("IPv4",)]
-        kept = tuple(it for it in cluster_ips(other.spec if other else None) if it != "None")
+        families: list[Family] = [6 if family == "IPv6" else 4 for family in spec.ip_families or ("IPv4",)]
+        kept = tuple(address for address in cluster_ips(other.spec if other else None) if address != "None")
         made = (placeholders.address(family, f"the cluster IP of {name}") for family in families)
         spec = replace(spec, cluster_ips=kept or tuple(made))
     earlier = None if is_earlier else other
@@ -112,7 +112,7 @@ def _with_node_port(
     """`kubectl apply` matches ports by their numbers, and the API server by their names."""
     if port.node_port:
         return port
-    by_number = (it for it in earlier if (it.port, it.protocol or "TCP") == (port.port, port.protocol or "TCP"))
-    by_name = (it for it in earlier if (it.name or "") == (port.name or ""))
-    kept = next((it.node_port for it in (*by_number, *by_name) if it.node_port), None)
+    by_number = (old for old in earlier if (old.port, old.protocol or "TCP") == (port.port, port.protocol or "TCP"))
+    by_name = (old for old in earlier if (old.name or "") == (port.name or ""))
+    kept = next((old.node_port for old in (*by_number, *by_name) if old.node_port), None)
     return replace(port, node_port=kept or placeholders.node_port(f"{service} {port.name or ''}"))

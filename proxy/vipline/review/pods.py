@@ -61,10 +61,10 @@ class PodMaker:
         selected = listed.select(namespace, _selector(workload))
         sharing_a_label = itertools.chain.from_iterable(listed.having(namespace, labels)) if self._inferred else ()
         selected += (
-            it for it in sharing_a_label if key_of(it) in self._inferred and matches(it.metadata.labels, labels)
+            pod for pod in sharing_a_label if key_of(pod) in self._inferred and matches(pod.metadata.labels, labels)
         )
         # Two workloads can have selectors that overlap, as a canary's often does.
-        own = {key_of(it): it for it in selected if it.metadata.name.startswith(f"{name}-") or _is_unnamed(it)}
+        own = {key_of(pod): pod for pod in selected if pod.metadata.name.startswith(f"{name}-") or _is_unnamed(pod)}
         return [pod for _, pod in sorted(own.items()) if not is_terminal(pod) and not pod.metadata.deletion_timestamp]
 
     def _running(self, pod: Pod) -> Pod:

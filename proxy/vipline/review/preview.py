@@ -33,7 +33,7 @@ def track(settings: Settings, backend: AnyBackend, cluster: Cluster) -> Tracker:
 def read_manifests(settings: Settings, options: Options) -> Preview | list[Object]:
     """Files that `run -f` could be serving get no placeholders, since the kernel is to be checked against them."""
     loaded = load(settings.files, None, options._replace(follows_links=True))
-    clusters = {it.name: Cluster(it.after.values()) for it in loaded.environments}
+    clusters = {environment.name: Cluster(environment.after.values()) for environment in loaded.environments}
     if len(clusters) < 2 and not loaded.coverage.warnings and not any(map(_needs_a_cluster, clusters.values())):
         return [obj for cluster in clusters.values() for obj in cluster if isinstance(obj, Object)]
     backend = load_backend(settings.mode, settings)
@@ -48,9 +48,11 @@ def read_manifests(settings: Settings, options: Options) -> Preview | list[Objec
 
 
 def _needs_a_cluster(cluster: Cluster) -> bool:
-    specs = [it.spec for it in cluster.of(Service).values() if it.spec and it.spec.type != "ExternalName"]
+    specs = [
+        service.spec for service in cluster.of(Service).values() if service.spec and service.spec.type != "ExternalName"
+    ]
     addressed = [bool(ips) for spec in specs if "None" not in (ips := cluster_ips(spec))]
     if addressed and not any(addressed):
         return True
-    has_endpoints = any(isinstance(it, EndpointSlice | Endpoints | Pod) for it in cluster)
+    has_endpoints = any(isinstance(manifest, EndpointSlice | Endpoints | Pod) for manifest in cluster)
     return bool(cluster.workloads()) and not (has_endpoints and all(addressed))

@@ -29,7 +29,7 @@ _ELSEWHERE = "no workload here has those labels, so an operator or another repos
 def verdicts(before: Cluster, after: Cluster, inferred: Set[Key] = frozenset()) -> list[Consequence]:
     """Both have their Pods, and no placeholders yet. Of `inferred` Pods, only some ports are known."""
     checker = _SelectorChecker(before, after, inferred)
-    found = [it for key in sorted(after.of(Service)) for it in checker.check(key)]
+    found = [consequence for key in sorted(after.of(Service)) for consequence in checker.check(key)]
     return [
         *found,
         *_changed_addresses(before, after),
@@ -71,7 +71,7 @@ class _SelectorChecker:
         self._new_possible_pods = PodsByLabel(_possible_pods(after))
         self._workloads = {key_of(sample_pod(workload)) for workload in after.workloads()}
         self._near_misses = NearMisses(after, self._new_possible_pods)
-        owners = (owner_of(*it) for it in after.of(EndpointSlice).items())
+        owners = (owner_of(*item) for item in after.of(EndpointSlice).items())
         self._has_own_endpoints = {*owners, *after.of(Endpoints)}
 
     def check(self, key: Key) -> Iterator[Consequence]:
@@ -86,7 +86,9 @@ class _SelectorChecker:
                 yield Consequence(name, "", text, breaks=True)
         elif not self._new_possible_pods.select(key[0], new.selector):
             yield from self._without_pods(key, old, new)
-        pods = [it for it in self._new_possible_pods.select(key[0], new.selector) if key_of(it) not in self._inferred]
+        pods = [
+            pod for pod in self._new_possible_pods.select(key[0], new.selector) if key_of(pod) not in self._inferred
+        ]
         if pods and key not in self._has_own_endpoints:
             yield from self._new_ports(key, old, new, pods)
             if old:
@@ -108,7 +110,7 @@ class _SelectorChecker:
         name = "/".join(key)
         selector = _selector_text(new.selector)
         if old and (old.selector or {}) == (new.selector or {}):
-            targets = {(it.port, _protocol(it)): it.target_port or it.port for it in old.ports or ()}
+            targets = {(port.port, _protocol(port)): port.target_port or port.port for port in old.ports or ()}
             for port in new.ports or () if new.selector and key not in self._has_own_endpoints else ():
                 now = port.target_port or port.port
                 if (was := targets.get((port.port, _protocol(port)), now)) != now:
@@ -133,9 +135,9 @@ class _SelectorChecker:
         self, key: Key, old: ServiceSpec | None, new: ServiceSpec, pods: Sequence[Pod]
     ) -> Iterator[Consequence]:
         """What happens to a port that was there already shows in its frontends."""
-        known = {(it.port, _protocol(it)) for it in old.ports or ()} if old else set()
+        known = {(port.port, _protocol(port)) for port in old.ports or ()} if old else set()
         containers = [container for pod in pods for container in _containers(pod)]
-        for port in (it for it in new.ports or () if (it.port, _protocol(it)) not in known):
+        for port in (port for port in new.ports or () if (port.port, _protocol(port)) not in known):
             target = port.target_port or port.port
             place = "/".join(key), _port_name(port)
             if _declares_target(pods, port):
@@ -143,9 +145,9 @@ class _SelectorChecker:
             if isinstance(target, str):
                 text = f"can never work: none of its Pods has a {_protocol(port)} port named {target}"
                 yield Consequence(*place, text, breaks=True)
-            elif any(it.ports for it in containers) and "None" not in cluster_ips(new):
+            elif any(container.ports for container in containers) and "None" not in cluster_ips(new):
                 # If only a sidecar declares ports, the application may listen on any. So may one that works already.
-                is_sure = not old and all(it.ports for pod in pods for it in _containers(pod)[:1])
+                is_sure = not old and all(container.ports for pod in pods for container in _containers(pod)[:1])
                 text = f"sends to port {target}, which its Pods do not declare"
                 yield Consequence(*place, text, breaks=is_sure, uncertain=not is_sure)
 
@@ -153,7 +155,10 @@ class _SelectorChecker:
 def _declares_target(pods: Sequence[Pod], port: ServicePort) -> bool:
     declared = (declared for pod in pods for container in _containers(pod) for declared in container.ports or ())
     target = port.target_port or port.port
-    return any(target in (it.name, it.container_port) and (it.protocol or "TCP") == _protocol(port) for it in declared)
+    return any(
+        target in (exposed.name, exposed.container_port) and (exposed.protocol or "TCP") == _protocol(port)
+        for exposed in declared
+    )
 
 
 def _moved_target_ports(
@@ -178,7 +183,7 @@ def _lost_ingress_ports(before: Cluster, after: Cluster) -> Iterator[Consequence
             old = _spec(before, (namespace, service))
             new = _spec(after, (namespace, service))
             if old and new and all(port.name != port_name for port in new.ports or ()):
-                for port in (it for it in old.ports or () if it.name == port_name):
+                for port in (port for port in old.ports or () if port.name == port_name):
                     text = f"is no longer named {port_name}, which Ingress {ingress} sends to"
                     yield Consequence(f"{namespace}/{service}", _port_name(port), text, breaks=True)
 
@@ -203,7 +208,11 @@ def taken_over_by_operators(before: Cluster, after: Cluster) -> dict[str, Operat
 
 
 def _containers(pod: Pod) -> list[Container]:
-    sidecars = (it for it in pod.spec.init_containers or () if it.restart_policy == "Always") if pod.spec else ()
+    sidecars = (
+        (container for container in pod.spec.init_containers or () if container.restart_policy == "Always")
+        if pod.spec
+        else ()
+    )
     return [*(pod.spec.containers or () if pod.spec else ()), *sidecars]
 
 
@@ -212,12 +221,16 @@ def _addresses(cluster: Cluster, key: Key) -> tuple[str, ...]:
     if request := cluster.of(AddressRequest).get(key):
         return request.addresses
     status = cluster.of(Service)[key].status
-    return tuple(it.ip for it in status.load_balancer.ingress or () if it.ip) if status and status.load_balancer else ()
+    return (
+        tuple(ingress.ip for ingress in status.load_balancer.ingress or () if ingress.ip)
+        if status and status.load_balancer
+        else ()
+    )
 
 
 def _changed_addresses(before: Cluster, after: Cluster) -> Iterator[Consequence]:
     for key in sorted(before.of(AddressRequest).keys() | after.of(AddressRequest).keys()):
-        if not all((spec := _spec(it, key)) and spec.type == "LoadBalancer" for it in (before, after)):
+        if not all((spec := _spec(cluster, key)) and spec.type == "LoadBalancer" for cluster in (before, after)):
             continue
         was = _addresses(before, key)
         now = _addresses(after, key)
@@ -251,6 +264,6 @@ def _double_claims(before: Cluster, after: Cluster) -> Iterator[Consequence]:
     for claimed, claimants in _claims(after).items():
         known = earlier.get(claimed, [])
         if len(claimants) > max(1, len(known)):
-            first, *others = sorted(claimants, key=lambda it: it not in known)
-            for claimant in (it for it in others if it not in known):
+            first, *others = sorted(claimants, key=lambda claimant: claimant not in known)
+            for claimant in (claimant for claimant in others if claimant not in known):
                 yield Consequence(*claimant, f"claims {claimed}, and so does {first[0]}", breaks=True)

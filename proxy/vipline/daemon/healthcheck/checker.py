@@ -139,6 +139,8 @@ class Checker:
         for service in services:
             if not self._failing.get(service):
                 self._failing.pop(service, None)
-            recalled = {target: it for target, it in self._recalled.get(service, {}).items() if not target.port}
+            recalled = {
+                target: verdict for target, verdict in self._recalled.get(service, {}).items() if not target.port
+            }
             verdicts = recalled | self.passive.verdicts(service) | self._failing.get(service, {})
             self._outputs.set_unhealthy(service, verdicts)

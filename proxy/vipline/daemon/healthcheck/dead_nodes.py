@@ -109,8 +109,10 @@ class DeadNodes:
             return False
         listed = self._members.of_service(service)
         known = failure.members.pop(service, {})
-        members = {address: it._replace(is_serving=False) for address, it in known.items() if address not in listed}
-        members |= {address: it for address, it in listed.items() if self._node_of(it) == failure.name}
+        members = {
+            address: member._replace(is_serving=False) for address, member in known.items() if address not in listed
+        }
+        members |= {address: member for address, member in listed.items() if self._node_of(member) == failure.name}
         if members:
             failure.members[service] = members
         return bool(members or known)
@@ -125,7 +127,9 @@ class DeadNodes:
         else:
             log.warning("%s is dead: neither it nor its endpoints answer, while others do", failure.name)
             if self._nodes.api and not failure.only_for:
-                peers = {it.node for service in failure.members for it in self._members.of_service(service).values()}
+                peers = {
+                    member.node for service in failure.members for member in self._members.of_service(service).values()
+                }
                 self._callbacks.node_died(failure.name, sorted(peers - {""}))
         self._callbacks.changed(list(failure.members))
 
@@ -171,7 +175,9 @@ class DeadNodes:
                 if address not in state.reset and state.connections_are_lost(member, withdrawn_at, now):
                     lost.add(address)
         # An address that has left its slices may since have been given to another Pod.
-        endpoints = list({Endpoint(it.address, it.port) for it in failure.witnesses() if it.is_serving})
+        endpoints = list(
+            {Endpoint(witness.address, witness.port) for witness in failure.witnesses() if witness.is_serving}
+        )
         sample = random.sample(endpoints, min(len(endpoints), 1 if state.state is State.DEAD else _SAMPLED_ENDPOINTS))
         targets = [*node_targets, *sample] if node_targets else [*sample, Endpoint(suspect.address, CLOSED_PORT)]
         answers = await ping_any(self._network, targets) or self._is_heard(failure)

@@ -88,9 +88,9 @@ class Marks:
         if not desired and not self._written:
             return
         is_due = time.monotonic() >= self._renewed_at + RENEWAL_SECONDS
-        creations = [it.creation() for it in (desired if is_due else desired - self._written)]
+        creations = [ejection.creation() for ejection in (desired if is_due else desired - self._written)]
         try:
-            write_entries([*creations, *(it.deletion() for it in self._written - desired)])
+            write_entries([*creations, *(ejection.deletion() for ejection in self._written - desired)])
         except OSError as error:
             log.warning("cannot note ejections in conntrack (%s): a restart would forget them", error.strerror)
             return

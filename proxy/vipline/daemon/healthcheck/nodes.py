@@ -127,7 +127,11 @@ class Nodes:
         # A router that answers says little of what lies behind it, so it is asked only where nobody else could be.
         if not targets and (gateway := self._network.gateway_to(suspect.address)):
             targets.append(Endpoint(gateway, CLOSED_PORT))
-        pings = [partial(self._network.ping, it) for it in targets if it.address not in self._members.host_addresses]
+        pings = [
+            partial(self._network.ping, target)
+            for target in targets
+            if target.address not in self._members.host_addresses
+        ]
         yield from pings
         if self.api:
             yield partial(self._node_answers, suspect.node)

@@ -81,7 +81,7 @@ class HealthChecks(Observer):
         self._members.synced(report.ruleset, report.changes, self._network.clock.now())
         for service, probes in report.probes.items():
             self._checker.set_probes(service, probes)
-        self._unlogged_services.update(it.service for it in report.new_problems if it.kind == "steered")
+        self._unlogged_services.update(problem.service for problem in report.new_problems if problem.kind == "steered")
         if self._unhealthy:
             changed = {frontend.service for change in report.changes for frontend in change if frontend}
             self._checker.passive.dead_nodes.services_changed(changed | self._unhealthy.keys())
@@ -149,14 +149,21 @@ class HealthChecks(Observer):
                 notify(self._observers, methodcaller("retried", deleted))
 
     def _due_syns(self) -> Iterator[tuple[WaitingSyn, Set[Endpoint]]]:
-        by_destination = {it: self._endpoints_to_leave(it) for it in {syn.destination for syn in self._waiting_syns}}
+        by_destination = {
+            destination: self._endpoints_to_leave(destination)
+            for destination in {syn.destination for syn in self._waiting_syns}
+        }
         return ((syn, by_destination[syn.destination]) for syn in self._waiting_syns if by_destination[syn.destination])
 
     def _endpoints_to_leave(self, destination: FrontendKey) -> Set[Endpoint]:
         assert self._checker
         has_node_ports = destination.address in self._members.host_addresses
         frontend = match_frontend(self._ruleset.frontends, destination, has_node_ports=has_node_ports)
-        pools = [it for it in (frontend.pod, frontend.outside) if isinstance(it, Forward)] if frontend else []
+        pools = (
+            [outcome for outcome in (frontend.pod, frontend.outside) if isinstance(outcome, Forward)]
+            if frontend
+            else []
+        )
         if not frontend or not any(pool.retries for pool in pools):
             return set()
         is_sticky = any(pool.affinity or pool.hashing for pool in pools)

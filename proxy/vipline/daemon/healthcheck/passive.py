@@ -204,7 +204,7 @@ class PassiveChecks:
                 whole = Endpoint(endpoint.address, 0)
                 if record.ends_connections or whole not in found:
                     found[whole] = Verdict("silent", NO_ANSWER, record.ends_connections)
-        return found | {Endpoint(address, 0): it for address, it in self.dead_nodes.verdicts(service).items()}
+        return found | {Endpoint(address, 0): verdict for address, verdict in self.dead_nodes.verdicts(service).items()}
 
     def fails_clients(self, service: str, address: str) -> bool:
         failing = self._records.get(service, ())

@@ -48,7 +48,7 @@ class Resetter:
         self._entries.update(entries)
 
     def keep_only(self, addresses: Container[str]) -> None:
-        self._entries = {it for it in self._entries if unpack(route_of(it)[2]) in addresses}
+        self._entries = {entry for entry in self._entries if unpack(route_of(entry)[2]) in addresses}
 
     def follow(self, ruleset: Ruleset) -> None:
         self._ruleset = ruleset
@@ -70,7 +70,7 @@ class Resetter:
 
 
 def _due(entries: Sequence[bytes], ruleset: Ruleset) -> list[bytes]:
-    answering = {it for family in ruleset.families for it in ruleset.node_port_addresses(family)}
+    answering = {address for family in ruleset.families for address in ruleset.node_port_addresses(family)}
 
     def is_due(entry: bytes) -> bool:
         address, port, endpoint, _ = route = route_of(entry)
@@ -101,6 +101,6 @@ def _send_challenges(entries: Sequence[bytes]) -> None:
     for domain in {entry[0] for entry in entries}:
         with socket.socket(domain, socket.SOCK_RAW, socket.IPPROTO_RAW) as sock:
             sock.settimeout(0.1)
-            for entry in (it for it in entries if it[0] == domain):
+            for entry in (entry for entry in entries if entry[0] == domain):
                 with contextlib.suppress(OSError):  # The client may have gone, and its route with it.
                     sock.sendto(_challenge(entry), (unpack(flow_of(entry).client[0]), 0))

@@ -88,7 +88,9 @@ class HealthCheckPorts(Observer):
             if address not in desired or vrfs_before.get(address.host) != self._vrfs.get(address.host):
                 self._listeners.close_one(address)
         # In order of port, so that a Service's families are served or left out together.
-        for address in sorted(desired.keys() - self._listeners.servers.keys(), key=lambda it: (it.port, it.host)):
+        for address in sorted(
+            desired.keys() - self._listeners.servers.keys(), key=lambda listener: (listener.port, listener.host)
+        ):
             if reason := await self._open(address):
                 self._unbound.add(address)
                 if address not in reported:

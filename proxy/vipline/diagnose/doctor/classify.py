@@ -212,7 +212,7 @@ class Evidence:
                 hint = f"then lower the Pod network's MTU to {result.passing_size} or less"
                 return "is behind an MTU black hole", [sizes], f"ip route get {endpoint.address}  # {hint}"
             case "slow":
-                own, usual = (1000 * (it or 0) for it in (result.seconds, self._usual_seconds(target)))
+                own, usual = (1000 * (seconds or 0) for seconds in (result.seconds, self._usual_seconds(target)))
                 times = f"It takes {own:.0f} ms, and they {usual:.1f} ms."
                 fix = f"{look}  # its backlog may be full, or its node or link overloaded"
                 return "is much slower to connect than its peers", [times], fix

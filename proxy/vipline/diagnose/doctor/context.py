@@ -73,8 +73,10 @@ class Context:
 
     @cached_property
     def frontends(self) -> list[Frontend]:
-        ours = (it for it in self.tracker.ruleset.frontends.values() if self.service in ("", it.service))
-        return sorted(one_for_each_range(ours), key=lambda it: (it.service, it.key))
+        ours = (
+            frontend for frontend in self.tracker.ruleset.frontends.values() if self.service in ("", frontend.service)
+        )
+        return sorted(one_for_each_range(ours), key=lambda frontend: (frontend.service, frontend.key))
 
     @cached_property
     def families(self) -> list[Family]:
@@ -103,10 +105,10 @@ class Context:
         if self.node_addresses:
             return True
         # A Pod has one interface beside loopback.
-        is_router = len({it.interface_index for it in host.interface_addresses()}) > 2
+        is_router = len({address.interface_index for address in host.interface_addresses()}) > 2
         if not self.settings.files:
             return is_router
-        kinds = {it.kind for it in self.frontends}
+        kinds = {frontend.kind for frontend in self.frontends}
         is_load_balancer = Kind.EXTERNAL_IP in kinds or Kind.LOAD_BALANCER in kinds
         return is_load_balancer or (is_router and (Kind.NODE_PORT in kinds or bool(self.pod_ranges and self.pods)))
 
@@ -127,10 +129,10 @@ class Context:
         )
         addresses = [
             str(network[min(2, network.num_addresses - 1)])
-            for network in sorted(set(routes), key=lambda it: (it.version, it))
+            for network in sorted(set(routes), key=lambda route: (route.version, route))
         ]
         if not self.pod_ranges:
-            uplinks = {it.interface for it in map(self.external_client, self.families)}
+            uplinks = {client.interface for client in map(self.external_client, self.families)}
             endpoints = {endpoint.address: self.router.towards(endpoint.address) for endpoint, _ in self.endpoints}
             addresses = [address for address, route in endpoints.items() if route and route.interface not in uplinks]
         found = ((address, self.router.towards(address)) for address in addresses)
@@ -145,7 +147,11 @@ class Context:
         return Client(route.gateway if is_usable else None, route.interface)
 
     def interfaces_with(self, address: str) -> list[str]:
-        return [socket.if_indextoname(it.interface_index) for it in host.interface_addresses() if it.address == address]
+        return [
+            socket.if_indextoname(assigned.interface_index)
+            for assigned in host.interface_addresses()
+            if assigned.address == address
+        ]
 
 
 def ready_endpoints(tracker: Tracker, service: str) -> set[tuple[Endpoint, Protocol]]:

@@ -81,7 +81,9 @@ class EndpointCheck:
             by_service[min(services)].append(target)
         suspects = set(self._verdicts)
         for targets in by_service.values():
-            usual_open = statistics.median_low(self._flows[it].open if it in self._flows else 0 for it in targets)
+            usual_open = statistics.median_low(
+                self._flows[target].open if target in self._flows else 0 for target in targets
+            )
             for target in filter(self._flows.__contains__, targets):
                 flows = self._flows[target]
                 if flows.waiting or flows.unanswered or flows.refused:
@@ -115,7 +117,7 @@ class EndpointCheck:
         self.probed = [probed for probed, _ in verdicts.values()]
         yield from (result for _, result in verdicts.values() if result)
         yield from clients.check_client_paths(context, reachable)
-        unsized = sorted(target[0] for target, it in results.items() if it.full_size and not it.passing_size)
+        unsized = sorted(target[0] for target, probe in results.items() if probe.full_size and not probe.passing_size)
         if context.service and unsized:
             yield Note("not-tried", f"the MTU on the way to {some(unsized)} was not tried, since no ping came back")
         if untried := len(suspects) - len(results):
@@ -149,7 +151,7 @@ class EndpointCheck:
             results,
             names,
             {name: answers[address] for name, address in addresses.items() if address in answers},
-            {it.address: fault for it, _ in silent if (fault := _route_fault(context, it.address))},
+            {endpoint.address: fault for endpoint, _ in silent if (fault := _route_fault(context, endpoint.address))},
             is_from_files=bool(context.settings.files),
             has_policies=bool(silent) and enforces_policies(context),
             services=self._services,
@@ -166,14 +168,14 @@ def _verdict_on(target: Target, verdicts: Unhealthy, *, is_ejected: bool) -> Ver
     if verdict and verdict.protocol in (None, protocol):
         return verdict
     if is_ejected:  # For its whole address, or by a health check of another port.
-        return next((it for checked, it in verdicts.items() if checked.address == endpoint.address), None)
+        return next((verdict for checked, verdict in verdicts.items() if checked.address == endpoint.address), None)
     return verdicts.get(Endpoint(endpoint.address, 0))
 
 
 def _entries(table: FlowTable, protocol: Protocol, targets: Collection[Endpoint]) -> Iterator[tuple[Endpoint, bytes]]:
     """In every mode, the reply tuple of a connection to an endpoint has that endpoint as its source."""
     packed = {(pack(peer.address), peer.port): peer for peer in targets}
-    for family in sorted({family_of(it.address) for it in targets}):
+    for family in sorted({family_of(target.address) for target in targets}):
         for entry in table.entries(family, protocol):
             if endpoint := packed.get(route_of(entry)[2:]):
                 yield endpoint, entry
@@ -187,19 +189,19 @@ def _answered(table: FlowTable, targets: Collection[Endpoint]) -> set[tuple[Endp
 
 def _address_of(node: Node | None) -> str | None:
     listed = node.status.addresses or () if node and node.status else ()
-    return next((address for it in listed if (address := parse_address(it.address or ""))), None)
+    return next((address for entry in listed if (address := parse_address(entry.address or ""))), None)
 
 
 def _route_fault(context: Context, address: str) -> str | None:
     """Where the network routes Pods, as some clouds do, no node has a route for another's."""
     if context.router.towards(address) is None:
         return f"This node has no route to {address}."
-    pods = [it for it in context.settings.cluster_cidrs if ip_address(address) in it]
-    routes = routing.read_routes([it.supernet() for it in pods])
-    if any(ip_address(address) in it for it in routes):
+    pods = [cidr for cidr in context.settings.cluster_cidrs if ip_address(address) in cidr]
+    routes = routing.read_routes([pod.supernet() for pod in pods])
+    if any(ip_address(address) in route for route in routes):
         return None
     default = context.router.towards(INTERNET_ADDRESS[family_of(address)])
-    for network in sorted(it for it in routes if any(map(it.overlaps, pods))):
+    for network in sorted(route for route in routes if any(map(route.overlaps, pods))):
         if (route := context.router.towards(str(network[-1]))) and route.gateway and route != default:
             return f"This node has a route to the Pods in {network}, but only its default route leads to {address}."
     return None
@@ -209,12 +211,18 @@ def check_udp_endpoints(context: Context) -> Results:
     """Many UDP servers never reply, so silence counts only where the other endpoints of the port mostly do."""
     flows: dict[Endpoint, Counter[bool]] = defaultdict(Counter)
     with closing(FlowTable()) as table:
-        for endpoint, entry in _entries(table, "udp", [it for it, kind in context.endpoints if kind == "udp"]):
+        for endpoint, entry in _entries(
+            table, "udp", [endpoint for endpoint, kind in context.endpoints if kind == "udp"]
+        ):
             flows[endpoint][flow_of(entry).is_answered] += 1
     silent: dict[Endpoint, Endpoint] = {}
-    for pool in (sorted(endpoints_of(it)) for it in context.frontends if it.key.protocol == "udp"):
-        if reference := next((it for it in pool if flows[it][True] > flows[it][False]), None):
-            silent |= {it: reference for it in pool if not flows[it][True] and flows[it][False] >= _MIN_UDP_FLOWS}
+    for pool in (sorted(endpoints_of(frontend)) for frontend in context.frontends if frontend.key.protocol == "udp"):
+        if reference := next((endpoint for endpoint in pool if flows[endpoint][True] > flows[endpoint][False]), None):
+            silent |= {
+                endpoint: reference
+                for endpoint in pool
+                if not flows[endpoint][True] and flows[endpoint][False] >= _MIN_UDP_FLOWS
+            }
     for endpoint, reference in sorted(silent.items()):
         evidence = [f"None of its {flows[endpoint][False]:,} flows has had a reply, while those to {reference} have."]
         services = sorted(context.endpoints[endpoint, "udp"])

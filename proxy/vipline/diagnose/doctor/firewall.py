@@ -45,7 +45,7 @@ class _Interference:
 
 def check_rules(context: Context) -> Results:
     tables, warnings = context.foreign_tables
-    yield from (Note("firewall", it, TOO_SLOW in it) for it in warnings)
+    yield from (Note("firewall", warning, TOO_SLOW in warning) for warning in warnings)
     chains = _base_chains(tables)
     cases: dict[object, _Interference] = {}
     started = time.monotonic()
@@ -115,7 +115,7 @@ def _base_chains(tables: Sequence[ForeignTable]) -> _Chains:
         for name, hook in table.hooks.items():
             for family in _FAMILIES.get(table.family, NFPROTO.values()) if acts or hook.drops_by_policy else ():
                 chains[hook.name, family].append((table, name, hook))
-    return {key: sorted(listed, key=lambda it: _priority(it[2])) for key, listed in chains.items()}
+    return {key: sorted(listed, key=lambda entry: _priority(entry[2])) for key, listed in chains.items()}
 
 
 def _priority(hook: BaseChain) -> int:
@@ -162,7 +162,7 @@ def _walks(
             add_our_mark()
         walk = Walk(table, (stage.after if is_after_nat else stage.before) | marks, our_mark)
         walk.through(name)
-        marks.update({it: walk.packet[it] for it in marks})
+        marks.update({mark: walk.packet[mark] for mark in marks})
         yield hook, walk
     if not is_after_nat:
         add_our_mark()

@@ -34,7 +34,7 @@ def _listeners(protocol: Protocol, family: Family) -> Iterator[_Listener]:
             if row[3] == _LISTENING_STATES[protocol]:
                 words, _, port = row[1].partition(":")
                 # The kernel prints an address as 32-bit words in the host's byte order.
-                packed = b"".join(struct.pack("=I", it) for (it,) in struct.iter_unpack("!I", bytes.fromhex(words)))
+                packed = b"".join(struct.pack("=I", word) for (word,) in struct.iter_unpack("!I", bytes.fromhex(words)))
                 yield _Listener(parse_address(unpack(packed)) or "", protocol, int(port, 16), int(row[9]))
             elif protocol == "tcp":
                 return  # Listeners come first, and the connections after them can be very many.

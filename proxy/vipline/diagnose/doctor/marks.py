@@ -39,13 +39,13 @@ def check_marks(context: Context, tables: Sequence[ForeignTable]) -> Results:
     masquerade = context.path.masquerade_mark
     steering = context.path.steering_mark
     uses = list(_uses(tables, context.ownership.routing_protocols)) if masquerade or steering else []
-    taken = reduce(or_, (it.bits for it in uses), masquerade | steering)
+    taken = reduce(or_, (use.bits for use in uses), masquerade | steering)
     spare = next((bit for bit in _SPARE_BITS if not taken >> bit & 1), "BIT")
     for mark, effect, flag in (
         (masquerade, "masqueraded", "--iptables-masquerade-bit"),
         (steering, "delivered to this host", "--ipvs-steering-bit"),
     ):
-        if clashes := [it.text for it in uses if it.bits & mark]:
+        if clashes := [use.text for use in uses if use.bits & mark]:
             summary = f"Another program uses our mark {mark:#x}, which causes a packet to be {effect}"
             fix = f"kubectl -n kube-system edit daemonset NAME  # give the proxy {flag}={spare}"
             yield Finding("mark", summary, clashes[:3], fix)

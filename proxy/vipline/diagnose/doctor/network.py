@@ -26,16 +26,22 @@ def interface_setting(interface: str, name: str) -> int | None:
 
 
 def set_on_interfaces(interfaces: list[str], name: str, value: int) -> str:
-    return shlex.join(["sysctl", "-w", *(f"net.ipv4.conf.{it.replace('.', '/')}.{name}={value}" for it in interfaces)])
+    return shlex.join(
+        ["sysctl", "-w", *(f"net.ipv4.conf.{interface.replace('.', '/')}.{name}={value}" for interface in interfaces)]
+    )
 
 
 def service_interfaces(context: Context) -> list[str]:
     """The interfaces on which IPv4 clients' packets, or endpoints' replies, arrive."""
-    routes = (context.router.towards(it.address) for it, _ in context.endpoints if family_of(it.address) == 4)
+    routes = (
+        context.router.towards(endpoint.address)
+        for endpoint, _ in context.endpoints
+        if family_of(endpoint.address) == 4
+    )
     names: set[str | None] = {route.interface for route in routes if route}
-    names.update(it.interface for it in context.pods)
+    names.update(pod.interface for pod in context.pods)
     names.update(name for address in context.node_addresses for name in context.interfaces_with(address))
-    if any(it.kind is not Kind.CLUSTER_IP for it in context.frontends):
+    if any(frontend.kind is not Kind.CLUSTER_IP for frontend in context.frontends):
         names.add(context.external_client(4).interface)
     return sorted(interface for interface in names if interface and interface != "lo")
 
@@ -46,12 +52,12 @@ def check_forwarding(context: Context) -> Results:
     for family in context.families or [4]:
         name = "net.ipv4.ip_forward" if family == 4 else "net.ipv6.conf.all.forwarding"
         interfaces = service_interfaces(context) if family == 4 else []
-        closed = [it for it in interfaces if interface_setting(it, "forwarding") == 0]
+        closed = [interface for interface in interfaces if interface_setting(interface, "forwarding") == 0]
         if read_sysctl(name) == 0 and (closed or not interfaces):
             summary = f"IPv{family} forwarding is off, so Pods and outside clients reach nothing beyond this host"
             yield Finding("forwarding", summary, [f"{name} = 0"], f"sysctl -w {name}=1")
         elif closed:
-            evidence = [f"net.ipv4.conf.{it}.forwarding = 0" for it in closed]
+            evidence = [f"net.ipv4.conf.{interface}.forwarding = 0" for interface in closed]
             summary = f"Packets that arrive on {some(closed)} are not forwarded, whatever {name} says"
             yield Finding("forwarding", summary, evidence, set_on_interfaces(closed, "forwarding", 1))
 
@@ -62,7 +68,7 @@ def check_bridges(context: Context) -> Results:
         return
     from pyroute2 import IPRoute
 
-    names = {*_POD_BRIDGES, context.settings.pod_bridge_interface, *(it.interface for it in context.pods)}
+    names = {*_POD_BRIDGES, context.settings.pod_bridge_interface, *(pod.interface for pod in context.pods)}
     with IPRoute(groups=0) as iproute:
         links = list(iproute.get_links())
     indexes = {index for link in links if link.get("ifname") in names for index in (link["index"], link.get("master"))}
@@ -71,7 +77,9 @@ def check_bridges(context: Context) -> Results:
         tables = "iptables" if family == 4 else "ip6tables"
         name = f"net.bridge.bridge-nf-call-{tables}"
         value = read_sysctl(name)
-        bypassing = [it.get("ifname") for it in bridges if not it.get(("linkinfo", "data", f"br_nf_call_{tables}"))]
+        bypassing = [
+            bridge.get("ifname") for bridge in bridges if not bridge.get(("linkinfo", "data", f"br_nf_call_{tables}"))
+        ]
         if bridges and (value is None or (value == 0 and bypassing)):
             yield Finding(
                 "bridge-netfilter",
@@ -94,8 +102,8 @@ def check_routes(context: Context) -> Results:
             unrouted[frontend.key.family][frontend.key.address] = frontend.service
     for family, services in unrouted.items():
         first = next(iter(services))
-        network = next((it for it in ranges if ip_address(first) in it), None) or ip_network(first)
-        while not all(ip_address(it) in network for it in services):
+        network = next((cidr for cidr in ranges if ip_address(first) in cidr), None) or ip_network(first)
+        while not all(ip_address(service) in network for service in services):
             network = network.supernet()
         own = (
             name
@@ -110,7 +118,11 @@ def check_routes(context: Context) -> Results:
             f"ip route replace {network} dev {shlex.quote(next(own, 'INTERFACE'))}",
             sorted(set(services.values())),
         )
-    lost = {it: services for it, services in context.endpoints.items() if not context.router.towards(it[0].address)}
+    lost = {
+        target: services
+        for target, services in context.endpoints.items()
+        if not context.router.towards(target[0].address)
+    }
     if lost:
         addresses = sorted({endpoint.address for endpoint, _ in lost})
         yield Finding(

@@ -65,7 +65,7 @@ async def largest_passing(address: str, full_size: int) -> int | None:
         while fails - passes > 1:
             sizes = set(range(passes + 1, fails, -((passes - fails) // _SIZES_PER_ROUND)))
             passes = max(await answered_sizes(address, sizes), default=passes)
-            fails = min([fails, *(it for it in sizes if it > passes)])
+            fails = min([fails, *(size for size in sizes if size > passes)])
         # A path that loses packets of every size now and then may have lost just the first two.
         return full_size if await answered_sizes(address, {full_size}) else passes
     except OSError as error:

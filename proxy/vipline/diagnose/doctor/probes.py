@@ -118,7 +118,7 @@ async def probe_thoroughly(target: Target) -> Result:
     if first.seconds is None:
         return first
     later = [await probe_once(target) for _ in range(_TIMED_CONNECTIONS - 1)]
-    seconds = statistics.median(it.seconds or _CONNECT_SECONDS for it in (first, *later))
+    seconds = statistics.median(attempt.seconds or _CONNECT_SECONDS for attempt in (first, *later))
     return first._replace(seconds=seconds, passing_size=await ping.largest_passing(target[0].address, first.full_size))
 
 

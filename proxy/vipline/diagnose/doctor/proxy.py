@@ -76,7 +76,7 @@ def check_syncs(context: Context) -> Results:
         yield Finding("sync", summary, evidence, "vipline diff  # shows the writes that fail")
     for key, reason in state.refused:
         yield Finding("sync", f"The kernel refuses the rules of {key}", [reason], f"vipline explain {key}")
-    repairs = [it for it in state.sync.repairs if it > state.time - _FIGHT_SECONDS]
+    repairs = [repair for repair in state.sync.repairs if repair > state.time - _FIGHT_SECONDS]
     if len(repairs) >= _FIGHT_REPAIRS:
         evidence = [
             f"The proxy has repaired them {len(repairs)} times, from {_since(repairs[0])} to {_since(repairs[-1])}."
@@ -89,9 +89,9 @@ def check_syncs(context: Context) -> Results:
 
 def check_drift(lines: Sequence[Line]) -> Results:
     if lines:
-        evidence = [f"{it.sign} {it.text}" for it in lines[:3]]
+        evidence = [f"{line.sign} {line.text}" for line in lines[:3]]
         summary = f"The kernel's rules differ from the Services, by {plural(len(lines), 'line')} of `vipline diff`"
-        yield Finding("drift", summary, evidence, RESTART, sorted({it.service for it in lines if it.service}))
+        yield Finding("drift", summary, evidence, RESTART, sorted({line.service for line in lines if line.service}))
 
 
 def check_lease(context: Context) -> Results:
@@ -124,11 +124,13 @@ def check_other_proxy(context: Context) -> Results:
 def check_leftovers(context: Context) -> Results:
     """Report the rules of kube-proxy and of other modes, which a restart of the proxy would remove."""
     found, failures = find_leftovers(context.settings, lambda mode: removals(mode, keep_mode=context.settings.mode))
-    yield from (Note("stale-rules", it.message) for it in failures)
+    yield from (Note("stale-rules", failure.message) for failure in failures)
     if found:
         owners = some(
-            sorted({"kube-proxy" if it.removal == "kube-proxy" else "another mode of vipline" for it in found})
+            sorted(
+                {"kube-proxy" if leftover.removal == "kube-proxy" else "another mode of vipline" for leftover in found}
+            )
         )
-        evidence = [it.description for it in found]
+        evidence = [leftover.description for leftover in found]
         evidence.append("A start of the proxy removes them. If kube-proxy still runs here, stop it first.")
         yield Finding("stale-rules", f"Stale rules of {owners} can take Service traffic", evidence, RESTART)

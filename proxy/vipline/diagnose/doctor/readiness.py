@@ -37,17 +37,19 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
     backend, tracker = load_offline(subject, warn=False)
     if not tracker.find_service(service):
         return f"there is no Service {service}"
-    frontends = one_for_each_range(it for it in tracker.ruleset.frontends.values() if it.service == service)
+    frontends = one_for_each_range(
+        frontend for frontend in tracker.ruleset.frontends.values() if frontend.service == service
+    )
     targets = list({(endpoint, frontend.key.protocol) for frontend in frontends for endpoint in endpoints_of(frontend)})
     # A silent UDP port says little, so it counts only for a Service that has no TCP port.
-    targets = [it for it in targets if it[1] == "tcp"] or targets
+    targets = [target for target in targets if target[1] == "tcp"] or targets
     health_check = tracker.probes(service)
     check = health_check.check if health_check else None
     if (
         health_check and check and health_check.targets
     ):  # The pool keeps its last endpoint even if that fails the check.
         addresses = {endpoint.address for endpoint, _ in targets}
-        targets = [(it, "tcp") for it in health_check.targets if it.address in addresses]
+        targets = [(target, "tcp") for target in health_check.targets if target.address in addresses]
     with netns.inside(settings.netns):
         if asyncio.run(_any_answers(random.sample(targets, min(len(targets), _MAX_TRIED)), check)):
             with Netlink(NETLINK_ROUTE) as netlink:
@@ -61,7 +63,7 @@ def why_not_ready(settings: Settings, service: str) -> str | None:
 def _why_clients_fail(context: Context) -> str | None:
     """This host's own probes succeed even where the replies to its clients bypass it."""
     pools = (frontend.outside for frontend in context.frontends)
-    if context.path.kind == "relayed" or all(not isinstance(it, Forward) or it.masquerade for it in pools):
+    if context.path.kind == "relayed" or all(not isinstance(pool, Forward) or pool.masquerade for pool in pools):
         return None
     with closing(FlowTable()) as table:
         waiting = (route_of(entry) for family in context.families for entry in table.waiting(family))
@@ -87,7 +89,7 @@ async def _any_answers(targets: list[probes.Target], check: Check | None) -> boo
             return not await probe("", target[0], check)
         return not (await probes.probe_once(target)).failure
 
-    for attempt in asyncio.as_completed([answers(*it) for it in enumerate(targets)], timeout=_SECONDS):
+    for attempt in asyncio.as_completed([answers(*numbered) for numbered in enumerate(targets)], timeout=_SECONDS):
         with suppress(OSError):
             if await attempt:
                 return True

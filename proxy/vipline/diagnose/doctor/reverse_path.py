@@ -42,8 +42,8 @@ def check_reverse_path(context: Context, drops_before: int, has_silent_endpoints
         if family_of(node_address) == 4
         for name in context.interfaces_with(node_address)
     ]
-    for interface, address in (it for it in own if it[0] in strict):
-        for client, who in ({it: it for it in _neighbours(interface)} | distant).items():
+    for interface, address in (entry for entry in own if entry[0] in strict):
+        for client, who in ({neighbour: neighbour for neighbour in _neighbours(interface)} | distant).items():
             if context.router.fails_reverse_path(client, address, interface):
                 route = context.router.towards(client)
                 way_back = f"the route back leaves by {route.interface}" if route else "there is no route back"
@@ -69,7 +69,7 @@ def _neighbours(interface: str) -> list[str]:
 def _distant_clients(context: Context) -> dict[str, str]:
     """An address in each network that is behind a router and is not the Pods', with that network's name."""
     clients = {INTERNET_ADDRESS[4]: "the Internet"}
-    for network in sorted(read_routes([ip_network("0.0.0.0/0")]), key=lambda it: -it.prefixlen)[:_MAX_ROUTES]:
+    for network in sorted(read_routes([ip_network("0.0.0.0/0")]), key=lambda route: -route.prefixlen)[:_MAX_ROUTES]:
         address = str(network[min(1, network.num_addresses - 1)])
         if (
             (route := context.router.towards(address))

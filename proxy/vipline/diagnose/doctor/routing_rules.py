@@ -101,7 +101,7 @@ def _dropping_rules(
         candidates.sort(key=lambda rule: (rule.action.startswith("lookup"), rule.priority))
         for target in targets if candidates else ():
             address = target[0].address
-            rule = next((it for it in candidates if it.matches_endpoint(address)), None)
+            rule = next((candidate for candidate in candidates if candidate.matches_endpoint(address)), None)
             if rule and lookups < _MAX_LOOKUPS and address != client:
                 lookups += 1
                 if not _is_routed(iproute, client, interface, address):

@@ -76,7 +76,7 @@ class Doctor:
             has_footprint = backend.footprint is not None
             context = Context(here, path, known, self.subject.state, Router(netlink), has_footprint, self._service)
             self._check_all(context, lines, knows_services=tracker is not None)
-        notes = dict.fromkeys(it for it in self._results if isinstance(it, Note))
+        notes = dict.fromkeys(result for result in self._results if isinstance(result, Note))
         return Diagnosis(self._findings(), list(notes), self._probed if self._service else [], self._checked)
 
     def _ask(self) -> bool:
@@ -112,7 +112,7 @@ class Doctor:
                 raise
             self._results.append(proxy.unreachable_api([str(error)]))
             return None, ()
-        return tracker, [it for it in lines if not self._service or it.service in (None, self._service)]
+        return tracker, [line for line in lines if not self._service or line.service in (None, self._service)]
 
     def _check_all(self, context: Context, lines: Sequence[Line], *, knows_services: bool) -> None:
         started = time.monotonic()
@@ -124,7 +124,7 @@ class Doctor:
         self._check("source", partial(proxy.check_source, context))
         self._check("two-proxies", partial(proxy.check_other_proxy, context))
         self._check("sync", partial(proxy.check_syncs, context))
-        if not any(it.check in ("sync", "fight") for it in self._findings()):
+        if not any(finding.check in ("sync", "fight") for finding in self._findings()):
             self._check("drift", partial(proxy.check_drift, lines))
         self._check("lease", partial(proxy.check_lease, context))
         self._check("forwarding", partial(network.check_forwarding, context))
@@ -133,7 +133,7 @@ class Doctor:
         else:
             self._results.append(_NO_SERVICES)
         time.sleep(max(0, started + WATCH_SECONDS - time.monotonic()))
-        has_silent_endpoints = any(it.check in ("endpoint", "ejected") for it in self._findings())
+        has_silent_endpoints = any(finding.check in ("endpoint", "ejected") for finding in self._findings())
         self._check("rp-filter", partial(reverse_path.check_reverse_path, context, path_drops, has_silent_endpoints))
         self._check("conntrack", partial(capacity.check_capacity, conntrack_drops))
 

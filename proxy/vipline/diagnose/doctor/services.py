@@ -31,9 +31,9 @@ def check_selectors(context: Context) -> Results:
     empty: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (service, _), frontends in ports.items():
         if not any(map(endpoints_of, frontends)):
-            reasons = [queries.why_no_endpoint(context.tracker, it) for it in frontends]
+            reasons = [queries.why_no_endpoint(context.tracker, frontend) for frontend in frontends]
             if all(reasons):
-                empty[service, min(filter(None, reasons), key=lambda it: "selector" in it)] += (
+                empty[service, min(filter(None, reasons), key=lambda reason: "selector" in reason)] += (
                     str(frontend.key) for frontend in frontends
                 )
     for (service, reason), keys in empty.items():

@@ -68,7 +68,7 @@ class Tracer:
         for family in context.families:
             for pod in self._pods(family)[1:]:
                 for frontend in itertools.islice(
-                    (it for it in frontends if it.key.family == family), _FRONTENDS_PER_POD
+                    (frontend for frontend in frontends if frontend.key.family == family), _FRONTENDS_PER_POD
                 ):
                     yield from self._from(pod, Origin.POD, frontend, slice(1))
         for frontend in frontends:
@@ -93,7 +93,7 @@ class Tracer:
 
     def _pods_of(self, family: Family) -> list[Client]:
         return (
-            [it for it in self._context.pods if family_of(it.address or "") == family]
+            [pod for pod in self._context.pods if family_of(pod.address or "") == family]
             if self._context.serves_others
             else []
         )
@@ -102,8 +102,12 @@ class Tracer:
         context = self._context
         uplink = self._external_client(family).interface
         return min(
-            (it for it in context.tracker.ruleset.node_port_addresses(family) if not ip_address(it).is_loopback),
-            key=lambda it: (it not in context.node_addresses, uplink not in context.interfaces_with(it)),
+            (
+                address
+                for address in context.tracker.ruleset.node_port_addresses(family)
+                if not ip_address(address).is_loopback
+            ),
+            key=lambda address: (address not in context.node_addresses, uplink not in context.interfaces_with(address)),
             default=None,
         )
 
@@ -236,6 +240,6 @@ class Tracer:
         if is_local:
             reply = [stage("output", packet(established, reached, source, "", near))]
         else:
-            before, after = (packet(established, reached, it, far, "") for it in (seen, source))
+            before, after = (packet(established, reached, address, far, "") for address in (seen, source))
             reply = [stage("ingress", before), HookVisit("prerouting", before, after)]
         return [request, reply + onwards(established, reached, source, "" if is_local else far, near)]

@@ -47,7 +47,7 @@ class Blocked(NamedTuple):
 
 
 def can_block(frontend: Frontend) -> bool:
-    return frontend.allowed_sources is not None or any(isinstance(frontend.outcome(it), Block) for it in Origin)
+    return frontend.allowed_sources is not None or any(isinstance(frontend.outcome(origin), Block) for origin in Origin)
 
 
 def local_policy_of(frontend: Frontend) -> str:

@@ -16,7 +16,7 @@ class FrontendMatcher:
         self.ruleset = ruleset
         self.host_addresses = host_addresses
         self.service = service
-        self.frontends = [it for it in ruleset.frontends.values() if service in ("", it.service)]
+        self.frontends = [frontend for frontend in ruleset.frontends.values() if service in ("", frontend.service)]
         self.match_packed = lru_cache(_CACHED_DESTINATIONS)(self._match_packed)
 
     def match(self, destination: FrontendKey) -> Frontend | None:

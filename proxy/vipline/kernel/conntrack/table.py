@@ -137,11 +137,13 @@ class FlowTable:
         """The entries of any protocol that have had a reply. The kernel may leave out those of other addresses."""
         desired = [b""]
         if family == 4 and len(addresses) <= _MAX_FILTERED_DUMPS:
-            sources = (nested(CTA_TUPLE_IP, attribute(CTA_IP_V4_SRC, pack(it))) for it in addresses)
-            desired = [nested(CTA_TUPLE_REPLY, it) + _filter_flags(0, CTA_FILTER_F_CTA_IP_SRC) for it in sources]
-        for it in desired:
+            sources = (nested(CTA_TUPLE_IP, attribute(CTA_IP_V4_SRC, pack(address))) for address in addresses)
+            desired = [
+                nested(CTA_TUPLE_REPLY, source) + _filter_flags(0, CTA_FILTER_F_CTA_IP_SRC) for source in sources
+            ]
+        for tuple_filter in desired:
             entries = self._socket(for_dumps=True).request(
-                IPCTNL_MSG_CT_GET, NLM_F_DUMP, header(family) + it + _ANSWERED
+                IPCTNL_MSG_CT_GET, NLM_F_DUMP, header(family) + tuple_filter + _ANSWERED
             )
             yield from (entry for entry in entries if protocol_of(entry) in PROTOCOL_NAMES)
 

@@ -50,7 +50,9 @@ class Expression(NamedTuple):
     @classmethod
     def of(cls, name: str, /, **fields: int | bytes) -> "Expression":
         """A number is packed in 32 bits, in network order, as nearly all attributes are."""
-        return cls(name, {field: it if isinstance(it, bytes) else it.to_bytes(4) for field, it in fields.items()})
+        return cls(
+            name, {field: value if isinstance(value, bytes) else value.to_bytes(4) for field, value in fields.items()}
+        )
 
     @classmethod
     def parse(cls, name: str, data: bytes) -> "Expression":
@@ -79,7 +81,9 @@ class Expression(NamedTuple):
                     fields.pop(f"reg_{part}_max", None)
         if "expr" in fields:
             fields["expr"] = attributes(fields["expr"])[NFTA_EXPR_NAME]
-        return Expression(self.name, {field: b"" if "reg" in field else it for field, it in fields.items() if any(it)})
+        return Expression(
+            self.name, {field: b"" if "reg" in field else value for field, value in fields.items() if any(value)}
+        )
 
 
 def pack_expressions(expressions: Iterable[Expression]) -> bytes:

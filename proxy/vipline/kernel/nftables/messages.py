@@ -152,12 +152,12 @@ class Nftables(Netlink):
         """The rules of one chain, or of the whole table, in order."""
         return [
             HeldRule(
-                text_of(it[NFTA_RULE_CHAIN]),
-                int.from_bytes(it[NFTA_RULE_HANDLE]),
-                split_expressions(it.get(NFTA_RULE_EXPRESSIONS, b"")),
-                it,
+                text_of(fields[NFTA_RULE_CHAIN]),
+                int.from_bytes(fields[NFTA_RULE_HANDLE]),
+                split_expressions(fields.get(NFTA_RULE_EXPRESSIONS, b"")),
+                fields,
             )
-            for it in self._dump(NFT_MSG_GETRULE, table, string(NFTA_RULE_CHAIN, chain) if chain else b"")
+            for fields in self._dump(NFT_MSG_GETRULE, table, string(NFTA_RULE_CHAIN, chain) if chain else b"")
         ]
 
     def sets(self, table: Table) -> list[Fields]:
@@ -198,7 +198,9 @@ class Nftables(Netlink):
         One failure undoes them all. Without `commits`, the kernel checks the requests and then undoes them.
         """
         messages = [message(_NFNL_MSG_BATCH_BEGIN, 0, _BATCH_HEADER)]
-        messages += (message(it.kind, it.flags, it.payload, number) for number, it in enumerate(requests, 1))
+        messages += (
+            message(request.kind, request.flags, request.payload, number) for number, request in enumerate(requests, 1)
+        )
         if commits:
             messages.append(message(_NFNL_MSG_BATCH_END, 0, _BATCH_HEADER))
         return {sequence - 1: number for sequence, number in self.write(b"".join(messages)).items()}
@@ -221,7 +223,7 @@ def hook_of(chain: Fields) -> tuple[str, int]:
 
 def split_expressions(packed_list: bytes) -> list[tuple[str, bytes]]:
     listed = (attributes(packed) for _, packed in each_attribute(packed_list))
-    return [(text_of(it[NFTA_EXPR_NAME]), it.get(NFTA_EXPR_DATA, b"")) for it in listed]
+    return [(text_of(expression[NFTA_EXPR_NAME]), expression.get(NFTA_EXPR_DATA, b"")) for expression in listed]
 
 
 def existing_tables(name: str) -> list[Table]:
@@ -244,7 +246,9 @@ def delete_tables(name: str) -> None:
 
 def delete_if_empty(table: Table, chains: Iterable[str]) -> None:
     """Delete each of the chains, and then the table. The kernel refuses those that hold anything."""
-    deletions = [Request(NFT_MSG_DELCHAIN, NLM_F_NONREC, table.header() + string(NFTA_CHAIN_NAME, it)) for it in chains]
+    deletions = [
+        Request(NFT_MSG_DELCHAIN, NLM_F_NONREC, table.header() + string(NFTA_CHAIN_NAME, chain)) for chain in chains
+    ]
     with Nftables() as nftables:
         for deletion in *deletions, Request(NFT_MSG_DELTABLE, NLM_F_NONREC, table.header()):
             nftables.attempt([deletion], commits=True)

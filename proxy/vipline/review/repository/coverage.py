@@ -54,7 +54,7 @@ def of_change(old: Revision, new: Revision) -> Coverage:
                 coverage.unchecked.append(f"{changed}: a program is missing")
             elif source.is_optional:
                 coverage.unchecked += [f"{changed}: {error.message}"] if earlier and not old_errors else []
-            elif error.cause is Cause.INCOMPLETE or any(error.is_same_as(it) for it in old_errors):
+            elif error.cause is Cause.INCOMPLETE or any(error.is_same_as(old_error) for old_error in old_errors):
                 coverage.unchecked.append(f"{changed}: {error.message}")
             else:
                 coverage.errors.append(error.message)
@@ -83,7 +83,7 @@ def _changed_files(old: ManifestSource | None, new: ManifestSource) -> str:
 def _add_old_errors(old: Revision, new: Revision, coverage: Coverage) -> None:
     """An error in the old revision never fails the check, or the change that repairs it would fail."""
     new_digests = {source.digest for source in new.sources()}
-    for source in (it for it in old.sources() if it.digest not in new_digests):
+    for source in (source for source in old.sources() if source.digest not in new_digests):
         later = new.built.get(source.name) or new.files.get(source.name)
         if not later and source.left_out:
             coverage.unchecked.append(f"{source.name}: it is gone, and had {some(source.left_out)}")

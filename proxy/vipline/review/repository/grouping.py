@@ -22,7 +22,9 @@ def group_files(revisions: Sequence[Mapping[str, ManifestSource]]) -> dict[str, 
     definitions: dict[str, set[_Definition]] = defaultdict(set)
     for index, files in enumerate(revisions):
         for name, source in files.items():
-            definitions[name].update((index, it) for it in source.parsed.objects if not issubclass(it[0], Context))
+            definitions[name].update(
+                (index, entry) for entry in source.parsed.objects if not issubclass(entry[0], Context)
+            )
     # A file that the change adds does not take the place of one that was there.
     names = sorted(definitions, key=lambda name: (name not in revisions[0], name))
     return dict(_group(names, 0, DEFAULT_ENVIRONMENT, definitions))

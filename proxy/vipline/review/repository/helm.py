@@ -49,7 +49,9 @@ class Chart(Buildable):
                 raise SourceError(f"it has more values files than the limit of {_MAX_VALUES_FILES}")
         except (SourceError, OSError, ValueError) as error:
             self.errors.append(str(error))
-        self.manifests = {it for it in self.inputs if it.name.endswith(SUFFIXES) and "templates" in self._parts(it)}
+        self.manifests = {
+            path for path in self.inputs if path.name.endswith(SUFFIXES) and "templates" in self._parts(path)
+        }
 
     def values_files(self) -> list[Path]:
         return self._values_files
@@ -83,7 +85,9 @@ class Chart(Buildable):
         self.inputs.update(files, links)
         if links:
             raise SourceError(self.tree.why_unreadable(links[0]))
-        self.uses.update(it.parent.resolve() for it in files if it.name == CHART_FILE and it.parent != directory)
+        self.uses.update(
+            path.parent.resolve() for path in files if path.name == CHART_FILE and path.parent != directory
+        )
         if directory == self.directory:
             chart = self._fields(directory / CHART_FILE)
             self.is_library = chart.get("type") == "library"
@@ -93,14 +97,18 @@ class Chart(Buildable):
         for file in directory / CHART_FILE, directory / _REQUIREMENTS_FILE:
             fields = self._fields(file)
             if isinstance(listed := fields.get("dependencies"), list):
-                kept = [it for it in listed if not isinstance(it, dict) or self._add_dependency(directory, target, it)]
+                kept = [
+                    dependency
+                    for dependency in listed
+                    if not isinstance(dependency, dict) or self._add_dependency(directory, target, dependency)
+                ]
                 if kept != listed:
                     self._rewritten[file] = fields | {"dependencies": kept}
 
     def _fields(self, file: Path) -> dict[str, Any]:
         data = read_whole(str(file)) if file.is_file() and self.tree.can_read(file) else b""
         documents = parse_documents(Content(self.tree.show(file), data), is_json=False, on_duplicate=lambda _: None)
-        return next((it.value for it in documents if isinstance(it.value, dict)), {})
+        return next((document.value for document in documents if isinstance(document.value, dict)), {})
 
     def _add_dependency(self, directory: Path, target: Path, dependency: dict[str, Any]) -> bool:
         """Return False if the dependency is left out."""
@@ -117,7 +125,9 @@ class Chart(Buildable):
             if not self.tree.can_read(source):
                 raise SourceError(self.tree.why_unreadable(source))
             self.uses.add(source)
-            if not is_vendored and not any(it == source and to.parent == target / "charts" for it, to in self._copies):
+            if not is_vendored and not any(
+                copied == source and to.parent == target / "charts" for copied, to in self._copies
+            ):
                 self._copies.append((source, target / "charts" / f"local-{len(self._copies)}"))
         elif repository and not is_vendored:
             if not self.tree.allows_remote:
@@ -157,7 +167,9 @@ class Chart(Buildable):
         targets = {source: sandbox.home / "tree" / source.relative_to(self.tree.boundary) for source in self._files}
         for source, target in targets.items():
             self._copy(source, target)
-        for number, url in enumerate(sorted(it for it in self._repositories if it.startswith("http"))):
+        for number, url in enumerate(
+            sorted(repository for repository in self._repositories if repository.startswith("http"))
+        ):
             sandbox.run(*program, "repo", "add", f"repository-{number}", url)
         for target in reversed(targets.values()):
             sandbox.run(*program, "dependency", "build", target)

@@ -31,7 +31,11 @@ _FILES = {"crds", "configurations", "patchesstrategicmerge", "path", "paths", "f
 _CONTAINERS = {"patches", "patchesjson6902", "replacements", "openapi", *_GENERATORS}
 _REMOTE = re.compile(r"(https?|git|gh):|[a-z][a-z0-9+.-]*://|[^/@]+@[^/]+[:/]|github\.com[:/]", re.IGNORECASE)
 _INLINE = re.compile(r"\n|: |^\s*\{")
-_PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{it}" for it in ("str", "int", "bool", "float", "null", "map", "seq"))}
+_PLAIN_TAGS = {
+    None,
+    "!",
+    *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "bool", "float", "null", "map", "seq")),
+}
 _FLUX = re.compile(rb"(?m)^apiVersion:\s*[\"']?kustomize\.toolkit\.fluxcd\.io/")
 
 
@@ -104,7 +108,9 @@ class Kustomization(Buildable):
         document = self._rewritten.setdefault(file, document)
         for name, value in list(document.items()):
             if isinstance(value, list):
-                document[name] = [it for it in value if self._add_entry(directory, runner, name.casefold(), it, where)]
+                document[name] = [
+                    entry for entry in value if self._add_entry(directory, runner, name.casefold(), entry, where)
+                ]
             elif not self._add_entry(directory, runner, name.casefold(), value, where):
                 del document[name]
 
@@ -271,7 +277,9 @@ def _tolerating_missing_objects(document: dict[str, Any], directory: Path) -> di
         entries += result.get("patches") or ()
         result["patches"] = [patch for entry in entries for patch in _with_targets(entry, directory)]
         for name in result.keys() & {"configMapGenerator", "secretGenerator"}:
-            result[name] = [it for it in result[name] or () if it.get("behavior") not in ("merge", "replace")]
+            result[name] = [
+                generator for generator in result[name] or () if generator.get("behavior") not in ("merge", "replace")
+            ]
         return result
     return document
 

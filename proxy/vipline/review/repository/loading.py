@@ -81,9 +81,9 @@ def _raise_any(errors: Sequence[str]) -> None:
 def _read(old_inputs: _Inputs, new_inputs: _Inputs, reader: Reader) -> tuple[Revision, Revision]:
     old = Revision()
     new = Revision()
-    for file in (it for it in old_inputs if isinstance(it, _File)):
+    for file in (given for given in old_inputs if isinstance(given, _File)):
         reader.add_file(old, file.name, file.path, file.shown)
-    for file in (it for it in new_inputs if isinstance(it, _File)):
+    for file in (given for given in new_inputs if isinstance(given, _File)):
         _raise_any([error.message for error in reader.add_file(new, file.name, file.path, file.shown).errors])
     new_scans = [Scan(tree) for tree in new_inputs if isinstance(tree, Tree)]
     # A base whose last overlay is deleted becomes a root. It is compared with itself, and not with that overlay.
@@ -96,7 +96,9 @@ def _read(old_inputs: _Inputs, new_inputs: _Inputs, reader: Reader) -> tuple[Rev
 
 
 def _acceptance_files(inputs: _Inputs) -> list[Path]:
-    directories = {it.boundary for it in inputs if it.boundary} | {it.root for it in inputs if isinstance(it, Tree)}
+    directories = {given.boundary for given in inputs if given.boundary} | {
+        given.root for given in inputs if isinstance(given, Tree)
+    }
     return sorted(directory / acceptance.FILE_NAME for directory in directories)
 
 

@@ -28,9 +28,9 @@ def pair(old: Revision, new: Revision, warnings: list[str]) -> list[Environment]
     groups = group_files([old.files, new.files])
     names = *old.built, *new.built, *groups.values()
     environments = {name: Environment(name) for name in names}
-    for name, source in *old.built.items(), *((groups[it.name], it) for it in old.files.values()):
+    for name, source in *old.built.items(), *((groups[file.name], file) for file in old.files.values()):
         environments[name].before.update(source.parsed.objects)
-    for name, source in *new.built.items(), *((groups[it.name], it) for it in new.files.values()):
+    for name, source in *new.built.items(), *((groups[file.name], file) for file in new.files.values()):
         environments[name].after.update(source.parsed.objects)
         environments[name].is_variant = bool(source.chart or source.is_subchart)
     _keep_undeleted_objects(old, new, {name: environments[group] for name, group in groups.items()})
@@ -44,7 +44,15 @@ def pair(old: Revision, new: Revision, warnings: list[str]) -> list[Environment]
             # A values file that is removed may have been an example or a test.
             environment.is_uncertain = source.chart in new.built
     present = {*new.built, *(groups[name] for name in new.files)}
-    _follow_moves(environments, [it for it in environments if it == DEFAULT_ENVIRONMENT or it not in present], warnings)
+    _follow_moves(
+        environments,
+        [
+            environment
+            for environment in environments
+            if environment == DEFAULT_ENVIRONMENT or environment not in present
+        ],
+        warnings,
+    )
     for name in sorted(old.files.keys() & new.inputs):
         # A kustomization that takes a plain file in may give its objects another name or namespace.
         environment = environments[groups[name]]
@@ -56,7 +64,11 @@ def pair(old: Revision, new: Revision, warnings: list[str]) -> list[Environment]
         if environments.pop(name).before:
             warnings.append(f"{name} is now used by another directory, and is checked only as a part of that")
     failed = {name for name, source in new.built.items() if source.parsed.errors}
-    return [it for name, it in sorted(environments.items()) if name not in failed and (it.before or it.after)]
+    return [
+        environment
+        for name, environment in sorted(environments.items())
+        if name not in failed and (environment.before or environment.after)
+    ]
 
 
 def _removed(environment: Environment) -> set[Identity]:
@@ -106,10 +118,10 @@ def _follow_moves(environments: dict[str, Environment], origins: list[str], warn
     for origin in origins:
         removed = _removed(environments[origin])
         for target, count in Counter(name for identity in removed for name in added_to.get(identity, ())).items():
-            same = sum(environments[origin].before[it] == environments[target].after.get(it) for it in removed)
+            same = sum(environments[origin].before[key] == environments[target].after.get(key) for key in removed)
             candidates.append((-count, -same, -SequenceMatcher(None, origin, target).ratio(), origin, target))
     for *_, origin, target in sorted(candidates):
         moved = _removed(environments[origin]) & _added(environments[target])
-        environments[target].before.update({it: environments[origin].before.pop(it) for it in moved})
+        environments[target].before.update({key: environments[origin].before.pop(key) for key in moved})
         if moved and DEFAULT_ENVIRONMENT not in (origin, target) and origin.rstrip("/") != target.rstrip("/"):
             warnings.append(f"{target} is compared with {origin}, whose objects it has taken over")

@@ -86,7 +86,7 @@ class Reader:
         revision.bases |= {tree.name(path) for path in scan.buildables.keys() - {root.directory for root in roots}}
         self._add_skipped(revision, scan, roots)
         if not self._is_comparison:
-            for root in (it for it in roots if not self._programs[type(it)]):
+            for root in (root for root in roots if not self._programs[type(root)]):
                 revision.warnings.append(f"{root.missing_program}: files are read without patches or templates")
                 plain |= dict.fromkeys(sorted(root.manifests))
             roots = [root for root in roots if self._programs[type(root)]]
@@ -109,7 +109,7 @@ class Reader:
                 untracked = (path for path in buildable.untracked if path.name.endswith(SUFFIXES))
                 reasons |= dict.fromkeys(untracked, "git does not track it")
         generator_inputs = {
-            it for root in roots if isinstance(root, Kustomization) for it in root.inputs - root.manifests
+            path for root in roots if isinstance(root, Kustomization) for path in root.inputs - root.manifests
         }
         for path in *scan.plain, *scan.unlisted, *generator_inputs:
             is_values_file = "values" in path.name or path.parent.name == "values"
@@ -151,7 +151,7 @@ class Reader:
                 stop.set()
         built_with_values = {source.chart for source in sources if not source.parsed.errors}
         subcharts = {
-            scan.tree.name(it.directory) for it in roots if isinstance(it, Chart) and it.directory in scan.used
+            scan.tree.name(root.directory) for root in roots if isinstance(root, Chart) and root.directory in scan.used
         }
         return [
             source._replace(

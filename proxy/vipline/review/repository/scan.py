@@ -25,7 +25,7 @@ class Scan:
         self.plain = [path for path in rest if path.parent not in self.buildables]
         # Files beside a kustomization that none refers to, and that are therefore never applied.
         self.unlisted = [path for path in rest if path.parent in self.buildables]
-        self.used = _used_by(it for it in self.buildables.values() if not it.is_library)
+        self.used = _used_by(buildable for buildable in self.buildables.values() if not buildable.is_library)
 
     def _walk(self) -> list[Path]:
         """Links to directories could form a loop, and are not followed. One that leads out is kept, to be refused."""
@@ -36,7 +36,11 @@ class Scan:
             if os.path.lexists(directory / CHART_FILE):
                 self.buildables[directory] = Chart(tree, directory)
                 subcharts = (file.parent for file in sorted(directory.glob(f"charts/*/{CHART_FILE}")))
-                directories += (it for it in subcharts if tree.recursive and it.resolve() == it and not tree.skips(it))
+                directories += (
+                    subchart
+                    for subchart in subcharts
+                    if tree.recursive and subchart.resolve() == subchart and not tree.skips(subchart)
+                )
                 continue
             if kustomization_in(tree, directory):
                 self.buildables[directory] = Kustomization(tree, directory)
@@ -54,9 +58,9 @@ class Scan:
 
     def roots(self, also: Set[str] = frozenset()) -> list[Buildable]:
         """What to build: each chart, each kustomization that no other uses, and those whose names are in `also`."""
-        complete = [it for it in self.buildables.values() if not it.is_library]
+        complete = [buildable for buildable in self.buildables.values() if not buildable.is_library]
         # A kustomization that is used, but by no root, is in a cycle. Building it reports that.
-        bases = _used_by(it for it in complete if it.directory not in self.used)
+        bases = _used_by(buildable for buildable in complete if buildable.directory not in self.used)
         return [
             buildable
             for buildable in complete

@@ -87,7 +87,7 @@ class Tree(NamedTuple):
         """The sorted entries that are not hidden, ignored or excluded."""
         try:
             with os.scandir(directory) as entries:
-                return sorted((it for it in entries if not self.skips(Path(it))), key=lambda it: it.name)
+                return sorted((entry for entry in entries if not self.skips(Path(entry))), key=lambda entry: entry.name)
         except OSError as error:
             raise SourceError(f"{self.show(directory)}: {error.strerror}") from None
 

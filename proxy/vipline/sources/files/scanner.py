@@ -47,7 +47,7 @@ def _list_directory(path: str, recursive: bool) -> tuple[list[str], list[str]]:
     directories = [path]
     for directory in directories:
         with os.scandir(directory) as entries:
-            for entry in sorted((entry for entry in entries if entry.name[0] != "."), key=lambda it: it.name):
+            for entry in sorted((entry for entry in entries if entry.name[0] != "."), key=lambda entry: entry.name):
                 if recursive and entry.is_dir(follow_symlinks=False):
                     directories.append(entry.path)
                 elif entry.name.endswith(_SUFFIXES):

@@ -25,7 +25,7 @@ def list_nftables(family: str, name: str, *chains: str) -> None:
 
     library = nftables.Nftables()
     library.set_numeric_proto_output(True)
-    subjects = [{"chain": {"family": family, "table": name, "name": it}} for it in chains]
+    subjects = [{"chain": {"family": family, "table": name, "name": chain}} for chain in chains]
     objects = []
     for subject in subjects or [{"table": {"family": family, "name": name}}]:
         status, listing, errors = library.json_cmd({"nftables": [{"list": subject}]})
@@ -36,7 +36,7 @@ def list_nftables(family: str, name: str, *chains: str) -> None:
     if all(map(PLAIN_NAME.fullmatch, (name, *chains))):
         library.set_numeric_proto_output(False)
         library.set_handle_output(True)
-        for words in [f"chain {family} {name} {it}" for it in chains] or [f"table {family} {name}"]:
+        for words in [f"chain {family} {name} {chain}" for chain in chains] or [f"table {family} {name}"]:
             print(library.cmd(f"list {words}")[1])
 
 

@@ -92,7 +92,7 @@ def fill_legacy_table(table: ForeignTable, text: str, ipsets: Ipsets) -> None:
         )
     for name, rules in chains.items():
         if not table.is_left_unread(name):
-            table.chains[name] = [rule_from_text(table, name, it, ipsets) for it in rules]
+            table.chains[name] = [rule_from_text(table, name, rule, ipsets) for rule in rules]
 
 
 def rule_from_text(table: ForeignTable, chain: str, text: str, ipsets: Ipsets) -> ForeignRule:
@@ -162,7 +162,9 @@ def _target_option(rule: ForeignRule, target: str, option: str, values: list[str
         name = "ct mark" if option == "--save-mark" else "mark"
         is_whole = rule.text.count("mask 0xffffffff") == 2
         source = read("mark" if name == "ct mark" else "ct mark")
-        rule.assignments.append((name, lambda it: source(it) if is_whole or source(it) == it.get(name) else None))
+        rule.assignments.append(
+            (name, lambda packet: source(packet) if is_whole or source(packet) == packet.get(name) else None)
+        )
 
 
 def _negation(condition: Condition) -> Condition:
@@ -171,7 +173,7 @@ def _negation(condition: Condition) -> Condition:
 
 def _any(conditions: list[Condition]) -> Condition:
     def condition(packet: model.Packet) -> bool | None:
-        results = [it(packet) for it in conditions]
+        results = [condition(packet) for condition in conditions]
         return True if True in results else None if None in results else False
 
     return condition
@@ -182,11 +184,15 @@ def _has_bit(name: str, bits: int) -> Condition:
 
 
 def _bits(names: Mapping[str, int], text: str) -> int:
-    return 0x3F if text == "ALL" else sum(names[it.lower().replace("_", "-")] for it in text.split(",") if it != "NONE")
+    return (
+        0x3F
+        if text == "ALL"
+        else sum(names[name.lower().replace("_", "-")] for name in text.split(",") if name != "NONE")
+    )
 
 
 def _ports(text: str) -> list[range]:
-    return [range(int(it.partition(":")[0]), int(it.rpartition(":")[2]) + 1) for it in text.split(",")]
+    return [range(int(span.partition(":")[0]), int(span.rpartition(":")[2]) + 1) for span in text.split(",")]
 
 
 def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Condition:
@@ -194,7 +200,7 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
     if option in _MET or option in _UNMET or match in _QUALIFIED:
         return always(option not in _UNMET and (match, option) != ("rpfilter", "--invert"))
     if option.endswith("-range"):
-        first, last = (int(ip_address(it)) for it in text.split("-"))
+        first, last = (int(ip_address(address)) for address in text.split("-"))
         return OneOf(read(_ADDRESSES[option]), [range(first, last + 1)])
     if option in _ADDRESSES:
         return OneOf(read(_ADDRESSES[option]), [model.addresses_in(text)])
@@ -206,10 +212,12 @@ def _condition(match: str, option: str, values: list[str], ipsets: Ipsets) -> Co
         case "-p" | "--ctproto":
             return OneOf(read("l4proto"), [model.protocol_number(text)])
         case "--ports":
-            return _any([OneOf(read(it), _ports(text)) for it in ("sport", "dport")])
+            return _any([OneOf(read(field), _ports(text)) for field in ("sport", "dport")])
         case "--ctstate" | "--state":
             names = text.lower().split(",")
-            states, statuses = (sum(bits.get(it, 0) for it in names) for bits in (model.CT_STATES, model.CT_STATUSES))
+            states, statuses = (
+                sum(bits.get(name, 0) for name in names) for bits in (model.CT_STATES, model.CT_STATUSES)
+            )
             return _any([_has_bit("ct state", states), _has_bit("ct status", statuses)])
         case "--ctstatus":
             return _has_bit("ct status", _bits(model.CT_STATUSES, text))

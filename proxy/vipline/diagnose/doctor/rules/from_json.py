@@ -131,7 +131,7 @@ class _Reader:
             self._rule.is_random = True
             return always(True)
         value, name = self._value(left)
-        patterns = [_pattern(it, name) for it in self._elements(right)]
+        patterns = [_pattern(element, name) for element in self._elements(right)]
         if op in _OPERATORS:
             return _apply(op, value, patterns[0])
         if op == "!" or (op == "in" and name in _BIT_FIELDS and len(patterns) == 1):
@@ -144,7 +144,7 @@ class _Reader:
             return lambda _: expression, ""
         ((kind, body),) = expression.items()
         if kind == "concat":
-            parts = [self._value(it) for it in body]
+            parts = [self._value(item) for item in body]
             return model.joined([value for value, _ in parts]), [name for _, name in parts]
         if kind in _OPERATORS:
             value, name = self._value(body[0])
@@ -200,12 +200,12 @@ def _pattern(expression: Any, name: Any) -> Any:
             return Prefix(expression[:-1]) if expression.endswith("*") else expression
         return _SYMBOLS[name][expression] if name in _SYMBOLS else int(ip_address(expression))
     if isinstance(expression, list) or "|" in expression:
-        return sum({_pattern(it, name) for it in (expression if isinstance(expression, list) else expression["|"])})
+        return sum({_pattern(flag, name) for flag in (expression if isinstance(expression, list) else expression["|"])})
     if "elem" in expression:
         return _pattern(expression["elem"]["val"], name)
     if "concat" in expression:
         return tuple(map(_pattern, expression["concat"], name))
     if "range" in expression:
-        first, last = (_pattern(it, name) for it in expression["range"])
+        first, last = (_pattern(bound, name) for bound in expression["range"])
         return range(first, last + 1)
     return model.addresses_in(f"{expression['prefix']['addr']}/{expression['prefix']['len']}")

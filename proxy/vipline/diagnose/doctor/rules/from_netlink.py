@@ -65,13 +65,16 @@ def hooked_tables(nftables: Nftables) -> Iterator[ForeignTable]:
                 table.chains[name := text_of(chain[nl.NFTA_CHAIN_NAME])] = []
                 if nl.NFTA_CHAIN_HOOK in chain:
                     table.hooks[name] = _hook(family, chain)
-        yield from (it for it in tables.values() if it.hooks)
+        yield from (table for table in tables.values() if table.hooks)
 
 
 def _hook(family: str, chain: nl.Fields) -> BaseChain:
     name, priority = nl.hook_of(chain)
     hook = attributes(chain[nl.NFTA_CHAIN_HOOK])
-    devices = [hook.get(nl.NFTA_HOOK_DEV, b""), *(it for _, it in each_attribute(hook.get(nl.NFTA_HOOK_DEVS, b"")))]
+    devices = [
+        hook.get(nl.NFTA_HOOK_DEV, b""),
+        *(device for _, device in each_attribute(hook.get(nl.NFTA_HOOK_DEVS, b""))),
+    ]
     return BaseChain(
         ("ingress", "egress")[nl.HOOKS.index(name)] if family == "netdev" else name,
         priority,

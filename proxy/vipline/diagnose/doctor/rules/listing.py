@@ -39,7 +39,7 @@ class Listing(NamedTuple):
 
 def list_tables(ownership: Ownership) -> Listing:
     """Threads inherit our network namespace."""
-    native = [it for it in _nftables_tables() if it.name not in ownership.tables]
+    native = [table for table in _nftables_tables() if table.name not in ownership.tables]
     legacy = list(_legacy_tables())
     ipsets = Ipsets()
     tables = native + legacy
@@ -93,7 +93,7 @@ def _fill_legacy(tables: list[ForeignTable], ownership: Ownership, ipsets: Ipset
 
 def _few_chains(table: ForeignTable) -> list[str]:
     """The chains to list one by one, if a proxy's are most of the table. Listing all of a large one takes minutes."""
-    desired = [it for it in table.chains if not table.is_left_unread(it)]
+    desired = [chain for chain in table.chains if not table.is_left_unread(chain)]
     return desired if len(desired) <= _FEW_CHAINS < len(table.chains) - len(desired) else []
 
 
@@ -105,7 +105,7 @@ def _fill_nftables(table: ForeignTable, ipsets: Ipsets) -> str | None:
             return _fill_large(table, sizes, ipsets)
         _fill_from_library(table, _few_chains(table), ipsets)
     except (Unavailable, ValueError) as error:
-        for chain in (it for it in table.chains if not table.is_left_unread(it)):
+        for chain in (chain for chain in table.chains if not table.is_left_unread(chain)):
             table.chains[chain] = list(_outline(table, chain).values())
         return f"libnftables cannot list {table} ({error}), so only its verdicts and plain tests were read"
     return None
@@ -145,7 +145,7 @@ def _outline(table: ForeignTable, chain: str) -> dict[int, ForeignRule]:
 
 def _fill_from_json(table: ForeignTable, objects: list[dict[str, Any]], text: str, ipsets: Ipsets) -> None:
     quotes = {int(handle): line for line, handle in re.findall(r"^\s*(.*) # handle ([0-9]+)$", text, re.MULTILINE)}
-    sets = {body["name"]: body.get("elem", []) for it in objects if (body := it.get("set") or it.get("map"))}
+    sets = {body["name"]: body.get("elem", []) for item in objects if (body := item.get("set") or item.get("map"))}
     chains: dict[str, list[Any]] = defaultdict(list)
     for entry in objects:
         if "rule" in entry and not table.is_left_unread(entry["rule"]["chain"]):
@@ -162,14 +162,14 @@ def _fill_from_json(table: ForeignTable, objects: list[dict[str, Any]], text: st
                 nft_command("delete", table, chain, f"handle {handle}"),
             )
             # The JSON only names an iptables extension, and iptables may misread a rule that nft wrote.
-            if line is not None and any("xt" in it for it in statements):
+            if line is not None and any("xt" in statement for statement in statements):
                 rules.append(rule_from_text(table, chain, line, ipsets))
-            elif all(isinstance(it, dict) for it in statements):
+            elif all(isinstance(statement, dict) for statement in statements):
                 rules += rules_from_json(blank, statements, sets)
             else:  # A statement has no form in JSON, such as a jump to an anonymous chain.
                 rules.append(_outline(table, chain).get(handle, blank))
-    named = {it["chain"]["name"] for it in objects if "chain" in it}
-    for chain in (it for it in table.chains.keys() - named if not table.is_left_unread(it)):
+    named = {item["chain"]["name"] for item in objects if "chain" in item}
+    for chain in (chain for chain in table.chains.keys() - named if not table.is_left_unread(chain)):
         table.chains[chain] = list(_outline(table, chain).values())
         for outlined in table.chains[chain] if len(table.chains[chain]) <= _LARGE_CHAIN_RULES else ():
             outlined.is_specific = False  # The chain is anonymous, so its rules cannot be deleted one by one.
@@ -180,7 +180,7 @@ def _as_iptables_lists_it(table: ForeignTable) -> dict[str, list[str]]:
     if table.family in _PROGRAMS and table.name in TABLE_NAMES:
         program = f"{_PROGRAMS[table.family]}-nft"
         with suppress(Unavailable):
-            parts = [run(program, "-t", table.name, "-S", it) for it in _few_chains(table)]
+            parts = [run(program, "-t", table.name, "-S", chain) for chain in _few_chains(table)]
             _, chains = split_save("".join(parts) or run(f"{program}-save", "-t", table.name))
             if table.hooks.keys() <= chains.keys():
                 table.program = program

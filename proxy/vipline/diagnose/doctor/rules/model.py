@@ -151,7 +151,7 @@ def read(name: str) -> Value:
 
 
 def joined(values: list[Value]) -> Value:
-    return lambda packet: None if None in (parts := tuple(it(packet) for it in values)) else parts
+    return lambda packet: None if None in (parts := tuple(value(packet) for value in values)) else parts
 
 
 def masked(value: Value, mask: int, xor: int = 0) -> Value:
@@ -171,9 +171,9 @@ class OneOf:
         self.negated = negated
         exact = tuple(filter(_is_exact, self.patterns))
         self._exact = exact if len(exact) <= _MAX_LINEAR_SCAN else frozenset(exact)
-        self._others = [it for it in self.patterns if not _is_exact(it)]
+        self._others = [pattern for pattern in self.patterns if not _is_exact(pattern)]
         self._spans: RangeIndex[range] | None = None
-        if len(self._others) > _MAX_LINEAR_SCAN and all(isinstance(it, range) for it in self._others):
+        if len(self._others) > _MAX_LINEAR_SCAN and all(isinstance(pattern, range) for pattern in self._others):
             self._spans = RangeIndex()
             for span in self._others:
                 self._spans.add(span, span)
@@ -182,7 +182,7 @@ class OneOf:
         if (found := self.value(packet)) is None:
             return None if self.patterns else self.negated
         others = self._spans.near(found) if self._spans and isinstance(found, int) else self._others
-        return (found in self._exact or any(_fits(found, it) for it in others)) != self.negated
+        return (found in self._exact or any(_fits(found, pattern) for pattern in others)) != self.negated
 
 
 class _Index:
