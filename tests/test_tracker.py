@@ -11,6 +11,7 @@ from vipline.kube.objects import Service
 from vipline.model import FrontendKey
 from vipline.tracker.index import Index
 from vipline.tracker.labels import LabelIndex
+from vipline.tracker.packed import Packed
 
 R, S = "10.244.2.31", "10.244.2.32"
 
@@ -164,3 +165,11 @@ def test_a_selector_needs_every_one_of_its_labels():
         index.add(("default", name), labels)
     assert index.select("default", {"a": "1", "b": "2"}) == [("default", "both")]
     assert index.select("other", {"a": "1"}) == index.select("default", {}) == []
+
+
+@pytest.mark.parametrize("port", [0xC1, 0xC100, 0xC101, 0xC102, 0xC1C1])
+def test_a_stored_slice_that_has_the_escape_byte_comes_back_the_same(port):
+    stored = slim(endpoint_slice("web", ["10.244.2.31"], port=port))
+    slices = Packed(type(stored))
+    slices["default", "web"] = stored
+    assert slices["default", "web"] == stored

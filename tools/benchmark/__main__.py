@@ -92,8 +92,10 @@ def _herd(clients: int, services: tuple[int, ...], outage: float) -> None:
 @click.argument("commit")
 @click.argument("cases", nargs=-1, required=True)
 @click.option("--rounds", default=3, show_default=True)
-def _earlier(commit: str, cases: tuple[str, ...], rounds: int) -> None:
-    emit(beside_earlier(commit, cases, rounds))
+@click.option("--flag", "flags", multiple=True, help="Also measure this commit with this flag, in nftables mode.")
+@click.option("--repair", is_flag=True, help="Also measure the repair after a flush.")
+def _earlier(commit: str, cases: tuple[str, ...], rounds: int, flags: tuple[str, ...], repair: bool) -> None:
+    emit(beside_earlier(commit, cases, rounds, flags, repair))
 
 
 @bench.command("costly", help="How long one Service's annotations can hold up another's change.")

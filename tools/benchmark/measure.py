@@ -47,6 +47,11 @@ def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
     return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
 
+def kernel_seconds(process: subprocess.Popen[bytes]) -> float:
+    """The kernel's part of `cpu_seconds`. It is sampled at timer ticks, so it suits only long measurements."""
+    return int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[12]) / os.sysconf("SC_CLK_TCK")
+
+
 def start_seconds(lab: Lab, services: int, started: float, timeout: float) -> float | None:
     sample = [services - 1, 0, *random.Random(1).sample(range(services), min(services, 20))]
     return seconds_until(lambda: all(answer(lab, number, 0.02) for number in sample), started, timeout, 0.02)

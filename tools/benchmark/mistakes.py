@@ -8,7 +8,7 @@ from support.scripted_api import ScriptedApi
 from support.tracking import tracked
 from vipline.config.settings import Settings
 from vipline.daemon.monitoring.events import Events
-from vipline.daemon.monitoring.owners import LOOK_SECONDS
+from vipline.daemon.monitoring.owners import POLL_SECONDS
 from vipline.sources.api import ApiSource
 
 
@@ -21,7 +21,7 @@ def events_for_a_mistake(clients: int) -> measure.Row:
         events = Events(source, name, tracked(*objects))
         events.synced(None)
         async with source.client.session(lambda _: None):
-            await asyncio.wait([asyncio.create_task(events.run())], timeout=3 * LOOK_SECONDS)
+            await asyncio.wait([asyncio.create_task(events.run())], timeout=3 * POLL_SECONDS)
 
     async def run_all(url: str) -> None:
         await asyncio.gather(*(run_node(url, f"node-{n}") for n in range(clients)))

@@ -40,7 +40,7 @@ def scale(cases: Sequence[str], changes: int, seconds: float, flags: Sequence[st
                 time.sleep(1)
                 row["scrape_ms"] = _scrape(lab)
                 row["idle_percent"] = measure.idle_percent(proxy.process, seconds)
-                row["backlog_ms"] = [_backlog(lab, api, services, length) for length in (seconds / 4, seconds)]
+                row["backlog_ms"] = [backlog(lab, api, services, length) for length in (seconds / 4, seconds)]
             yield row
 
 
@@ -76,7 +76,7 @@ def _scrape(lab: Lab) -> float:
     return 1000 * (time.monotonic() - started)
 
 
-def _backlog(lab: Lab, api: ScriptedApi, services: int, seconds: float) -> float:
+def backlog(lab: Lab, api: ScriptedApi, services: int, seconds: float) -> float:
     """How long the last of a steady stream of changes takes to arrive. It grows with `seconds` if we fall behind."""
     started, offset = time.monotonic(), len(api.history)
     for change in range(int(seconds * _BURST_RATE)):

@@ -3,6 +3,7 @@
 import logging
 import signal
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import click
@@ -51,10 +52,18 @@ class Command(click.Command):
         super().__init__(*arguments, **{**more, "context_settings": CONTEXT})
         self._is_daemon = is_daemon
         self._fails_with = fails_with
+        self._shown = shown
+        self._own_params = vars(self).pop("params")
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        """They are made on first use, since each command has hundreds and only one command runs."""
+        params = list(self._own_params)
         for name, option in OPTIONS.items():
-            self.params += _parameters(option, hidden=name not in shown)
+            params += _parameters(option, hidden=name not in self._shown)
         for option in INERT_OPTIONS:
-            self.params += _parameters(option, hidden=True)
+            params += _parameters(option, hidden=True)
+        return params
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         switches = {

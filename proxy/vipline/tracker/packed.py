@@ -6,25 +6,44 @@ from typing import TypeVar
 
 import msgspec
 
-from vipline.kube.objects import Key
+from vipline.kube.objects import SLICE_CONTROLLER, Conditions, Key, ProxyLabels, SliceEndpoint
 from vipline.resolve.candidates import MAX_CACHED_SLICES
 
 T = TypeVar("T")
 _ENCODER = msgspec.msgpack.Encoder()
+# Two fields that hardly vary make up nearly half of a slice, so each is stored as an escape byte and a number.
+# The first pair escapes that byte itself.
+_READY = SliceEndpoint(conditions=Conditions(ready=True, serving=True, terminating=False))
+_ABBREVIATIONS = (
+    (b"\xc1", b"\xc1\x00"),
+    (_ENCODER.encode(_READY)[1:], b"\xc1\x01"),
+    (_ENCODER.encode(ProxyLabels(managed_by=SLICE_CONTROLLER))[1:], b"\xc1\x02"),
+)
 
 
 class Packed(MutableMapping[Key, T]):
     def __init__(self, kind: type[T]) -> None:
         self._kind = kind
-        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._decoder = msgspec.msgpack.Decoder(kind)
         self._decode_cached: Callable[[bytes], T] = lru_cache(MAX_CACHED_SLICES)(self._decode)
         self._content: dict[Key, bytes | T] = {}
         self._buffer = bytearray()
 
+    def _encode(self, obj: T) -> bytes:
+        _ENCODER.encode_into(obj, self._buffer)  # What `encode` returns keeps up to half its size in spare room.
+        packed = bytes(self._buffer)
+        for whole, short in _ABBREVIATIONS:
+            packed = packed.replace(whole, short)
+        return packed
+
+    def _decode(self, packed: bytes) -> T:
+        for whole, short in reversed(_ABBREVIATIONS):
+            packed = packed.replace(short, whole)
+        return self._decoder.decode(packed)
+
     def __setitem__(self, key: Key, obj: T) -> None:
         try:
-            _ENCODER.encode_into(obj, self._buffer)  # What `encode` returns keeps up to half its size in spare room.
-            self._content[key] = bytes(self._buffer)
+            self._content[key] = self._encode(obj)
         except (OverflowError, UnicodeError):  # YAML can spell numbers and text that MessagePack cannot hold.
             self._content[key] = obj
 

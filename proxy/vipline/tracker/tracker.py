@@ -71,8 +71,9 @@ class Tracker:
 
     def put(self, obj: Object) -> None:
         namespace, name = key_of(obj)
-        # Several indexes hold the key, and thousands of keys one namespace.
-        if self._write(type(obj), (sys.intern(namespace), sys.intern(name)), obj) and isinstance(obj, EndpointSlice):
+        # Thousands of keys have one namespace, and a Service's name is also in the index of slices.
+        key = sys.intern(namespace), sys.intern(name) if isinstance(obj, Service) else name
+        if self._write(type(obj), key, obj) and isinstance(obj, EndpointSlice):
             time = obj.metadata.annotations.get(TRIGGER_TIME) if obj.metadata.annotations else None
             if isinstance(time, str) and len(self._trigger_times) < _MAX_TRIGGER_TIMES:
                 self._trigger_times.append((6 if obj.address_type == "IPv6" else 4, time))

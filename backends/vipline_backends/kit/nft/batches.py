@@ -1,8 +1,9 @@
 """Cutting a write into transactions."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, islice
+from itertools import islice
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -27,7 +28,10 @@ def commit_each(
     transactions: Iterator[_T], commit: Callable[[_T], None], around_large: Callable[[], AbstractContextManager[None]]
 ) -> None:
     """`around_large` wraps each commit, unless there is only one, as for most changes."""
-    first_two = list(islice(transactions, 2))
-    for transaction in chain(first_two, transactions):
-        with around_large() if len(first_two) > 1 else nullcontext():
-            commit(transaction)
+    upcoming = deque(islice(transactions, 2))
+    around = around_large if len(upcoming) > 1 else nullcontext
+    while upcoming:
+        with around():
+            commit(upcoming.popleft())
+        if not upcoming:
+            upcoming.extend(islice(transactions, 1))

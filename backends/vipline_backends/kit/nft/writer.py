@@ -14,6 +14,8 @@ from vipline_backends.kit.nft.objects import Chain, Set, StaticElement
 from vipline_backends.kit.nft.plan import Group, TablePlan
 
 _TRANSACTION_BYTES = 1 << 20
+# Elements go in smaller ones. The heap keeps much of what they take as Python objects, which is ten times this.
+_ELEMENT_BYTES = 1 << 18
 _BUSY_ATTEMPTS = 40
 _BUSY_SECONDS = 0.025
 # These errors are temporary, so no frontend is blamed for them.
@@ -53,7 +55,7 @@ class Writer:
                 culprits = [group.key for group in self._culprits(table, groups) if group.key]
                 raise WriteFailed(_explain(error), culprits) from None
 
-        in_batches = batches(plan.groups, _group_size, self._limit)
+        in_batches = batches(plan.groups, _group_size, min(self._limit, _ELEMENT_BYTES))
         commit_each(((groups, _group_requests(table, groups)) for groups in in_batches), commit, self._around_large)
 
     def _additions(self, plan: TablePlan) -> Iterator[list[Request]]:
