@@ -73,7 +73,7 @@ class FlowCleaner(Observer):
         self._on_cleaned = on_cleaned
         self._sweeper = Sweeper()
         self._worker = Worker("conntrack")
-        # Each sweep walks the whole table, and a rollout asks for many a second. docs/faults.md states these limits.
+        # Each sweep walks the whole table, and a rollout asks for many a second. docs/faults.md gives the delays.
         self._udp = _Job(CpuBudget(share=0.1, burst=0.5, longest_wait=2))
         self._tcp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
         self._sctp = _Job(CpuBudget(share=0.05, burst=0.5, longest_wait=10))
