@@ -17,7 +17,7 @@ from lab.others import dropping, silenced
 from lab.proxy import MODES, NFTABLES, USERSPACE
 from support.manifests import annotated, endpoint, endpoint_slice, service, serving
 from support.waiting import eventually
-from vipline.kernel.probe import knock
+from vipline.kernel.probe import tcp_ping
 from vipline.model import Endpoint
 
 IP, T = "10.96.0.1", "10.244.2.33"
@@ -182,11 +182,11 @@ def test_probes_leave_no_conntrack_entry_and_survive_a_stall_of_the_proxy(lab, m
         ),
     ],
 )
-def test_only_the_address_itself_can_answer_a_knock(lab, mode, at, host, command, answers):
+def test_only_the_address_itself_can_answer_a_tcp_ping(lab, mode, at, host, command, answers):
     async def answered():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1.5):
-                return await knock(lab.name(), Endpoint(at.r, 1))
+                return await tcp_ping(lab.name(), Endpoint(at.r, 1))
         return False
 
     lab.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1", "remote")

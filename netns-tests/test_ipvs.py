@@ -17,7 +17,7 @@ from support.waiting import SLOWDOWN, eventually
 from vipline.backend import load_backend
 from vipline.config.settings import Settings
 from vipline.model import Forward, FrontendKey, Scheduler
-from vipline_backends.ipvs.schedulers import server_options, stood_in_for
+from vipline_backends.ipvs.schedulers import recorded_missing_schedulers, server_options
 from vipline_backends.ipvs.servers import Step
 from vipline_backends.ipvs.wire import Ipvs
 from vipline_backends.kit import routes
@@ -253,4 +253,4 @@ def test_the_kernel_keeps_the_flag_that_tells_commands_of_a_missing_scheduler(la
     hashed = server_options(Forward((), scheduler=Scheduler.SOURCE_HASH), "rr", {"mh"})
     with lab.inside(), contextlib.closing(Ipvs()) as ipvs:
         assert not ipvs.write([Step("A", server, None, options), Step("E", server, None, hashed)])
-        assert stood_in_for(ipvs.virtual_servers().values()) == {"mh"}
+        assert recorded_missing_schedulers(ipvs.virtual_servers().values()) == {"mh"}

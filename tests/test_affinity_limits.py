@@ -31,7 +31,7 @@ def test_a_full_relay_evicts_only_expired_clients_and_hashes_new_ones(monkeypatc
     relay.put(KEY, tracked(*serving("web", KEY.address, ENDPOINTS, sessionAffinity="ClientIP")).ruleset.frontends[KEY])
 
     def choices(clients):
-        return [relay.choose(balancer.Request(KEY, INTERNAL, f"10.0.0.{client}", 999)) for client in clients]
+        return [relay.choose(balancer.ClientFlow(KEY, INTERNAL, f"10.0.0.{client}", 999)) for client in clients]
 
     remembered, hashed = choices([1, 2]), choices(range(3, 13))
     assert (choices([1, 2]), choices(range(3, 13))) == (remembered, hashed)

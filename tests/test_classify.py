@@ -2,7 +2,7 @@
 
 import pytest
 
-from vipline.diagnose.doctor.classify import Evidence
+from vipline.diagnose.doctor.classify import ProbeEvidence
 from vipline.diagnose.doctor.probes import Result
 from vipline.diagnose.doctor.rules.range_index import RangeIndex
 from vipline.kernel.probe import Failure
@@ -18,7 +18,7 @@ def judged(by_node, node_answers):
     targets = [(Endpoint(f"10.244.{n}.1", 80), "tcp") for n in range(len(by_node))]
     names = {target: Names("pod", node) for target, (node, _) in zip(targets, by_node, strict=True)}
     results = {target: result for target, (_, result) in zip(targets, by_node, strict=True)}
-    probed, result = Evidence("here", results, names, node_answers).judge(targets[0], ["shop/web"])
+    probed, result = ProbeEvidence("here", results, names, node_answers).judge(targets[0], ["shop/web"])
     assert probed.is_finding == isinstance(result, Finding)
     return probed.state, probed.is_finding
 

@@ -253,7 +253,8 @@ class Frontend(Struct, frozen=True, gc=False):
 
 def one_for_each_range(frontends: Iterable[Frontend]) -> list[Frontend]:
     """Of a range, the listed port or, if another Service has won that, the lowest."""
-    plain, of_range = [], dict[tuple[str, str], Frontend]()
+    plain = []
+    of_range = dict[tuple[str, str], Frontend]()
     for frontend in frontends:
         if frontend.port_range is None:
             plain.append(frontend)
@@ -336,7 +337,8 @@ class Ruleset(Struct, frozen=True):
 
     def node_port_addresses(self, family: Family) -> list[str]:
         """The host's addresses of this family on which node ports answer, in order."""
-        rules, addresses = self.families.get(family), self.host.addresses if self.host else ()
+        rules = self.families.get(family)
+        addresses = self.host.addresses if self.host else ()
         return sorted(
             address
             for address in addresses

@@ -31,10 +31,10 @@ from vipline_backends.kit.nft.tables import TablesSnapshot
 
 log = logging.getLogger(__name__)
 
-# A repair waits until our rules have been left alone for this long, but not for ever.
+# A repair waits until no other program has edited our rules for this long. The wait has a deadline.
 _QUIET_SECONDS = 0.3
 _MAX_WAIT_SECONDS = 1.0
-# While our chains are flushed but not yet deleted, it waits for this long.
+# While our chains are flushed but not yet deleted, a repair waits for this long.
 _FLUSHED_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 
@@ -43,7 +43,7 @@ _POLL_SECONDS = 0.05
 class IptablesSnapshot(Snapshot):
     families: dict[Family, FamilySnapshot]
     route_localnet: RouteLocalnet
-    # None where that table is not to be planned.
+    # None if the nftables retry table is not to be planned.
     retry_tables: TablesSnapshot | None = None
 
     def frontend_keys(self) -> Iterable[FrontendKey]:
@@ -93,7 +93,7 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
         self._has_warned = False
         self._is_incremental = False
         self._retry_tables = RetryTables(settings)
-        # Only a running proxy keeps that table, since it does nothing without a lease.
+        # Only a running proxy keeps the retry table, since it does nothing without a lease.
         self._keeps_retry_tables = settings.dry_run and not settings.once
         self._plans_retry_tables = False
 
@@ -194,7 +194,7 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
         return plan
 
     def _finish(self, families: Iterable[FamilyPlan]) -> IptablesPlan:
-        """Make the plans of the families, and add what they mean for the sysctl."""
+        """Make the plans of the families, and add any change of route_localnet that they need."""
         was_on = self._route_localnet.is_on
         plans = list(families)
         return IptablesPlan(plans, None if self._route_localnet.is_on == was_on else not was_on)
@@ -203,10 +203,10 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
         rules = desired.families.get(family)
         guards_loopback = False
         if family == 4:
-            is_wanted = bool(rules and rules.loopback_node_ports)
-            was_wanted = offers_loopback_node_ports(actual.chains)
-            self._route_localnet = self._route_localnet.after_plan(is_wanted=is_wanted, was_wanted=was_wanted)
-            guards_loopback = is_wanted or self._route_localnet.is_on
+            is_desired = bool(rules and rules.loopback_node_ports)
+            was_desired = offers_loopback_node_ports(actual.chains)
+            self._route_localnet = self._route_localnet.after_plan(is_desired=is_desired, was_desired=was_desired)
+            guards_loopback = is_desired or self._route_localnet.is_on
         options = RuleOptions(self._mark, self._drops_invalid, guards_loopback, self.settings.service_metrics)
         planner = self._planners[family] = ChainPlanner(family, rules, options)
         frontends = (frontend for key, frontend in desired.frontends.items() if key.family == family)
@@ -250,12 +250,12 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
         """Read just the chains that lead to these frontends. Only a whole comparison can say what is wrong in them."""
         self._follow_liberal_sysctl()
         for part in self.plan(desired, None).families:
-            if part.family in desired.families and not self._holds(part, desired):
+            if part.family in desired.families and not self._is_in_kernel(part, desired):
                 return None
         lines = self._retry_tables.lacking(desired) if self._retry_tables.removable() else []
-        return [line for line in lines if line.service]  # That table's hooks depend on all other Services.
+        return [line for line in lines if line.service]  # The retry table's hooks depend on all other Services.
 
-    def _holds(self, part: FamilyPlan, desired: Ruleset) -> bool:
+    def _is_in_kernel(self, part: FamilyPlan, desired: Ruleset) -> bool:
         """Whether the kernel has these rules in order. Other frontends' rules may stand between them."""
         actual = self._tables.read(part.family, lambda chain: chain in part.rewrites and is_managed(chain)).chains
         for chain, (_, rules) in part.rewrites.items():

@@ -231,7 +231,7 @@ def _shares(pool: Forward) -> list[tuple[Endpoint, str]]:
         weight = weights.get(endpoint, 1)
         total += weight
         shares.append((endpoint, _chance(weight, total)))
-    # They go from the last slot down, so that a rule's chance does not depend on how many there are.
+    # The rules go from the last slot down, so that a rule's chance does not depend on how many there are.
     return shares[::-1]
 
 

@@ -24,9 +24,9 @@ class RouteLocalnet(NamedTuple):
     is_on: bool = False
     is_writable: bool = True
 
-    def after_plan(self, *, is_wanted: bool, was_wanted: bool) -> "RouteLocalnet":
-        """We turn it off only if our own rules had asked for it. What somebody else has turned on stays on."""
-        return self._replace(is_on=is_wanted) if self.is_writable and (is_wanted or was_wanted) else self
+    def after_plan(self, *, is_desired: bool, was_desired: bool) -> "RouteLocalnet":
+        """Turn route_localnet off only if our own rules had needed it. If another program set it, it stays on."""
+        return self._replace(is_on=is_desired) if self.is_writable and (is_desired or was_desired) else self
 
 
 def is_on() -> bool:

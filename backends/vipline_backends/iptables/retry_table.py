@@ -51,7 +51,7 @@ _TRANSLATE = {False: "translate", True: "translate-node-port"}
 
 
 def _has_list(pool: Forward) -> bool:
-    """A sticky client must be remembered where its first retry leads, so its pool cannot wait for the daemon."""
+    """Whether the pool needs a retry list. A sticky pool always does: its first retry sets the affinity."""
     return pool.retries and bool(pool.failing or pool.affinity)
 
 

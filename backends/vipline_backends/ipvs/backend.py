@@ -27,7 +27,7 @@ from vipline_backends.ipvs.drift import DriftScanner
 from vipline_backends.ipvs.kube_proxy import kube_proxy_leftovers, remove_kube_proxy
 from vipline_backends.ipvs.layout import IpvsLayout
 from vipline_backends.ipvs.planner import ServerPlanner
-from vipline_backends.ipvs.schedulers import BY_ANNOTATION, stood_in_for
+from vipline_backends.ipvs.schedulers import BY_ANNOTATION, recorded_missing_schedulers
 from vipline_backends.ipvs.servers import OURS, Mark, ServerId, ServerOptions, Step, counted
 from vipline_backends.ipvs.state import IpvsPlan, IpvsSnapshot
 from vipline_backends.ipvs.wire import Ipvs, listed_servers
@@ -94,7 +94,7 @@ class IpvsBackend(Backend[IpvsSnapshot, IpvsPlan]):
         self._load_schedulers()
         if not set_sysctl("net.ipv4.vs.conntrack", 1):
             raise Unavailable("ipvs mode cannot masquerade without net.ipv4.vs.conntrack=1: set it from outside")
-        # With the first three, a real server that is gone loses its flows, and one of weight 0 its sticky clients.
+        # The first three sysctls expire a removed real server's flows, and the affinity of one with weight 0.
         for name in "vs.expire_nodest_conn", "vs.expire_quiescent_template", "vs.conn_reuse_mode", "ip_forward":
             set_sysctl(f"net.ipv4.{name}", 1)
         if settings.ipvs_strict_arp:
@@ -173,7 +173,7 @@ class IpvsBackend(Backend[IpvsSnapshot, IpvsPlan]):
                 if match_frontend(desired.frontends, server, has_node_ports=has_node_ports):
                     servers[server] = foreign
         self._planner.missing_schedulers = (
-            stood_in_for(state.options for state in servers.values())
+            recorded_missing_schedulers(state.options for state in servers.values())
             if self._missing_schedulers is None
             else self._missing_schedulers
         )

@@ -94,7 +94,7 @@ class IpvsLayout(Layout):
 
     def entries(self, frontend: Frontend, shape: Shape, shape_number: bytes) -> Entries:
         entries = super().entries(frontend, shape, shape_number)
-        if not shape.is_node_port:  # Even one that is blocked may have connections that are draining.
+        if not shape.is_node_port:  # Even a blocked frontend may have connections that are draining.
             entries.own[_STEERED] = [elements.element(elements.pack_key(frontend.key))]
         return entries
 

@@ -25,7 +25,7 @@ class ServerPlanner:
     def __init__(self, settings: Settings, pool_mark: Callable[[FrontendKey], int | None]) -> None:
         self.expected: dict[ServerId, Server] = {}
         # The times at which real servers that left their pool must go.
-        # A full plan keeps them, so that repairs put nothing off.
+        # A full plan keeps them, so that a drift repair does not extend them.
         self.draining: dict[ServerId, dict[Endpoint, float]] = {}
         self.missing_schedulers: set[str] = set()
         self._settings = settings

@@ -47,14 +47,14 @@ def server_options(pool: Forward | None, default: str, missing: Collection[str])
     return ServerOptions(name, flags | (IP_VS_SVC_F_PERSISTENT if seconds else 0), seconds)
 
 
-def stood_in_for(actual: Iterable[ServerOptions]) -> set[str]:
+def recorded_missing_schedulers(actual: Iterable[ServerOptions]) -> set[str]:
     """The schedulers that the writer of these servers found missing."""
     flags = {options.flags for options in actual}
     return {name for name, flag in _FALLBACK_FLAGS.items() if any(bits & flag for bits in flags)}
 
 
 def real_server_weights(pool: Forward, options: ServerOptions) -> dict[Endpoint, int]:
-    # wrr gives the heaviest servers their extra turns first, so a long round would leave the others idle for long.
+    # Scale the weights down: wrr serves the heaviest servers first, so a long cycle would starve the others.
     weights = slots_for_each(pool.weights) if pool.weights and options.scheduler == "wrr" else pool.weights
     serving = dict(zip(pool.endpoints, weights, strict=True)) if weights else dict.fromkeys(pool.endpoints, 1)
     return serving | dict.fromkeys(pool.drained, 0) if pool.drained else serving

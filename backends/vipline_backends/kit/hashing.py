@@ -24,8 +24,8 @@ HASH_SEED = 1
 _CELLS_FOR_EACH = 8
 _SLOTS_IN_CELL = 16
 _SLOTS = CELLS * _SLOTS_IN_CELL
-# With this many claims for each slot, one slot in twenty has none, and is left to even out the shares.
-_CLAIMS_FOR_EACH = 3
+# With this many claims per slot, one slot in twenty stays unclaimed. `_even_out` uses those to correct the shares.
+_CLAIMS_PER_SLOT = 3
 # An endpoint keeps up to this many times its share. With no slack, one that leaves would move many others' slots.
 _SLACK = 1.2
 # Multiples of the golden ratio lie evenly on a circle, however many are taken. This is its fraction in 32 bits.
@@ -108,7 +108,7 @@ def _share(cells: Sequence[int], members: list[_WeightedEndpoint]) -> list[int]:
 
 def _claimed(members: Sequence[_WeightedEndpoint]) -> list[int]:
     """Each endpoint claims random slots at a rate set by its weight. The first claim wins, and -1 is unclaimed."""
-    pace = _CLAIMS_FOR_EACH * _SLOTS / sum(member.weight for member in members)
+    pace = _CLAIMS_PER_SLOT * _SLOTS / sum(member.weight for member in members)
     claims = []
     for member in members:
         start, *draws = _draws(member, 1 + math.ceil(pace * member.weight))

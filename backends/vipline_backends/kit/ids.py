@@ -5,7 +5,7 @@ from zlib import crc32
 
 
 class Ids:
-    """A name's number is its hash, and so the same after a restart, unless two names collide."""
+    """Numbers for names. A number is the name's hash, so it survives a restart unless two names collide."""
 
     def __init__(self, fixed_bits: int, free_bits: int) -> None:
         self._fixed_bits = fixed_bits

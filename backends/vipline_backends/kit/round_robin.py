@@ -12,7 +12,7 @@ from vipline.model import Change, Endpoint, Forward, Frontend, FrontendKey, Outc
 from vipline_backends.kit.rules import outside_differs
 from vipline_backends.kit.slots import pool_slots
 
-# Its multiples lie evenly over the round, also if only every second or third change sees a connection.
+# Multiples of the golden ratio spread the offsets evenly, even if only every second or third change sees a connection.
 _GOLDEN_RATIO = 0.6180339887
 
 # Gives the endpoint that round robin starts at in the kernel, for a frontend's outside clients (True) or its others.

@@ -11,7 +11,7 @@ from itertools import compress, count
 from vipline.model import Endpoint, Forward, Scheduler, lost_and_gained
 from vipline_backends.kit.slots import slots_for_each
 
-# It stands in a slot that the kernel lacks.
+# A placeholder for a slot that is missing from the kernel.
 NO_ENDPOINT = Endpoint("", 0)
 # The core makes new Endpoint objects at each change of a pool up to about this size.
 _SMALL_POOL = 500
@@ -19,7 +19,7 @@ _AT_RANDOM = None, Scheduler.RANDOM
 
 
 def has_free_order(pool: Forward) -> bool:
-    """A hash must agree between nodes, round robin follows the order, and a shared table refers to it."""
+    """Whether the slots may be in any order. They may not for a hash, for round robin, or with a shared table."""
     return pool.scheduler in _AT_RANDOM and not (pool.shares_table and pool.weights)
 
 

@@ -79,7 +79,7 @@ class DnatLayout(Layout):
         owner = ""
         table = b""
         if (pool.scheduler is not None or pool.shares_table) and len(pool.endpoints) > 1:
-            # Another scheduler comes only with the pools that the relay hands over, for the length of its restart.
+            # An unsupported scheduler occurs only in pools that userspace mode hands over while it restarts.
             method = _METHODS.get(pool.scheduler, "pick")
             table = table_of(pool).tobytes() if _shares_table(pool) else b""
             if pool.scheduler is Scheduler.ROUND_ROBIN:

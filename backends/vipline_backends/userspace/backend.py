@@ -92,8 +92,9 @@ class UserspaceBackend(Backend[RelaySnapshot, RelayPlan]):
         self._relay = Relay(self.settings)
 
     def stop(self) -> None:
-        """The steering goes last: without it, connections could not drain."""
-        relay, self._relay = self._relay, None
+        """Remove the routes to the relay last, since connections need them to drain."""
+        relay = self._relay
+        self._relay = None
         if relay:
             relay.stop()
             self.cleanup()

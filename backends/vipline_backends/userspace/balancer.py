@@ -17,7 +17,7 @@ from vipline_backends.userspace.schedulers import Schedule
 MAX_REMEMBERED_CLIENTS = 262144
 
 
-class Request(Struct, frozen=True, gc=False):
+class ClientFlow(Struct, frozen=True, gc=False):
     """What is known of a client when it arrives."""
 
     # The address and port that it sent to, before DNAT.
@@ -62,25 +62,25 @@ class Balancer:
             self.frontends, destination, has_node_ports=destination.address != RELAY_ADDRESSES[destination.family]
         )
 
-    def is_serving(self, request: Request, endpoint: Endpoint) -> bool:
+    def is_serving(self, request: ClientFlow, endpoint: Endpoint) -> bool:
         """Whether a flow that has been given this endpoint may stay with it."""
         frontend = self.find(request.destination)
         return frontend is not None and endpoint in frontend.serving
 
-    def pool_of(self, request: Request) -> Forward | None:
+    def pool_of(self, request: ClientFlow) -> Forward | None:
         frontend = self.find(request.destination)
         schedule = frontend and self._schedule_of(frontend, request.traffic)
         return schedule.pool if schedule else None
 
-    def is_monitored(self, request: Request) -> bool:
+    def is_monitored(self, request: ClientFlow) -> bool:
         pool = self.pool_of(request)
         return pool is not None and pool.is_monitored
 
-    def is_dead(self, request: Request, endpoint: Endpoint) -> bool:
+    def is_dead(self, request: ClientFlow, endpoint: Endpoint) -> bool:
         frontend = self.find(request.destination)
         return frontend is not None and endpoint.address in frontend.dead_addresses
 
-    def choose(self, request: Request, failed: Collection[Endpoint] = ()) -> Endpoint | None:
+    def choose(self, request: ClientFlow, failed: Collection[Endpoint] = ()) -> Endpoint | None:
         """An endpoint of the pool as it is now, other than those that have `failed` this client."""
         frontend = self.find(request.destination)
         schedule = frontend and self._schedule_of(frontend, request.traffic)
@@ -94,7 +94,8 @@ class Balancer:
         if not endpoints:
             return None
         # A sticky client whose own endpoint has failed it is remembered at the next.
-        affinity, endpoint = pool.affinity, None
+        affinity = pool.affinity
+        endpoint = None
         key = (affinity.range_group or affinity.group) if affinity else "", request.client_address
         if affinity and (known := self._recall(*key)):
             if affinity.range_group:
@@ -104,7 +105,8 @@ class Balancer:
         if affinity and not self._has_room_for(key):
             return endpoint or schedule.pick_by_address(endpoints, request.client_address)
         if endpoint is None:
-            client, load = (request.client_address, request.client_port), self._load[request.destination.protocol]
+            client = (request.client_address, request.client_port)
+            load = self._load[request.destination.protocol]
             endpoint = schedule.pick(endpoints, client, load, is_retry=bool(failed))
         if affinity:
             self._remember(key, endpoint, affinity.seconds)

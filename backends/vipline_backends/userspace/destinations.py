@@ -53,7 +53,8 @@ class Destinations:
             return self.of_flow("tcp", family, side, client)
 
     def of_flow(self, protocol: Protocol, family: Family, side: str, client: tuple[str, int]) -> FrontendKey | None:
-        relay, peer = (_RELAY[family], RELAY_PORTS[side]), (pack(client[0].partition("%")[0]), client[1])
+        relay = (_RELAY[family], RELAY_PORTS[side])
+        peer = (pack(client[0].partition("%")[0]), client[1])
         try:
             entry = self._find(protocol, family, relay, peer)
         except OSError:

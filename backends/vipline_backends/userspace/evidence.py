@@ -15,7 +15,7 @@ _MAX_SIGNS = 16384
 
 
 class Evidence:
-    """The relay's thread writes and the backend's reads. Each access is one step for the interpreter."""
+    """The relay's thread writes and the backend's reads. Each access is atomic in CPython."""
 
     def __init__(self) -> None:
         self.retries = 0
@@ -43,14 +43,17 @@ class Evidence:
             self.note(destination, endpoint, "unanswered", now)
 
     def read(self) -> tuple[list[Sign], set[tuple[Endpoint, Protocol]]]:
-        now, heard, signs = time.monotonic(), set(), []
+        now = time.monotonic()
+        heard = set()
+        signs = []
         for key, at in self._heard_at.copy().items():
             if now - at <= _HEARD_SECONDS:
                 heard.add(key)
             elif now - at > (_REPLIED_SECONDS if key[1] == "udp" else 10 * _HEARD_SECONDS):
                 del self._heard_at[key]
         for (destination, endpoint, outcome), at in self._signs.copy().items():
-            age, protocol = now - at, destination.protocol
+            age = now - at
+            protocol = destination.protocol
             if age > _SIGN_SECONDS:
                 del self._signs[destination, endpoint, outcome]
             elif outcome != "unanswered" or (age >= _MIN_UNANSWERED_SECONDS and (endpoint, protocol) not in heard):

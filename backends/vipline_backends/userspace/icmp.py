@@ -27,22 +27,24 @@ class IcmpError(NamedTuple):
         return (self.kind, self.code) == _PORT_UNREACHABLE[family]
 
     def concerns_client(self, family: Family) -> bool:
-        """A smaller MTU does not: this host's kernel has learnt it, and fragments what the relay sends."""
+        """Whether to pass the error on. An MTU error is not: this host learns the MTU, and fragments for the relay."""
         if family == 6:
             return self.kind == ICMPV6_DEST_UNREACH
         return self.kind == ICMP_DEST_UNREACH and self.code != ICMP_FRAG_NEEDED
 
 
 def send_error(error: IcmpError, family: Family, client: tuple[str, int], relay_port: int) -> None:
-    """It raises `PermissionError` without CAP_NET_RAW."""
+    """Raises `PermissionError` without CAP_NET_RAW."""
     addresses = pack(client[0].partition("%")[0]), pack(RELAY_ADDRESSES[family])
     datagram = _UDP_HEADER.pack(client[1], relay_port, _UDP_HEADER.size + len(error.quoted)) + error.quoted
     packet = bytes([error.kind, error.code]) + bytes(6) + ip_packet(*addresses, socket.IPPROTO_UDP, datagram)
     if family == 4:
         packet = with_checksum(packet, 2)
-        domain, protocol = socket.AF_INET, socket.IPPROTO_ICMP
+        domain = socket.AF_INET
+        protocol = socket.IPPROTO_ICMP
     else:  # The kernel computes an ICMPv6 checksum.
-        domain, protocol = socket.AF_INET6, socket.IPPROTO_ICMPV6
+        domain = socket.AF_INET6
+        protocol = socket.IPPROTO_ICMPV6
     # A raw socket that stayed open would be given a copy of all the ICMP that this host receives.
     with socket.socket(domain, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol) as sock:
         sock.sendto(packet, (client[0], 0, *client[2:]))

@@ -57,7 +57,7 @@ class Poller:
             self._epoll.unregister(descriptor)
 
     def call_later(self, seconds: float, call: Call) -> None:
-        """A timer cannot be cancelled, so `call` has to check that it is still wanted."""
+        """A timer cannot be cancelled, so `call` has to check that it is still needed."""
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._serial), call))
 
     def call_from_thread(self, call: Call) -> None:
@@ -85,7 +85,9 @@ class Poller:
                 log.exception("this is a bug in the relay: please report it")
 
     def _run_until_stopped(self) -> None:
-        timers, handlers, poll = self._timers, self._handlers, self._epoll.poll
+        timers = self._timers
+        handlers = self._handlers
+        poll = self._epoll.poll
         while not self._is_stopped:
             timeout = timers[0][0] - time.monotonic() if timers else None
             if timeout is not None and timeout <= 0:

@@ -40,7 +40,8 @@ class Relay:
     def __init__(self, settings: Settings) -> None:
         self.balancer = Balancer()
         self._drain_seconds = settings.userspace_drain_timeout
-        self._poller, self._destinations = Poller(), Destinations()
+        self._poller = Poller()
+        self._destinations = Destinations()
         (connections, udp_sockets), sessions = _limits(settings), settings.userspace_max_udp_sessions
         log.info(
             "relay limits: %d TCP connections, %d UDP sessions, %d to one endpoint",

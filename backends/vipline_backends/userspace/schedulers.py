@@ -12,12 +12,12 @@ from vipline_backends.kit.slots import is_hashed, table_of, weighted_round_robin
 
 
 class Schedule:
-    """One pool of one frontend. Without a scheduler it takes turns."""
+    """The scheduler's state for one pool of one frontend. The default is round robin."""
 
     __slots__ = "_slots", "pool", "turn"
 
     def __init__(self, pool: Forward, earlier: "Schedule | None") -> None:
-        """It goes on from the `earlier` one's turn, or a pool that keeps changing would favour its first endpoint."""
+        """Keep `earlier`'s round-robin position, or a pool that keeps changing would favour its first endpoint."""
         self.pool = pool
         self.turn: int = earlier.turn if earlier else -1
         # Each slot is the place of an endpoint in the pool, so that the ports of a Service share one table.
@@ -31,7 +31,8 @@ class Schedule:
         self, allowed: Sequence[Endpoint], client: tuple[str, int], load: Counter[Endpoint], *, is_retry: bool
     ) -> Endpoint:
         """`allowed` is all or a part of the pool, and `load` counts the open connections to each endpoint."""
-        endpoints, slots = self.pool.endpoints, self._slots
+        endpoints = self.pool.endpoints
+        slots = self._slots
         if len(allowed) < len(endpoints):
             kept = set(allowed)
             places = {place for place, endpoint in enumerate(endpoints) if endpoint in kept}
@@ -54,13 +55,14 @@ class Schedule:
             return slots[jhash(pack(client[0]) + port, len(slots), HASH_SEED)]
         if scheduler is Scheduler.LEAST_CONNECTIONS:
             slots = self._least_loaded(slots, load)
-        # A retry takes no turn. If it did, then of two endpoints a dead one would be every client's first choice.
+        # A retry does not advance round robin, or a dead endpoint in a pool of two would be every first choice.
         self.turn += not is_retry
         return slots[self.turn % len(slots)]
 
     def _least_loaded(self, places: Sequence[int], load: Counter[Endpoint]) -> Sequence[int]:
         """A tie is drawn by weight, so that short connections, which leave all endpoints idle, follow the weights."""
-        endpoints, weights = self.pool.endpoints, self.pool.weights
+        endpoints = self.pool.endpoints
+        weights = self.pool.weights
         loads = [load[endpoints[place]] / (weights[place] if weights else 1) for place in places]
         least = min(loads)
         tied = [place for place, its_load in zip(places, loads, strict=True) if its_load == least]

@@ -50,8 +50,8 @@ def _rotation() -> Iterator[int]:
         yield from ports or [0]
 
 
-class Dialer:
-    """Use it in the network namespace that is served."""
+class EndpointDialer:
+    """Opens the relay's connections to endpoints. Use it in the network namespace that is served."""
 
     def __init__(self) -> None:
         self._ports = _rotation()

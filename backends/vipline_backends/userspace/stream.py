@@ -39,25 +39,28 @@ class Pipe:
 
 
 class Stream:
-    """It owns neither socket. It calls `on_end(is_broken)` once, when both directions have ended or one has failed."""
+    """Relays between two sockets that it does not own. Calls `on_end(is_broken)` once, when both end or one fails."""
 
     __slots__ = "_client", "_server"
 
     def __init__(
         self, poller: Poller, pipe: Pipe, client: Socket, server: Socket, on_end: Callable[[bool], None]
     ) -> None:
-        self._client, self._server = _End(poller, pipe, client, on_end), _End(poller, pipe, server, on_end)
-        self._client.peer, self._server.peer = self._server, self._client
+        self._client = _End(poller, pipe, client, on_end)
+        self._server = _End(poller, pipe, server, on_end)
+        self._client.peer = self._server
+        self._server.peer = self._client
 
     def start(self) -> None:
-        """Most clients speak first, and have by now. Their bytes go on before we do anything else."""
-        client, server = self._client, self._server
+        """Forward the client's bytes first, since most clients have already sent their request."""
+        client = self._client
+        server = self._server
         if client.on_ready(EPOLLIN):
             server.update_events()
             client.update_events()
 
     def close(self) -> None:
-        """It breaks the cycle of references, so that no garbage is left for the collector."""
+        """Break the cycle of references, so that no garbage is left for the collector."""
         del self._client.peer, self._server.peer
 
 
@@ -68,12 +71,16 @@ class _End:
     peer: "_End"
 
     def __init__(self, poller: Poller, pipe: Pipe, sock: Socket, on_end: Callable[[bool], None]) -> None:
-        self.poller, self.pipe, self.on_end = poller, pipe, on_end
-        self.sock, self.descriptor = sock, sock.fileno()
+        self.poller = poller
+        self.pipe = pipe
+        self.on_end = on_end
+        self.sock = sock
+        self.descriptor = sock.fileno()
         self.events = 0
         # Whether the end of the stream has been read from this socket.
         self.has_ended = False
-        self.unsent, self.send_flags = _NOTHING, 0
+        self.unsent = _NOTHING
+        self.send_flags = 0
 
     def update_events(self) -> None:
         events = (0 if self.has_ended or self.peer.unsent else EPOLLIN) | (EPOLLOUT if self.unsent else 0)
@@ -97,7 +104,8 @@ class _End:
         return True
 
     def _read(self) -> None:
-        pipe, peer = self.pipe, self.peer
+        pipe = self.pipe
+        peer = self.peer
         for _ in range(_MAX_READS):
             try:
                 count = os.splice(self.descriptor, pipe.write_end, BUFFER_BYTES, None, None, _SPLICE)
@@ -127,7 +135,7 @@ class _End:
             return False
         try:
             byte = self.sock.recv(1)
-        except BlockingIOError:  # It has been announced, but has not arrived.
+        except BlockingIOError:  # The urgent byte has been announced, but has not arrived.
             return True
         if byte:
             self.peer.send(memoryview(byte), socket.MSG_OOB)
@@ -143,6 +151,7 @@ class _End:
         """What the socket does not take now is sent when it has room."""
         with contextlib.suppress(BlockingIOError):
             data = data[self.sock.send(data, flags) :]
-        self.unsent, self.send_flags = data or _NOTHING, flags
+        self.unsent = data or _NOTHING
+        self.send_flags = flags
         self.update_events()
         self.peer.update_events()

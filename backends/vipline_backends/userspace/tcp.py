@@ -15,12 +15,12 @@ from vipline.addresses import Family
 from vipline.backend import FlowGroup
 from vipline.model import Endpoint, FrontendKey
 from vipline_backends.userspace import sockets
-from vipline_backends.userspace.balancer import Balancer, Request
+from vipline_backends.userspace.balancer import Balancer, ClientFlow
 from vipline_backends.userspace.destinations import Destinations
 from vipline_backends.userspace.evidence import Outcome
 from vipline_backends.userspace.poller import Poller
 from vipline_backends.userspace.sockets import Socket
-from vipline_backends.userspace.source_ports import Dialer
+from vipline_backends.userspace.source_ports import EndpointDialer
 from vipline_backends.userspace.stream import Pipe, Stream
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,15 @@ _IN_PROGRESS = errno.EINPROGRESS, errno.EALREADY
 
 class TcpRelay:
     def __init__(self, poller: Poller, balancer: Balancer, destinations: Destinations, most_connections: int) -> None:
-        self.poller, self.balancer, self.dialer, self.pipe = poller, balancer, Dialer(), Pipe()
+        self.poller = poller
+        self.balancer = balancer
+        self.dialer = EndpointDialer()
+        self.pipe = Pipe()
         self.connections: set[_Connection] = set()
         # The connections that wait for their endpoint to answer.
         self.dialing: set[_Connection] = set()
-        self._destinations, self._most_connections = destinations, most_connections
+        self._destinations = destinations
+        self._most_connections = most_connections
         self._listeners: dict[socket.socket, tuple[Family, str]] = {}
         self._is_full = False
 
@@ -71,7 +75,7 @@ class TcpRelay:
         self.pipe.close()
 
     def flows(self) -> Iterator[FlowGroup]:
-        """For another thread. Copying a set is one step for the interpreter."""
+        """Called from another thread. Copying a set is atomic in CPython."""
         dialing = self.dialing.copy()
         for connection in self.connections.copy():
             if connection.tried:
@@ -82,7 +86,7 @@ class TcpRelay:
                 )
 
     def sample_connections(self) -> None:
-        """For another thread. Splicing tells the relay nothing of answers, so it asks the kernel about a sample."""
+        """Called from another thread. splice hides whether endpoints answer, so read TCP_INFO for a sample."""
         for connections in list(self.dialing.copy()), list(self.connections.copy()):
             for connection in random.sample(connections, min(len(connections), _MAX_SAMPLED_CONNECTIONS)):
                 connection.add_evidence()
@@ -117,7 +121,7 @@ class TcpRelay:
                 self.poller.call_later(_ACCEPT_RETRY_SECONDS, partial(self._watch, listener))
                 return
             if self._has_room() and (destination := self._destinations.of_connection(client, family, side, peer)):
-                _Connection(self, client, family, Request(destination, side, peer[0], peer[1])).dial_next()
+                _Connection(self, client, family, ClientFlow(destination, side, peer[0], peer[1])).dial_next()
             else:
                 sockets.reset_on_close(client)
                 client.close()
@@ -130,12 +134,15 @@ class TcpRelay:
 
 
 class _Connection:
-    """It tries endpoints until one answers, and then hands both sockets to a `Stream`."""
+    """One client's connection. It tries endpoints until one answers, and then hands both sockets to a `Stream`."""
 
     __slots__ = "_accepted_at", "_client", "_dialed_at", "_family", "_relay", "_server", "_stream", "request", "tried"
 
-    def __init__(self, relay: TcpRelay, client: Socket, family: Family, request: Request) -> None:
-        self._relay, self._client, self._family, self.request = relay, client, family, request
+    def __init__(self, relay: TcpRelay, client: Socket, family: Family, request: ClientFlow) -> None:
+        self._relay = relay
+        self._client = client
+        self._family = family
+        self.request = request
         self._server: Socket | None = None
         self._stream: Stream | None = None
         # The last of these is the endpoint that is being dialed, or that has answered.
@@ -177,7 +184,9 @@ class _Connection:
 
     def _check_dial(self, _events: int = 0) -> bool:
         """Act on the result of the dial, which a second `connect` gives. Returns whether there was one."""
-        relay, server, endpoint = self._relay, self._server, self.tried[-1]
+        relay = self._relay
+        server = self._server
+        endpoint = self.tried[-1]
         assert server
         status = server.connect_ex((endpoint.address, endpoint.port))
         if status in _IN_PROGRESS:
@@ -222,10 +231,13 @@ class _Connection:
 
     def add_evidence(self) -> None:
         """It runs on another thread, so the socket may be closed at any moment."""
-        evidence, pool, server = self._relay.balancer.evidence, self._relay.balancer.pool_of(self.request), self._server
+        evidence = self._relay.balancer.evidence
+        pool = self._relay.balancer.pool_of(self.request)
+        server = self._server
         if not server:
             return
-        endpoint, now = self.tried[-1], time.monotonic()
+        endpoint = self.tried[-1]
+        now = time.monotonic()
         is_unanswered = not self._stream and now - self._dialed_at > _UNANSWERED_SECONDS
         if self._stream:
             with contextlib.suppress(OSError):

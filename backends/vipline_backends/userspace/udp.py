@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vipline.addresses import Family
 from vipline.backend import FlowGroup
 from vipline.model import Endpoint, FrontendKey
-from vipline_backends.userspace.balancer import Balancer, Request
+from vipline_backends.userspace.balancer import Balancer, ClientFlow
 from vipline_backends.userspace.destinations import Destinations
 from vipline_backends.userspace.icmp import IcmpError, send_error
 from vipline_backends.userspace.layout import RELAY_PORTS
@@ -28,7 +28,7 @@ _RECHECK_SECONDS = 0.2
 _Client = tuple[str, int]
 
 
-class _Listener(NamedTuple):
+class _UdpListener(NamedTuple):
     socket: socket.socket
     family: Family
     side: str
@@ -37,9 +37,9 @@ class _Listener(NamedTuple):
 @dataclass(slots=True, eq=False)
 class _Session:
     relay: "UdpRelay"
-    listener: _Listener
+    listener: _UdpListener
     client: _Client
-    request: Request
+    request: ClientFlow
     endpoint: Endpoint
     used_at: float
     checked_at: float
@@ -74,8 +74,11 @@ class UdpRelay:
         most_sockets: int,
         idle_seconds: float,
     ) -> None:
-        self._poller, self._balancer, self._destinations = poller, balancer, destinations
-        self._most_sessions, self._idle_seconds = most_sessions, idle_seconds
+        self._poller = poller
+        self._balancer = balancer
+        self._destinations = destinations
+        self._most_sessions = most_sessions
+        self._idle_seconds = idle_seconds
         self._listeners: list[socket.socket] = []
         self._sessions: dict[tuple[socket.socket, _Client], _Session] = {}
         self._sockets = SocketPool(poller, most_sockets)
@@ -85,7 +88,7 @@ class UdpRelay:
 
     def serve(self, sock: socket.socket, family: Family, side: str) -> None:
         self._listeners.append(sock)
-        self._poller.watch(sock.fileno(), EPOLLIN, partial(self._on_datagrams, _Listener(sock, family, side)))
+        self._poller.watch(sock.fileno(), EPOLLIN, partial(self._on_datagrams, _UdpListener(sock, family, side)))
 
     def close(self) -> None:
         for session in list(self._sessions.values()):
@@ -102,7 +105,7 @@ class UdpRelay:
             log.warning("%s", message)
 
     def flows(self) -> Iterator[FlowGroup]:
-        """For another thread. Copying a dict is one step for the interpreter."""
+        """Called from another thread. Copying a dict is atomic in CPython."""
         return (
             FlowGroup(session.request.destination, session.endpoint, "UDP")
             for session in self._sessions.copy().values()
@@ -127,7 +130,7 @@ class UdpRelay:
         self._sockets.release(session.lease)
         self._balancer.note_closed("udp", session.endpoint)
 
-    def _on_datagrams(self, listener: _Listener, _events: int) -> None:
+    def _on_datagrams(self, listener: _UdpListener, _events: int) -> None:
         for _ in range(MAX_READS):
             try:
                 data, client = listener.socket.recvfrom(MAX_DATAGRAM)
@@ -141,8 +144,9 @@ class UdpRelay:
                 except OSError:
                     self._end(session)
 
-    def _session(self, listener: _Listener, client: _Client) -> _Session | None:
-        now, session = time.monotonic(), self._sessions.get((listener.socket, client))
+    def _session(self, listener: _UdpListener, client: _Client) -> _Session | None:
+        now = time.monotonic()
+        session = self._sessions.get((listener.socket, client))
         if session:
             session.used_at = now
             if now < session.checked_at + _RECHECK_SECONDS:
@@ -155,10 +159,11 @@ class UdpRelay:
             self._end(session)
         if destination is None:
             return None
-        return self._begin(listener, client, Request(destination, listener.side, client[0], client[1]))
+        return self._begin(listener, client, ClientFlow(destination, listener.side, client[0], client[1]))
 
-    def _begin(self, listener: _Listener, client: _Client, request: Request) -> _Session | None:
-        endpoint, now = self._balancer.choose(request), time.monotonic()
+    def _begin(self, listener: _UdpListener, client: _Client, request: ClientFlow) -> _Session | None:
+        endpoint = self._balancer.choose(request)
+        now = time.monotonic()
         if endpoint is None:
             return None
         session = _Session(self, listener, client, request, endpoint, now, now, self._balancer.is_monitored(request))

@@ -72,7 +72,8 @@ class _SocketNumbers:
 
 class SocketPool:
     def __init__(self, poller: Poller, most_sockets: int) -> None:
-        self._poller, self._most_sockets = poller, most_sockets
+        self._poller = poller
+        self._most_sockets = most_sockets
         self._is_dual_stack = socket.has_dualstack_ipv6()
         self._sockets: dict[int, _SharedSocket] = {}
         self._numbers: dict[_Address, _SocketNumbers] = {}
@@ -100,7 +101,8 @@ class SocketPool:
         return shared
 
     def release(self, lease: Lease) -> None:
-        shared, numbers = self._sockets[lease.number], self._numbers[lease.endpoint]
+        shared = self._sockets[lease.number]
+        numbers = self._numbers[lease.endpoint]
         del shared.receivers[lease.endpoint]
         numbers.free.append(lease.number)
         if len(numbers.free) == numbers.issued:

@@ -19,14 +19,14 @@ _FEATURE_GATES = ("PreferSameTrafficDistribution", "AllowServiceExternalIPs")
 _UNSET: Any = object()
 
 
-class Loaded(NamedTuple):
+class LoadedSettings(NamedTuple):
     settings: Settings
     warnings: list[str]
     # These flags and fields were given, but have no effect.
     ignored: list[str]
 
 
-def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> Loaded:
+def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> LoadedSettings:
     """`flags` holds the text of those that were given, by their long names."""
     path = flags.get("--config", "")
     warnings: list[str] = []
@@ -49,7 +49,7 @@ def load_settings(flags: Mapping[str, Any], default_mode: str = "nftables") -> L
         for option in INERT_OPTIONS
         if given.value(option, mode) not in (_UNSET, option.default)
     ]
-    return Loaded(settings, warnings, ignored)
+    return LoadedSettings(settings, warnings, ignored)
 
 
 def _listening_addresses(found: Mapping[str, Any]) -> dict[str, Any]:

@@ -111,7 +111,9 @@ def request_during_rollout(times_per_pod: int) -> Counter[str]:
 
 def query(times: int) -> list[float]:
     """Send twenty UDP queries a second, each from a port of its own, and return when the lost ones were sent."""
-    start, sent, lost = time.monotonic(), [], []
+    start = time.monotonic()
+    sent = []
+    lost = []
     with netns.inside("client"):
         for _ in range(times):
             resolver = socket.socket(type=socket.SOCK_DGRAM)

@@ -113,10 +113,10 @@ def _count_in_conntrack(matcher: FrontendMatcher) -> dict[FlowGroup, int]:
     groups: Counter[FlowGroup] = Counter()
     with closing(FlowTable()) as table:
         for family, protocol in {(key.family, key.protocol) for key in keys}:
-            wanted = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
+            matching_keys = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
             flows = Counter(
                 (flow.route, flow.state or ("REPLIED" if flow.is_answered else "UNREPLIED"))
-                for flow in table.flows(family, protocol, wanted)
+                for flow in table.flows(family, protocol, matching_keys)
                 if matcher.match_packed(flow.route[0], protocol, flow.route[1])
             )
             for ((address, port, target, target_port), state), count in flows.items():

@@ -6,7 +6,7 @@ from functools import partial
 
 import msgspec
 
-from vipline.fleet.fanout import Coverage, Fleet, node_list
+from vipline.fleet.fanout import Fleet, NodeCoverage, node_list
 from vipline.report import Styled
 from vipline.report.connections import EndpointFlows, FlowReport, View, merge_rows
 
@@ -16,7 +16,7 @@ class EndpointTotal(EndpointFlows):
 
 
 class ClusterFlowReport(FlowReport):
-    coverage: Coverage
+    coverage: NodeCoverage
 
     @property
     def exit_status(self) -> int:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from vipline.fleet.client_names import ClientNamer
-from vipline.fleet.fanout import Coverage, Fleet, node_list
+from vipline.fleet.fanout import Fleet, NodeCoverage, node_list
 from vipline.report import Styled, plural
 from vipline.report.diagnosis import Diagnosis, EndpointProbe, Finding, Note, ProbeState, no_findings
 from vipline.wording import some
@@ -58,7 +58,7 @@ class ClusterDiagnosis(Struct):
     faults: list[Fault]
     findings: list[SharedFinding]
     notes: list[SharedNote]
-    coverage: Coverage
+    coverage: NodeCoverage
     # What every node that answered has checked.
     checked: list[str]
 

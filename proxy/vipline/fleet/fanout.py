@@ -24,7 +24,7 @@ from vipline.wording import some
 _T = TypeVar("_T")
 NO_PROXY = "have no proxy"
 KUBE_PROXY = "run kube-proxy"
-OLDER = "run a release that is too old for this"
+TOO_OLD = "run a release that is too old for this"
 TOO_SLOW = "did not answer in time"
 UNREACHABLE = "are unreachable, and may be down"
 # runc and crun word a missing program differently.
@@ -40,7 +40,7 @@ class NodeUnreachable(Unavailable):
     pass
 
 
-class Coverage(Struct, rename="camel"):
+class NodeCoverage(Struct, rename="camel"):
     """Which nodes a report covers."""
 
     nodes: int
@@ -52,7 +52,7 @@ class Coverage(Struct, rename="camel"):
     @property
     def is_complete(self) -> bool:
         """A node without vipline is no failure of the command."""
-        return bool(self.answered) and self.left_out.keys() <= {NO_PROXY, KUBE_PROXY, OLDER}
+        return bool(self.answered) and self.left_out.keys() <= {NO_PROXY, KUBE_PROXY, TOO_OLD}
 
     def text(self) -> Iterator[Styled]:
         for reason, names in self.left_out.items():
@@ -67,7 +67,7 @@ def node_list(nodes: Sequence[str]) -> str:
 
 class Answers(NamedTuple, Generic[_T]):
     by_node: dict[str, _T]
-    coverage: Coverage
+    coverage: NodeCoverage
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Fleet:
         reasons = {reason: sorted(names) for reason, names in sorted(left_out.items())}
         return Answers(
             dict(sorted(by_node.items())),
-            Coverage(len(self.proxies), sorted(by_node), reasons, len(present) - len(nodes)),
+            NodeCoverage(len(self.proxies), sorted(by_node), reasons, len(present) - len(nodes)),
         )
 
     def run(
@@ -152,6 +152,6 @@ def _failure_reason(output: str, node: str, proxy: Proxy | None) -> str:
     if _NO_KUBELET.search(output):
         return UNREACHABLE
     if _NOT_UNDERSTOOD.search(output):
-        return OLDER
+        return TOO_OLD
     line = last_line(output).replace(proxy.pod if proxy else node, "POD").replace(node, "NODE")
     return f"failed with {line!r}"

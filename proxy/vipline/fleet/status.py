@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from vipline.fleet.fanout import Coverage, Fleet, node_list
+from vipline.fleet.fanout import Fleet, NodeCoverage, node_list
 from vipline.report import Styled
 from vipline.report.origin import RunningProxy
 from vipline.report.status import KernelStatus
@@ -46,7 +46,7 @@ class ClusterStatus(Struct):
     # Both map a description to the nodes that it applies to.
     releases: dict[str, list[str]]
     differences: dict[str, list[str]]
-    coverage: Coverage
+    coverage: NodeCoverage
 
     @property
     def exit_status(self) -> int:

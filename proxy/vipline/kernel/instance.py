@@ -50,7 +50,7 @@ def bind(name: Name, namespace: str) -> socket.socket:
 
 
 def lock(namespace: str) -> socket.socket:
-    """It looks again after binding, since two that start at once can get different names."""
+    """Take the namespace's lock. Check again after binding: two proxies that start at once can get different names."""
     if not is_running(namespace):
         holder = bind(RUNNING, namespace)
         if {found.inode for found in RUNNING.holders(namespace)} <= {os.fstat(holder.fileno()).st_ino}:

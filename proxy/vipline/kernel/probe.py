@@ -44,7 +44,7 @@ async def connect(target: Endpoint, seconds: float) -> socket.socket | Failure:
         return failure or sock
 
 
-async def knock(namespace: str, target: Endpoint) -> bool:
+async def tcp_ping(namespace: str, target: Endpoint) -> bool:
     """Whether the address answers, be it with a refusal. The caller sets the deadline. OSError is as for `probe`."""
     with open_socket(namespace, target) as sock:
         failure = await connect_socket(sock, target)

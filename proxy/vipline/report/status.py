@@ -1,4 +1,4 @@
-"""Every Service at a glance, and whether the kernel agrees."""
+"""A summary of every Service, and whether the kernel's rules match."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,7 +51,7 @@ class FrontendStatus(Struct):
         return [*lines[:_MAX_SHARES], f"  and {more} more: see `vipline explain`"] if more > 1 else lines
 
 
-class ServiceStatus(Struct):
+class ServiceSummary(Struct):
     service: str
     frontends: list[FrontendStatus]
     # None when the kernel could not be read.
@@ -74,7 +74,7 @@ class HistoryEntry(Struct):
 
 class Status(Struct):
     mode: str
-    services: list[ServiceStatus]
+    services: list[ServiceSummary]
     problems: list[Problem]
     kernel: KernelStatus
     # The recent changes of the one Service that was asked for. Only a running proxy knows them.
@@ -125,7 +125,7 @@ def report_status(mode: str, tracker: Tracker, plan: PlanReport | str) -> Status
         kernel = KernelStatus(not plan.changes, difference if plan.changes else "The kernel agrees.")
         differing = {change.service for change in plan.changes}
     services = [
-        ServiceStatus(
+        ServiceSummary(
             name,
             _frontends(by_service[name]),
             None if differing is None else name not in differing,
@@ -152,7 +152,7 @@ def preview_status(
     return total
 
 
-def _placeholders_of(services: Sequence[ServiceStatus], placeholders: Mapping[str, str]) -> dict[str, str]:
+def _placeholders_of(services: Sequence[ServiceSummary], placeholders: Mapping[str, str]) -> dict[str, str]:
     frontends = (frontend for service in services for frontend in service.frontends)
     return placeholders_in(
         (text for frontend in frontends for text in (frontend.frontend, *frontend.endpoints)), placeholders

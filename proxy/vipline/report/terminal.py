@@ -27,11 +27,11 @@ class Report(Protocol):
     def text(self) -> Text: ...
 
 
-def write(pieces: Iterable[str]) -> None:
+def write(chunks: Iterable[str]) -> None:
     try:
         if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale cannot encode every name.
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        sys.stdout.writelines(pieces)
+        sys.stdout.writelines(chunks)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain

@@ -91,7 +91,7 @@ _PASSIVE = Balancing(check=Check("passive"))
 
 
 def _text(value: object) -> str:
-    """YAML reads an unquoted 0 as a number, where the API would have insisted on text."""
+    """YAML reads an unquoted 0 as a number, where the API requires a string."""
     return "" if value is None else str(value).strip()
 
 

@@ -14,12 +14,12 @@ from vipline.resolve.annotations import Check
 # unreachable: an active check gets no answer, which may be the same.
 # failing: it refuses an active check, or answers it badly.
 # dead: it is silent, and nothing but the death of its node explains that.
-State = Literal["suspect", "refusing", "silent", "unreachable", "failing", "dead"]
+VerdictState = Literal["suspect", "refusing", "silent", "unreachable", "failing", "dead"]
 _OF_ACTIVE_CHECKS = "unreachable", "failing"
 
 
 class Verdict(Struct, frozen=True, gc=False):
-    state: State
+    state: VerdictState
     reason: str
     # It has been silent for so long that its open connections will not recover.
     ends_connections: bool = False

@@ -160,7 +160,8 @@ class PortPolicy:
 
     def _dead_addresses(self, unhealthy: Unhealthy) -> tuple[str, ...]:
         """The addresses whose connections are to be reset. None while a client could only return to a dead one."""
-        check, in_use = self._balancing.check, self.endpoints().endpoints
+        check = self._balancing.check
+        in_use = self.endpoints().endpoints
         if not check or not check.evicts or (in_use and all(endpoint in self.evictions for endpoint in in_use)):
             return ()
         dead = {endpoint.address for endpoint, verdict in unhealthy.items() if verdict.ends_connections}
@@ -199,7 +200,8 @@ class PortPolicy:
         capabilities = self._node.capabilities
         if not pool.endpoints:
             return Block.DROP if self._has_endpoints else Block.REJECT
-        check, is_tcp = balancing.check, self._protocol == "tcp"
+        check = balancing.check
+        is_tcp = self._protocol == "tcp"
         is_monitored = check is not None and self._protocol != "sctp" and capabilities.notices_unanswered
         # A pool of one needs retries if it has just lost a failing endpoint, or may soon widen beyond its hints.
         has_choice = len(pool.endpoints) > 1 or bool(pool.ejected) or pool.basis in ("node hints", "zone hints")

@@ -152,7 +152,8 @@ def _apply_active_check(
 def _health_problems(name: str, policy: PortPolicy) -> Iterator[Problem]:
     in_use = set(policy.endpoints().endpoints)
     for endpoint, verdict in policy.verdicts.items():
-        named, is_evicted = policy.named(endpoint), endpoint in policy.evictions
+        named = policy.named(endpoint)
+        is_evicted = endpoint in policy.evictions
         if endpoint in policy.ejected and is_evicted:
             yield Problem(name, "ejected", f"endpoint {named} is ejected: {verdict.reason}")
         elif endpoint in policy.ejected:

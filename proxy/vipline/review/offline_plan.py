@@ -21,7 +21,7 @@ from vipline.review.cluster import Cluster
 from vipline.review.placeholders import Placeholders, cluster_ips, fill_in_services
 from vipline.review.pods import PodMaker
 from vipline.review.preview import track
-from vipline.review.repository.loading import Loaded, Options, load
+from vipline.review.repository.loading import LoadedRevisions, Options, load
 from vipline.review.verdicts import taken_over_by_operators, verdicts
 from vipline.subject import Subject, log_problems, read_source
 
@@ -48,7 +48,7 @@ def plan_between(settings: Settings, old: Sequence[str], options: Options) -> Pl
     return _combine(settings, loaded, reports)
 
 
-def _combine(settings: Settings, loaded: Loaded, reports: Mapping[str, PlanReport]) -> PlanReport:
+def _combine(settings: Settings, loaded: LoadedRevisions, reports: Mapping[str, PlanReport]) -> PlanReport:
     report = combine_plans(settings.mode, reports)
     report.remarks = loaded.coverage.warnings
     report.errors = loaded.coverage.errors

@@ -71,19 +71,19 @@ class AddressRequest(Slim, frozen=True):
     addresses: tuple[str, ...]
 
 
-class Context(Slim, frozen=True):
+class SupportingObject(Slim, frozen=True):
     """An object that only helps to judge Services. Two definitions of one are no error."""
 
     metadata: Metadata
 
 
-class IngressBackends(Context, frozen=True):
+class IngressBackends(SupportingObject, frozen=True):
     kind: ClassVar[str] = "Ingress"
     # The Service's name and the port's name, for each backend that names its port.
     named_ports: tuple[tuple[str, str], ...]
 
 
-class OperatorResource(Context, frozen=True):
+class OperatorResource(SupportingObject, frozen=True):
     """A custom resource for which an operator may make Pods."""
 
     kind: ClassVar[str] = "custom resource"

@@ -99,7 +99,7 @@ def _extension(kind: str, name: str, options: list[str], family: Family) -> byte
 
 @cache
 def _extension_header(kind: str, name: str, size: int) -> bytes:
-    """All that comes before the structure. Cached, since there is one DNAT target for every endpoint."""
+    """The bytes before an extension's struct. Cached, since there is one DNAT target for every endpoint."""
     return _expression(kind, name=name.encode() + b"\0", rev=EXTENSIONS[name].revision, info=bytes(size))[:-size]
 
 
@@ -122,7 +122,7 @@ def _compare(operator: int, data: bytes) -> bytes:
 
 @cache
 def _compare_header(operator: int, size: int) -> bytes:
-    """All that comes before the value. Cached, since every frontend has an address to compare."""
+    """The bytes before a comparison's value. Cached, since every frontend has an address to compare."""
     whole = _expression("cmp", sreg=_FIRST, op=operator, data=pack_value(bytes(size)))
     return whole[: -(size + 3 & ~3)]
 

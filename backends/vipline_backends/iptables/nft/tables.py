@@ -200,7 +200,7 @@ class NftTables(Variant):
 
     def delete(self, family: Family, is_selected: Selector, *, with_hooks: bool = False) -> None:
         done: dict[ChainId, Fields] = {}
-        # A long listing may skip chains. It gets shorter as they go, and so the next one finds the rest.
+        # A long listing may skip chains. Each round deletes some, so the next listing finds the rest.
         for _ in range(_LISTING_ATTEMPTS):
             listed = self.chains(family)
             if not (left := [chain for chain in listed if is_selected(chain) and chain not in done]):
@@ -224,7 +224,7 @@ class NftTables(Variant):
 
 
 def _hooks_made_after(handle: bytes, table: str, listed: dict[ChainId, Fields]) -> Iterable[str]:
-    """The built-in chains that were created for a proxy's rules. Any older than its chains is another program's."""
+    """The built-in chains that were created for a proxy's rules. One older than its chains is another program's."""
     for chain, fields in listed.items():
         is_newer_hook = chain.table == table and chain.name in BUILT_IN and fields[nl.NFTA_CHAIN_HANDLE] > handle
         if is_newer_hook and fields.get(nl.NFTA_CHAIN_POLICY) != VERDICT_CODES["drop"].to_bytes(4):

@@ -18,7 +18,7 @@ from vipline_backends.kit.slot_orders import NO_ENDPOINT
 
 _SLOT_TABLE = re.compile(f"{names.SLOT_TABLE}[0-9a-f]+")
 
-# It gives the endpoints, each with its weight, that a frontend's internal or external traffic gets.
+# A function that returns the weighted endpoints that a frontend's internal or external traffic gets.
 Pools = Callable[[FrontendKey, str], Counter[Endpoint]]
 
 
@@ -82,7 +82,7 @@ class ActualSlots:
 
 
 def _slots(table: TableSnapshot) -> Iterator[tuple[bytes, bytes]]:
-    """The key of each, which ends in its number, and its packed endpoint."""
+    """Each slot's key, which ends in the slot's number, and its packed endpoint."""
     for name in *names.ENDPOINT_MAPS, names.NODE_PORT_ENDPOINTS:
         for packed in table.elements.get(name, ()):
             if len(value := elements.value_of(packed)) in (8, 20):

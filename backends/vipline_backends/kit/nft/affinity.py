@@ -27,7 +27,7 @@ AFFINITY = "affinity"
 REMEMBER = "remember"
 REMEMBER_ENDPOINT = "remember-endpoint"
 MAX_REMEMBERED_CLIENTS = 262144
-# This set has its one element for so long after the last overflow. The time is Kubernetes' default for affinity.
+# This set is non-empty for a time after the affinity map overflows. That time is Kubernetes' default affinity timeout.
 _FULL = "affinity-full"
 _FULL_SECONDS = 10800
 _HASHES = 0xFFFFFFFF
@@ -66,7 +66,7 @@ def recall_chain(traffic: str, is_node_port: bool) -> str:
 
 
 def forget_rules(family: Family, traffic: str, is_node_port: bool) -> list[Rule]:
-    """They make the client's entry expire at once, so that the endpoint which it gets next is remembered."""
+    """Rules that expire the client's affinity entry at once, so that its next endpoint is remembered."""
     prepare, client = _client(family)
     find_client = Assign(PRIORITY, Mapped(matches.frontend_key(family, is_node_port), f"{traffic}affinity-groups"))
     has_entry = Assign(PRIORITY, Mapped(client, AFFINITY))

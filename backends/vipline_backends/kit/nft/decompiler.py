@@ -15,14 +15,14 @@ from vipline.kernel.nftables.expressions import (
     unpack_verdict,
     word_of,
 )
-from vipline.kernel.nftables.messages import HeldRule
+from vipline.kernel.nftables.messages import ListedRule
 from vipline.model import Endpoint
 from vipline_backends.kit.nft import datatypes, statements, values
 from vipline_backends.kit.nft.statements import Rule, Statement
 from vipline_backends.kit.nft.values import Bitwise, Constant, Key, Mapped, PacketField, Value
 
 
-def decompile(actual: HeldRule, family: Family) -> Rule:
+def decompile(actual: ListedRule, family: Family) -> Rule:
     """A result counts only if it compiles to the same expressions again, so nothing can hide in what we skip."""
     expressions = [Expression.parse(*expression) for expression in actual.expressions]
     try:
@@ -83,9 +83,8 @@ class _Registers:
     def _value(self, expression: Expression) -> Value:
         match expression.name:
             case "immediate":
-                return Constant(
-                    datatypes.MARK, unpack_value(expression.fields["data"])
-                )  # Its user knows the real type.
+                # The expression that reads the register knows the real type.
+                return Constant(datatypes.MARK, unpack_value(expression.fields["data"]))
             case "numgen":
                 return values.Numgen(
                     values.NUMGEN_MODES[expression.number("type")],

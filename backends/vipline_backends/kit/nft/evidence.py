@@ -19,10 +19,10 @@ from vipline_backends.kit.nft.shapes import Shape
 from vipline_backends.kit.nft.statements import RETURN, Dynset, InSet, Match, Rule, goto, jump
 from vipline_backends.kit.nft.values import CT_STATUS, DADDR, DPORT, L4PROTO, SADDR, SPORT, Bitwise, Key, concatenate
 
-# These are keyed by the endpoint: it has sent a client a packet just now, and it has replied to datagrams before.
+# Sets keyed by endpoint: those that have just sent a client a packet, and those that have ever replied over UDP.
 HEARD = "heard"
 _REPLIED = "replied"
-# These are keyed by the frontend and the endpoint.
+# Sets keyed by frontend and endpoint.
 _ASKED = "asked"
 _REFUSED = "refused"
 _ACCEPTED = "accepted"
@@ -33,7 +33,7 @@ MONITORED = "monitored"
 MONITORED_DATA = "monitored-data"
 
 # The core reads twice a second. `asked` must expire before `heard`, or an endpoint that answered would look silent.
-# The kernel keeps a timeout in ticks, and these are whole at any rate of them.
+# The kernel keeps a timeout in ticks, and these timeouts are whole ticks at any CONFIG_HZ.
 _HEARD_SECONDS = 1
 SIGN_SECONDS = 0.9
 _REPLIED_SECONDS = 3600

@@ -1,17 +1,14 @@
 """Notifications of other programs' commits to nftables, which include those of iptables-nft."""
 
 import contextlib
-import ctypes
 import socket
-import struct
 from collections.abc import Callable, Iterator
 
 from vipline.kernel.netlink import NETLINK_NETFILTER, Netlink
 from vipline.kernel.nftables.messages import NFT_MSG_NEWGEN, Nftables
+from vipline.kernel.socket_filter import BPF_JEQ_K, BPF_LD_W_ABS, Instruction, attach_filter
 
 _NFNLGRP_NFTABLES = 7
-_SO_ATTACH_FILTER = 26
-_BPF_LD_W_ABS, _BPF_JMP_JEQ_K, _BPF_RET_K = 0x20, 0x15, 0x06
 _NLMSG_PID_OFFSET = 12
 _Test = Callable[[int, bytes], bool]
 
@@ -84,12 +81,7 @@ class Monitor:
 
 
 def _ignore_sender(listener: socket.socket, port_id: int) -> None:
-    """Filtered in the kernel, the echo of a large load neither overflows the socket nor costs us any time."""
-    steps = [
-        (_BPF_LD_W_ABS, 0, 0, _NLMSG_PID_OFFSET),
-        (_BPF_JMP_JEQ_K, 0, 1, socket.htonl(port_id)),  # The filter reads every word as big-endian.
-        (_BPF_RET_K, 0, 0, 0),
-        (_BPF_RET_K, 0, 0, 0xFFFFFFFF),
-    ]
-    program = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *step) for step in steps))
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program)))
+    """Drop our own notifications in the kernel, so that a large load neither overflows the socket nor costs CPU."""
+    load_sender = Instruction(BPF_LD_W_ABS, _NLMSG_PID_OFFSET)
+    # BPF loads every word as big-endian.
+    attach_filter(listener, [load_sender, Instruction(BPF_JEQ_K, socket.htonl(port_id), "drop", "accept")])

@@ -118,7 +118,7 @@ class TablePlanner(Generic[LayoutT]):
                 entries = self._packed_entries(frontend, shape)
             if missing := _take_out(entries.own, present) if present else entries.own:
                 groups.append(Group(frontend.service, frontend.key, {}, missing))
-                if not present:  # Otherwise a leftover may yet join it.
+                if not present:  # Otherwise the removal of a stale element may still be added to this group.
                     yield groups.pop()
             for element in entries.shared:
                 self._shared[element] = uses = self._shared.get(element, 0) + 1

@@ -60,7 +60,7 @@ def read_table(nftables: Nftables, monitor: Monitor, table: Table) -> TableSnaps
         return is_chain_of_family or table.is_subject_of(payload)
 
     for _ in range(_ATTEMPTS):
-        monitor.saw_since_last_call(could_shift_our_listing)  # What came before this attempt cannot harm it.
+        monitor.saw_since_last_call(could_shift_our_listing)  # Earlier notifications cannot affect this attempt.
         nftables.was_interrupted = False
         actual = _read_structure(nftables, table)
         if actual is None or not (nftables.was_interrupted and monitor.saw_since_last_call(could_shift_our_listing)):

@@ -42,7 +42,7 @@ def list_size(pool: Forward) -> int:
 
 
 def _retry_list(pool: Forward) -> Sequence[Endpoint]:
-    """It depends on the pool alone, so a hashed client gets the same second choice on every node."""
+    """The list depends on the pool alone, so a hashed client gets the same second choice on every node."""
     failing = set(pool.failing)
     healthy = [endpoint for endpoint in pool.endpoints if endpoint not in failing] or pool.endpoints
     return nsmallest(_MAX_LIST_SIZE, healthy, key=lambda endpoint: crc32(endpoint.address.encode()))
@@ -107,7 +107,7 @@ def next_slot_rules(family: Family, traffic: str, pool: PoolShape, translate: st
 
 
 def list_chain(family: Family, traffic: str, pool: PoolShape, is_node_port: bool) -> Chain:
-    """It returns if the SYN is no retry, or if all of the list have failed the client."""
+    """The chain returns if the SYN is not a retry, or if every listed endpoint has failed the client."""
     forget = affinity.forget_rules(family, traffic, is_node_port) if pool.affinity_seconds else []
     base = SLOT_BASES[traffic]
     try_entry = jump(_try_chain(is_node_port))

@@ -32,25 +32,25 @@ def _samples(family: Family) -> dict[str, tuple[Statement, str]]:
 
 
 def require_support(nftables: Nftables, families: Iterable[Family], expressions: Collection[str]) -> None:
-    """The trial is a transaction that is never committed. The kernel loads the modules that it can for it."""
+    """Test the kernel's features with a transaction that is never committed. That also loads their modules."""
     if not nftables.is_supported():
         raise Unavailable("this kernel has no nftables: load the nf_tables module")
-    trials = []
+    checks = []
     for family in families:
         table = Table(family, f"vipline-trial-{os.getpid()}")
         samples = _samples(family)
         nat_chain = Chain("nat", hook=Hook("nat", "output", 0))
-        trials.append((requests.new_table(table), f"IPv{family} tables (CONFIG_NF_TABLES_IPV{family})"))
-        trials.append((requests.new_chain(table, nat_chain), "nat chains (module nft_chain_nat)"))
-        trials.append((requests.new_chain(table, Chain("plain")), "chains"))
+        checks.append((requests.new_table(table), f"IPv{family} tables (CONFIG_NF_TABLES_IPV{family})"))
+        checks.append((requests.new_chain(table, nat_chain), "nat chains (module nft_chain_nat)"))
+        checks.append((requests.new_chain(table, Chain("plain")), "chains"))
         for name in expressions:
             statement, module = samples[name]
-            trials.append((requests.new_rule(table, "plain", (statement,)), f"the {name} expression (module {module})"))
-    failures = nftables.attempt([request for request, _ in trials], commits=False)
-    if lacking := dict.fromkeys(trials[index][1] for index in sorted(failures) if index >= 0):
+            checks.append((requests.new_rule(table, "plain", (statement,)), f"the {name} expression (module {module})"))
+    failures = nftables.attempt([request for request, _ in checks], commits=False)
+    if missing := dict.fromkeys(checks[index][1] for index in sorted(failures) if index >= 0):
         reason = os.strerror(failures[max(failures)])
         raise Unavailable(
-            f"this kernel's nftables lacks {', '.join(lacking)} ({reason}): load it, or use --proxy-mode iptables"
+            f"this kernel's nftables lacks {', '.join(missing)} ({reason}): load it, or use --proxy-mode iptables"
         )
 
 
@@ -58,5 +58,5 @@ def can_rewrite_packets(nftables: Nftables) -> bool:
     """Recent kernels refuse a rule that writes to a packet in any user namespace but the first."""
     table = Table(4, f"vipline-trial-{os.getpid()}")
     rewrite = Assign(values.TCP_ACKSEQ, values.Constant(datatypes.SEQUENCE_NUMBER, bytes(4)))
-    trial = requests.new_table(table), requests.new_chain(table, Chain("plain"))
-    return not nftables.attempt([*trial, requests.new_rule(table, "plain", (rewrite,))], commits=False)
+    setup = requests.new_table(table), requests.new_chain(table, Chain("plain"))
+    return not nftables.attempt([*setup, requests.new_rule(table, "plain", (rewrite,))], commits=False)

@@ -55,7 +55,7 @@ class TablesPlan(Plan):
         return any(self.tables)
 
     def script(self) -> Document:
-        """For a plan from an empty kernel. It replaces whatever the tables held."""
+        """The nft script of a plan from an empty kernel. Loading it replaces the tables' contents."""
         tables = [plan.table for plan in self.tables if plan.creates_table]
         lines = [f"{verb}table {table}" for table in tables for verb in ("", "delete ")]
         lines += (line.text for line in self.lines())
@@ -73,7 +73,7 @@ class Tables(Generic[LayoutT]):
         self._make_layout = make_layout
         self._takes_lease = takes_lease
         self._renewer: lease.LeaseRenewer | None = None
-        # None until the kernel has been asked. A plan that is made without a kernel assumes that it may.
+        # None until the kernel has been asked. A plan made without a kernel assumes that rules may rewrite packets.
         self._rewrites_packets: bool | None = None
         self._retry_counts: dict[Family, int] = {}
         self._assumed_features: frozenset[Hashable] = frozenset()

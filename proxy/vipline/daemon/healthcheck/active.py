@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 _CONFIRMATION_DELAYS = 0.25, 0.5
 _SUCCESSES_TO_RETURN = 2
 _MAX_INTERVAL_WHILE_EJECTED = 10.0
-# A NetworkPolicy may block this node's probes alone. So they count for nothing this long after a client was answered,
+# A NetworkPolicy may block only this node's probes. So they are ignored for this long after a client was answered,
 # and a target that no probe has ever reached is given clients again after this long.
 _POLICY_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
 
 
-class Context(NamedTuple):
+class CheckContext(NamedTuple):
     members: Members
     network: Network
     nodes: Nodes
@@ -40,9 +40,12 @@ class Context(NamedTuple):
 
 
 class ActiveCheck:
-    def __init__(self, service: str, target: Endpoint, check: Check, context: Context) -> None:
+    def __init__(self, service: str, target: Endpoint, check: Check, context: CheckContext) -> None:
         self.check = check
-        self._service, self._target, self._context, self._clock = service, target, context, context.network.clock
+        self._service = service
+        self._target = target
+        self._context = context
+        self._clock = context.network.clock
         self._has_ever_answered = False
         self._failing_since: float | None = None
 
@@ -78,7 +81,7 @@ class ActiveCheck:
             return None
         if self._failing_since is None:
             self._failing_since = started
-        if failure.had_connected and is_first:  # A target that has never passed has earned no patience.
+        if failure.had_connected and is_first:  # A target that has never passed needs no confirmation.
             return Verdict("failing", failure.reason)
         if self._is_blocked_by_policy(failure) or not await self._is_connected(failure):
             return None
@@ -90,7 +93,9 @@ class ActiveCheck:
 
     def _is_blocked_by_policy(self, failure: Failure) -> bool:
         """Whether clients get through where the probe did not. They do not use a port that is named for the check."""
-        context, target, now = self._context, self._target, self._clock.now()
+        context = self._context
+        target = self._target
+        now = self._clock.now()
         if failure.had_connected or context.fails_clients(self._service, target.address):
             return False
         if not (failure.is_silence or failure.is_icmp_reject) or (self.check.port and not context.nodes.api):
@@ -100,10 +105,11 @@ class ActiveCheck:
         return context.heard.since(target.address, earliest)
 
     async def _is_connected(self, failure: Failure) -> bool:
-        """Silence is this node's own while it is cut off. A lone remote target has nothing to be compared with."""
+        """Whether this node reaches others, so that silence is the target's fault. True if there are no others."""
         if not failure.is_silence:
             return True
-        nodes, address = self._context.nodes, self._target.address
+        nodes = self._context.nodes
+        address = self._target.address
         member = self._context.members.of_service(self._service).get(address) or Member(address, self._target.port, "")
         try:
             async with self._context.limiter.permit(self._service):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from vipline.backend import Observations
-from vipline.daemon.healthcheck.active import ActiveCheck, Context
+from vipline.daemon.healthcheck.active import ActiveCheck, CheckContext
 from vipline.daemon.healthcheck.dead_nodes import Callbacks
 from vipline.daemon.healthcheck.heard import Heard
 from vipline.daemon.healthcheck.limiter import FairLimiter
@@ -63,7 +63,9 @@ class Checker:
         tasks: Tasks,
         max_sockets: int,
     ) -> None:
-        self._outputs, self._tasks, self._clock = outputs, tasks, network.clock
+        self._outputs = outputs
+        self._tasks = tasks
+        self._clock = network.clock
         self._heard = Heard()
         self._nodes = Nodes(own_node, api, members, network)
         passive_limiter = FairLimiter(
@@ -72,7 +74,7 @@ class Checker:
         active_limiter = FairLimiter(self._clock, ACTIVE_PROBES_PER_SECOND, max_sockets // 2)
         callbacks = Callbacks(self._publish, outputs.before_reset, outputs.node_died)
         self.passive = PassiveChecks(members, network, self._nodes, self._heard, callbacks, passive_limiter, tasks)
-        self._context = Context(
+        self._context = CheckContext(
             members, network, self._nodes, self._heard, active_limiter, self.passive.fails_clients, self._report
         )
         self._running: dict[str, dict[Endpoint, _Running]] = {}
@@ -111,7 +113,8 @@ class Checker:
         self.passive.observe(observations.signs)
 
     def set_probes(self, service: str, probes: Probes | None) -> None:
-        running, desired = self._running.pop(service, {}), _checks_by_target(probes)
+        running = self._running.pop(service, {})
+        desired = _checks_by_target(probes)
         for target in [target for target, (check, _) in running.items() if desired.get(target) != check]:
             running.pop(target).task.cancel()
             if target not in desired:

@@ -10,7 +10,7 @@ from vipline.daemon.healthcheck.endpoint_state import RECOVERY_SECONDS
 from vipline.daemon.healthcheck.heard import Heard
 from vipline.daemon.healthcheck.members import Member, Members
 from vipline.daemon.healthcheck.network import CLOSED_PORT, Network, jittered, ping_any, ping_briefly
-from vipline.daemon.healthcheck.node_state import NodeState, State
+from vipline.daemon.healthcheck.node_state import NodePhase, NodeState
 from vipline.daemon.healthcheck.nodes import Nodes
 from vipline.model import Endpoint
 from vipline.resolve.health import Verdict
@@ -46,7 +46,7 @@ class _Failure:
     # By Service and address. One that leaves its slices stays here, since its connections may need a reset.
     members: dict[str, dict[str, Member]] = field(default_factory=dict)
 
-    def witnesses(self) -> Iterator[Member]:
+    def trusted_members(self) -> Iterator[Member]:
         """The members whose answers show that the node lives. A tenant must not be able to list a live address."""
         for service, members in self.members.items():
             yield from (member for member in members.values() if member.is_trusted or service == self.only_for)
@@ -56,15 +56,20 @@ class DeadNodes:
     def __init__(
         self, members: Members, network: Network, nodes: Nodes, heard: Heard, callbacks: Callbacks, tasks: Tasks
     ) -> None:
-        self._members, self._network, self._nodes, self._heard = members, network, nodes, heard
-        self._callbacks, self._tasks, self._clock = callbacks, tasks, network.clock
+        self._members = members
+        self._network = network
+        self._nodes = nodes
+        self._heard = heard
+        self._callbacks = callbacks
+        self._tasks = tasks
+        self._clock = network.clock
         self._failures: dict[tuple[str, str], _Failure] = {}
 
     def _node_of(self, member: Member) -> str:
         return member.node if self._nodes.api else member.address
 
     def _dead(self) -> list[_Failure]:
-        return [failure for failure in self._failures.values() if failure.state.state is State.DEAD]
+        return [failure for failure in self._failures.values() if failure.state.state is NodePhase.DEAD]
 
     def verdicts(self, service: str) -> dict[str, Verdict]:
         """By address. A Service's own slices say where an address is, so no tenant can move another's endpoint."""
@@ -83,7 +88,7 @@ class DeadNodes:
             return
         key = name, "" if member.is_trusted else service
         if failure := self._failures.get(key):
-            if failure.state.state is State.SUSPECT:
+            if failure.state.state is NodePhase.SUSPECT:
                 failure.confirmations.append(is_confirmed)
             return
         # A client that a policy denies may have been failing for long before the node did.
@@ -101,7 +106,7 @@ class DeadNodes:
                 self._update(failure, failure.state.heard)
 
     def _is_heard(self, failure: _Failure) -> bool:
-        return any(self._heard.since(member.address, failure.state.since) for member in failure.witnesses())
+        return any(self._heard.since(member.address, failure.state.since) for member in failure.trusted_members())
 
     def _read_members(self, failure: _Failure, service: str) -> bool:
         """Returns whether the Service has, or had, endpoints on the node."""
@@ -118,9 +123,9 @@ class DeadNodes:
         return bool(members or known)
 
     def _update(self, failure: _Failure, change: Callable[[], None]) -> None:
-        was_dead = failure.state.state is State.DEAD
+        was_dead = failure.state.state is NodePhase.DEAD
         change()
-        if was_dead == (failure.state.state is State.DEAD):
+        if was_dead == (failure.state.state is NodePhase.DEAD):
             return
         if was_dead:
             log.info("%s is no longer taken for dead, and gets new connections again", failure.name)
@@ -136,7 +141,7 @@ class DeadNodes:
     async def _follow(self, failure: _Failure, service: str, suspect: Member) -> None:
         try:
             node_targets = await self._nodes.targets(failure.name)
-            if node_targets or not self._nodes.api:  # A name that no Node has is no death.
+            if node_targets or not self._nodes.api:  # A node is not declared dead unless its Node object has been seen.
                 await self._watch(failure, service, suspect, node_targets)
         except OSError as error:
             log.debug("cannot probe %s for now: %s", failure.name, error.strerror)
@@ -154,19 +159,20 @@ class DeadNodes:
         if not await self._nodes.another_answers(service, suspect):
             return
         rounds = 0
-        while state.state is State.DEAD or (state.state is State.SUSPECT and rounds < _UNCONFIRMED_ROUNDS):
-            if state.state is State.SUSPECT:
+        while state.state is NodePhase.DEAD or (state.state is NodePhase.SUSPECT and rounds < _UNCONFIRMED_ROUNDS):
+            if state.state is NodePhase.SUSPECT:
                 for name in {service, *self._members.services_mentioning(failure.name)}:
                     self._read_members(failure, name)
             await self._probe_round(failure, service, suspect, node_targets)
             rounds += 1
-            if state.state is State.DEAD:
+            if state.state is NodePhase.DEAD:
                 await self._clock.sleep(jittered(state.probe_interval(self._clock.now())))
 
     async def _probe_round(
         self, failure: _Failure, service: str, suspect: Member, node_targets: tuple[Endpoint, ...]
     ) -> None:
-        state, now = failure.state, self._clock.now()
+        state = failure.state
+        now = self._clock.now()
         lost = set()
         for name, members in failure.members.items():
             check = self._members.check_of(name)
@@ -176,16 +182,18 @@ class DeadNodes:
                     lost.add(address)
         # An address that has left its slices may since have been given to another Pod.
         endpoints = list(
-            {Endpoint(witness.address, witness.port) for witness in failure.witnesses() if witness.is_serving}
+            {Endpoint(trusted.address, trusted.port) for trusted in failure.trusted_members() if trusted.is_serving}
         )
-        sample = random.sample(endpoints, min(len(endpoints), 1 if state.state is State.DEAD else _SAMPLED_ENDPOINTS))
+        sample = random.sample(
+            endpoints, min(len(endpoints), 1 if state.state is NodePhase.DEAD else _SAMPLED_ENDPOINTS)
+        )
         targets = [*node_targets, *sample] if node_targets else [*sample, Endpoint(suspect.address, CLOSED_PORT)]
         answers = await ping_any(self._network, targets) or self._is_heard(failure)
         reference_answers = answers or await self._nodes.another_answers(service, suspect)
         is_confirmed = any(confirms() for confirms in failure.confirmations)
         findings = {"answers": answers, "reference_answers": reference_answers, "is_confirmed": is_confirmed}
         self._update(failure, lambda: state.probed(**findings, now=self._clock.now()))
-        if lost and state.state is State.DEAD:
+        if lost and state.state is NodePhase.DEAD:
             await self._callbacks.before_reset(lost)
             state.reset |= lost
             self._callbacks.changed(list(failure.members))

@@ -1,6 +1,6 @@
 """Remembering ejections across a restart, in conntrack entries like those of `vipline.daemon.conntrack.markers`.
 
-A *mark* is a UDP entry from the endpoint to port 0 of a made-up loopback address, so no packet can match it. That
+A *marker* is a UDP entry from the endpoint to port 0 of a made-up loopback address, so no packet can match it. That
 address holds the verdict's state, and 22 bits of a hash of the Service's name.
 """
 
@@ -18,18 +18,18 @@ from vipline.kernel.conntrack.entries import CTA_TUPLE_ORIG, Peer, flow_of, head
 from vipline.kernel.conntrack.table import IPCTNL_MSG_CT_DELETE, FlowTable
 from vipline.kernel.netlink import message
 from vipline.model import NODE_PORT_ADDRESS, Endpoint, FrontendKey
-from vipline.resolve.health import State, Unhealthy, Verdict
+from vipline.resolve.health import Unhealthy, Verdict, VerdictState
 
 log = logging.getLogger(__name__)
 
 RENEWAL_SECONDS, _LIFETIME_SECONDS = 120, 600
-# Their order is stored, and must not change.
-_STATES: tuple[State, ...] = "silent", "unreachable", "failing", "dead"
+# Markers store an index into these states, so the order must not change.
+_STATES: tuple[VerdictState, ...] = "silent", "unreachable", "failing", "dead"
 _LOOPBACK, _HASH_BITS = 127 << 24, 22
 _REASON = "it was ejected when the proxy restarted"
 
 
-class _Mark(NamedTuple):
+class _Marker(NamedTuple):
     endpoint: Peer
     made_up: Peer
 
@@ -45,16 +45,17 @@ def _hash(service: str) -> int:
     return crc32(service.encode(errors="backslashreplace")) % (1 << _HASH_BITS)
 
 
-def _mark(service: str, endpoint: Endpoint, state: State) -> _Mark:
-    address, number = pack(endpoint.address), _LOOPBACK | _STATES.index(state) << _HASH_BITS | _hash(service)
-    return _Mark((address, endpoint.port), (number.to_bytes(len(address)), 0))
+def _marker(service: str, endpoint: Endpoint, state: VerdictState) -> _Marker:
+    address = pack(endpoint.address)
+    number = _LOOPBACK | _STATES.index(state) << _HASH_BITS | _hash(service)
+    return _Marker((address, endpoint.port), (number.to_bytes(len(address)), 0))
 
 
-class Marks:
-    """For one thread, in the network namespace that is served. A failure costs only the memory."""
+class EjectionMarkers:
+    """Use from one thread, in the served network namespace. If a write fails, a restart only forgets ejections."""
 
     def __init__(self) -> None:
-        self._written: set[_Mark] = set()
+        self._written: set[_Marker] = set()
         self._renewed_at = -float("inf")
 
     def read(self) -> None:
@@ -64,14 +65,14 @@ class Marks:
             for flow in (flow_of(entry) for key in keys for entry in table.entries(key.family, "udp", [key])):
                 number = int.from_bytes(flow.route[0]) - _LOOPBACK
                 if flow.route[1] == 0 and 0 <= number < len(_STATES) << _HASH_BITS:
-                    self._written.add(_Mark(flow.client, flow.route[:2]))
+                    self._written.add(_Marker(flow.client, flow.route[:2]))
         except OSError as error:
             log.warning("cannot recall the ejections from before the restart: %s", error.strerror)
         finally:
             table.close()
 
     def verdicts(self, services: Callable[[], Iterable[str]]) -> dict[str, Unhealthy]:
-        """Those of the marks that `read` has found."""
+        """The verdicts in the markers that `read` has found."""
         by_hash: dict[int, dict[Endpoint, Verdict]] = defaultdict(dict)
         for (address, port), (made_up, _) in self._written:
             state, service_hash = divmod(int.from_bytes(made_up) - _LOOPBACK, 1 << _HASH_BITS)
@@ -80,7 +81,7 @@ class Marks:
 
     def write(self, verdicts: Mapping[str, Unhealthy]) -> None:
         desired = {
-            _mark(service, endpoint, verdict.state)
+            _marker(service, endpoint, verdict.state)
             for service, unhealthy in verdicts.items()
             for endpoint, verdict in unhealthy.items()
             if verdict.state in _STATES

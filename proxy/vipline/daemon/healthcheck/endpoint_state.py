@@ -24,7 +24,7 @@ _IGNORED_PROBES = 2
 ProbeResult = Literal["answered", "refused", "silent", "unknown"]
 
 
-class State(Enum):
+class EndpointPhase(Enum):
     HEALTHY = auto()
     # A client has been refused, or has had no answer. Nothing is concluded yet.
     REFUSED = auto()
@@ -37,7 +37,7 @@ class State(Enum):
 
 @dataclass
 class EndpointState:
-    state: State = State.HEALTHY
+    state: EndpointPhase = EndpointPhase.HEALTHY
     # When clients first and last failed in the present way.
     since: float = 0.0
     last_failure: float = 0.0
@@ -45,7 +45,7 @@ class EndpointState:
     _probe_interval: float = _FIRST_PROBE_INTERVAL
     _ignored_probes: int = 0
 
-    def _fail(self, state: State, at: float) -> None:
+    def _fail(self, state: EndpointPhase, at: float) -> None:
         self.state = state
         self.since = self.last_failure = self.next_probe = at
         self._probe_interval = _FIRST_PROBE_INTERVAL
@@ -53,58 +53,58 @@ class EndpointState:
 
     @property
     def is_unanswered(self) -> bool:
-        return self.state in (State.UNANSWERED, State.SILENT)
+        return self.state in (EndpointPhase.UNANSWERED, EndpointPhase.SILENT)
 
     @property
     def is_confirmed(self) -> bool:
         return self.is_unanswered and self.last_failure - self.since >= _CONFIRMATION_SECONDS
 
     def client_refused(self, at: float) -> None:
-        if self.state not in (State.REFUSED, State.REFUSING):
-            self._fail(State.REFUSED, at)
+        if self.state not in (EndpointPhase.REFUSED, EndpointPhase.REFUSING):
+            self._fail(EndpointPhase.REFUSED, at)
 
     def client_accepted(self) -> None:
-        self.state = State.HEALTHY
+        self.state = EndpointPhase.HEALTHY
 
     def client_unanswered(self, at: float) -> None:
-        if self.state is State.HEALTHY:
-            self._fail(State.UNANSWERED, at)
+        if self.state is EndpointPhase.HEALTHY:
+            self._fail(EndpointPhase.UNANSWERED, at)
         elif self.is_unanswered:
             self.last_failure = max(self.last_failure, at)
 
     def heard(self) -> None:
         """The endpoint has sent a client a packet. That may be a reset, so it does not end a refusal."""
         if self.is_unanswered:
-            self.state = State.HEALTHY
+            self.state = EndpointPhase.HEALTHY
 
     def tick(self, now: float) -> None:
-        if self.state is State.REFUSED and now - self.since >= _REFUSAL_SECONDS:
-            self.state = State.REFUSING
+        if self.state is EndpointPhase.REFUSED and now - self.since >= _REFUSAL_SECONDS:
+            self.state = EndpointPhase.REFUSING
             self.next_probe = now + _FIRST_PROBE_INTERVAL
-        elif self.state is State.UNANSWERED:
+        elif self.state is EndpointPhase.UNANSWERED:
             if now - self.last_failure > _MEMORY_SECONDS:
-                self.state = State.HEALTHY
+                self.state = EndpointPhase.HEALTHY
         elif now - self.since > VERDICT_SECONDS:
-            self.state = State.HEALTHY
+            self.state = EndpointPhase.HEALTHY
 
     def wants_probe(self, now: float) -> bool:
-        return self.state not in (State.HEALTHY, State.REFUSED) and now >= self.next_probe
+        return self.state not in (EndpointPhase.HEALTHY, EndpointPhase.REFUSED) and now >= self.next_probe
 
     def probed(self, result: ProbeResult, now: float) -> None:
-        if self.state is State.REFUSING:
+        if self.state is EndpointPhase.REFUSING:
             self._ignored_probes = 0 if result == "refused" else self._ignored_probes + 1
             if result == "answered" or self._ignored_probes == _IGNORED_PROBES:
-                self.state = State.HEALTHY
+                self.state = EndpointPhase.HEALTHY
             self.next_probe = now + _FIRST_PROBE_INTERVAL
-        elif result == "silent" and self.state is State.UNANSWERED:
+        elif result == "silent" and self.state is EndpointPhase.UNANSWERED:
             if self.is_confirmed:
-                self.state = State.SILENT
+                self.state = EndpointPhase.SILENT
                 self.since = max(self.since, now - RECOVERY_SECONDS)
                 self._probe_interval = _FIRST_PROBE_INTERVAL
             self.next_probe = now + self._probe_interval
             self._probe_interval = min(2 * self._probe_interval, _MAX_PROBE_INTERVAL)
-        elif self.state is State.SILENT and result != "silent":
-            self.state = State.HEALTHY
+        elif self.state is EndpointPhase.SILENT and result != "silent":
+            self.state = EndpointPhase.HEALTHY
         else:
             # A client that a policy denies may fail for ever, and must cause ever fewer probes.
             self.next_probe = now + self._probe_interval

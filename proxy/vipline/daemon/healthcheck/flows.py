@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OPEN_STATES = "ESTABLISHED", "FIN_WAIT", "CLOSE_WAIT"
-# A probe's last packets get between one and two of these to pass, or they would make a new entry.
+# A probe's conntrack entry is deleted after one to two of these periods. Sooner, its last packets would recreate it.
 _PROBE_ENTRY_SECONDS = 2.0
 
 
@@ -31,7 +31,8 @@ class Flows:
     """The worker's thread is in the network namespace that is served."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._table = worker, FlowTable()
+        self._worker = worker
+        self._table = FlowTable()
         self._ended_probes: list[tuple[Protocol, Peer, Peer]] = []
         self._has_ended_probes = asyncio.Event()
 
@@ -85,7 +86,8 @@ class Flows:
             while True:
                 await self._has_ended_probes.wait()
                 self._has_ended_probes.clear()
-                probes, self._ended_probes = self._ended_probes, []
+                probes = self._ended_probes
+                self._ended_probes = []
                 await asyncio.sleep(_PROBE_ENTRY_SECONDS)
                 try:
                     await self._call(partial(self._table.delete_by_original, probes))

@@ -21,9 +21,11 @@ class FairLimiter:
     """Waiting Services are served in round robin."""
 
     def __init__(self, clock: Clock, per_second: float, max_held: int) -> None:
-        self._clock, self._per_second, self._max_held = clock, per_second, max_held
+        self._clock = clock
+        self._per_second = per_second
+        self._max_held = max_held
         self._queues: dict[str, deque[asyncio.Event]] = {}
-        # Both are by Service, by namespace, and for the node.
+        # These two tables have an entry for each Service, for each namespace, and for the node.
         self._held: Counter[str] = Counter()
         self._paid_until: dict[str, float] = {}
         self._changed = asyncio.Event()

@@ -38,7 +38,7 @@ class Members(Protocol):
         """The Service for which a failure at this destination is evidence."""
 
     def of_service(self, service: str) -> Mapping[str, Member]:
-        """By address."""
+        """The Service's members, by address."""
 
     def services_mentioning(self, text: str) -> Iterable[str]:
         """The Services whose slices may name this node or address, and perhaps others."""
@@ -52,7 +52,9 @@ class Members(Protocol):
 class TrackedMembers:
     def __init__(self, tracker: Tracker, *, from_files: bool) -> None:
         self.host_addresses: Collection[str] = ()
-        self._tracker, self._store, self._from_files = tracker, tracker.store, from_files
+        self._tracker = tracker
+        self._store = tracker.store
+        self._from_files = from_files
         self._ruleset = Ruleset({}, {})
         self._kept: dict[str, Mapping[str, Member]] = {}
         # By Service and address, the oldest first. Only Services whose connections may be reset are followed.

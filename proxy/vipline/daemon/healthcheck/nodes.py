@@ -49,11 +49,14 @@ def _targets_of(node: Node) -> tuple[Endpoint, ...]:
 
 
 class Nodes:
-    """A Node is read when it is in question, and never watched. Without `api`, Services come from manifest files."""
+    """A Node is read when it is suspect, and never watched. Without `api`, Services come from manifest files."""
 
     def __init__(self, own_node: str, api: Api | None, members: Members, network: Network) -> None:
         self.api = api
-        self._own_node, self._members, self._network, self._clock = own_node, members, network, network.clock
+        self._own_node = own_node
+        self._members = members
+        self._network = network
+        self._clock = network.clock
         self._cache: dict[str, _Cached] = {}
         self._next_read = self._next_listing = self._cut_off_at = -float("inf")
         self._last_reference = ""
@@ -89,7 +92,7 @@ class Nodes:
             return await self.is_connected(service, suspect)
         if await any_answers(self._node_attempts(service, suspect), self._clock, gap=0.1, patience=0.6):
             return self._has_settled()
-        await self.is_connected(service, suspect)  # If this node is cut off, that is to be remembered.
+        await self.is_connected(service, suspect)  # Called for its side effect: it records that this node is cut off.
         return False
 
     async def is_connected(self, service: str, suspect: Member) -> bool:
@@ -124,7 +127,7 @@ class Nodes:
     def _attempts(self, service: str, suspect: Member) -> Iterator[Attempt]:
         targets = [Endpoint(member.address, member.port) for member in self._other_members(service, suspect)]
         targets += self.api.server_endpoints() if self.api else ()
-        # A router that answers says little of what lies behind it, so it is asked only where nobody else could be.
+        # Ping the gateway only if there is no other target: its answer says little about the hosts behind it.
         if not targets and (gateway := self._network.gateway_to(suspect.address)):
             targets.append(Endpoint(gateway, CLOSED_PORT))
         pings = [

@@ -33,10 +33,15 @@ class HealthChecks(Observer):
     """`observers` are told of dead nodes, and of the retries that the daemon makes."""
 
     def __init__(self, settings: Settings, tracker: Tracker, api: Api | None, observers: Sequence[Observer]) -> None:
-        self._settings, self._tracker, self._api, self._observers = settings, tracker, api, observers
+        self._settings = settings
+        self._tracker = tracker
+        self._api = api
+        self._observers = observers
         self._members = TrackedMembers(tracker, from_files=api is None)
         self._worker = Worker("healthcheck")
-        self._flows, self._resetter, self._marks = Flows(self._worker), Resetter(self._worker), ejections.Marks()
+        self._flows = Flows(self._worker)
+        self._resetter = Resetter(self._worker)
+        self._markers = ejections.EjectionMarkers()
         self._network = SocketNetwork(settings.netns, self._flows.probe_ended)
         self._checker: Checker | None = None
         self._ruleset = Ruleset({}, {})
@@ -51,7 +56,7 @@ class HealthChecks(Observer):
     async def run(self) -> None:
         async with self._worker, task_group() as tasks:
             await self._worker.call(netns.enter, self._settings.netns)
-            await self._worker.call(self._marks.read)
+            await self._worker.call(self._markers.read)
             outputs = Outputs(self._set_unhealthy, self._list_connections, self._announce_death)
             self._checker = Checker(
                 self._settings.node_name,
@@ -63,7 +68,7 @@ class HealthChecks(Observer):
                 descriptors.for_probes(),
             )
             self._started.set()
-            for work in self._flows.run(), self._resetter.run(), self._keep_marks(), self._retry_waiting_syns():
+            for work in self._flows.run(), self._resetter.run(), self._renew_markers(), self._retry_waiting_syns():
                 tasks.create_task(work)
 
     async def prepare(self) -> None:
@@ -72,7 +77,7 @@ class HealthChecks(Observer):
             await self._started.wait()
             assert self._checker
             self._has_recalled = True
-            self._checker.recall(self._marks.verdicts(self._tracker.services))
+            self._checker.recall(self._markers.verdicts(self._tracker.services))
 
     def synced(self, report: SyncReport) -> None:
         if not self._checker:
@@ -121,18 +126,18 @@ class HealthChecks(Observer):
             self._unhealthy[service] = unhealthy
 
     async def _list_connections(self, addresses: Collection[str]) -> None:
-        """IPVS deletes their entries with the real server, so they are listed before the rules change."""
+        """List the connections to reset before the rules change, since IPVS deletes their entries with the server."""
         try:
             self._resetter.expect(await self._flows.open_connections(addresses))
         except OSError as error:
             log.warning("cannot list the connections to dead endpoints, so they are not reset: %s", error.strerror)
 
-    async def _keep_marks(self) -> None:
+    async def _renew_markers(self) -> None:
         while True:
             await self._network.clock.wait(self._verdicts_changed, ejections.RENEWAL_SECONDS)
             self._verdicts_changed.clear()
             if self._has_recalled:
-                await self._worker.call(self._marks.write, dict(self._unhealthy))
+                await self._worker.call(self._markers.write, dict(self._unhealthy))
             self._resetter.keep_only({target.address for verdicts in self._unhealthy.values() for target in verdicts})
             await asyncio.sleep(0.1)
 
@@ -168,5 +173,5 @@ class HealthChecks(Observer):
             return set()
         is_sticky = any(pool.affinity or pool.hashing for pool in pools)
         silent = self._checker.passive.unanswered(frontend.service, for_sticky_clients=is_sticky)
-        # If all are silent, they may only be slow, and a deleted entry would lose the answer that is on its way.
+        # If all endpoints are silent they may only be slow, and deleting the entry would lose a late answer.
         return silent if any(endpoint not in silent for pool in pools for endpoint in pool.endpoints) else set()

@@ -10,9 +10,9 @@ from vipline.daemon.healthcheck.dead_nodes import NO_ANSWER, Callbacks, DeadNode
 from vipline.daemon.healthcheck.endpoint_state import (
     RECOVERY_SECONDS,
     STICKY_SECONDS,
+    EndpointPhase,
     EndpointState,
     ProbeResult,
-    State,
 )
 from vipline.daemon.healthcheck.heard import Heard
 from vipline.daemon.healthcheck.limiter import FairLimiter
@@ -26,8 +26,8 @@ from vipline.runtime.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-# Signs about further endpoints are dropped. One that matters comes again.
-_MAX_FOR_A_SERVICE, _MAX_FOR_A_NAMESPACE, _MAX_IN_ALL = 256, 1024, 8192
+# Limits on tracked endpoints. Signs about any more are dropped, and a lasting failure is reported again.
+_MAX_PER_SERVICE, _MAX_PER_NAMESPACE, _MAX_PER_NODE = 256, 1024, 8192
 # Each suspect changes its Service's rules, so a client that a policy denies everywhere gets only so many of them.
 _MAX_SUSPECTS = 512
 _PORT_CHECK = Check("tcp")
@@ -56,8 +56,14 @@ class PassiveChecks:
         tasks: Tasks,
     ) -> None:
         self.dead_nodes = DeadNodes(members, network, nodes, heard, callbacks, tasks)
-        self._members, self._network, self._nodes, self._heard = members, network, nodes, heard
-        self._callbacks, self._limiter, self._tasks, self._clock = callbacks, limiter, tasks, network.clock
+        self._members = members
+        self._network = network
+        self._nodes = nodes
+        self._heard = heard
+        self._callbacks = callbacks
+        self._limiter = limiter
+        self._tasks = tasks
+        self._clock = network.clock
         self._records: dict[str, dict[tuple[Endpoint, Protocol], _Record]] = {}
         self._counts: Counter[str] = Counter()  # by namespace
 
@@ -103,9 +109,9 @@ class PassiveChecks:
     def _admits(self, service: str, sign: Sign) -> bool:
         check = self._members.check_of(service)
         has_room = (
-            len(self._records.get(service, ())) < _MAX_FOR_A_SERVICE
-            and self._counts[_namespace(service)] < _MAX_FOR_A_NAMESPACE
-            and self._counts.total() < _MAX_IN_ALL
+            len(self._records.get(service, ())) < _MAX_PER_SERVICE
+            and self._counts[_namespace(service)] < _MAX_PER_NAMESPACE
+            and self._counts.total() < _MAX_PER_NODE
         )
         if not check or not has_room:
             return False
@@ -121,7 +127,7 @@ class PassiveChecks:
         check = self._members.check_of(record.service)
         member = self._members.of_service(record.service).get(record.endpoint.address)
         is_gone = member is None and not (check and check.evicts and state.is_unanswered)
-        if state.state is State.HEALTHY or check is None or is_gone:
+        if state.state is EndpointPhase.HEALTHY or check is None or is_gone:
             state.client_accepted()
             self._remove(record)
         elif state.wants_probe(now) and not record.is_probing:
@@ -129,7 +135,8 @@ class PassiveChecks:
             self._tasks.create_task(self._probe(record, member, check))
 
     def _remove(self, record: _Record) -> None:
-        records, namespace = self._records[record.service], _namespace(record.service)
+        records = self._records[record.service]
+        namespace = _namespace(record.service)
         del records[record.endpoint, record.protocol]
         if not records:
             del self._records[record.service]
@@ -139,7 +146,7 @@ class PassiveChecks:
 
     async def _probe(self, record: _Record, member: Member | None, check: Check) -> None:
         state = record.state
-        is_refusing = state.state is State.REFUSING
+        is_refusing = state.state is EndpointPhase.REFUSING
         result: ProbeResult = "unknown"
         try:
             async with self._limiter.permit(record.service):
@@ -149,10 +156,10 @@ class PassiveChecks:
                     result = await self._probe_address(record, member, check)
         except OSError as error:
             log.debug("cannot probe %s for now: %s", record.endpoint, error.strerror)
-        if is_refusing == (state.state is State.REFUSING):
+        if is_refusing == (state.state is EndpointPhase.REFUSING):
             state.probed(result, self._clock.now())
-        if member is None and state.state is State.SILENT and not record.ends_connections:
-            # No Node can vouch for an address that is in no slice, so its own unanswered data has to do.
+        if member is None and state.state is EndpointPhase.SILENT and not record.ends_connections:
+            # An address in no slice has no Node to probe, so its unanswered data is the only evidence.
             if (seconds_left := state.since + RECOVERY_SECONDS - self._clock.now()) > 0:
                 state.next_probe = min(state.next_probe, self._clock.now() + seconds_left)
             else:
@@ -170,7 +177,8 @@ class PassiveChecks:
         return "silent" if failure.is_silence or failure.is_icmp_reject else "refused"
 
     async def _probe_address(self, record: _Record, member: Member | None, check: Check) -> ProbeResult:
-        state, address = record.state, record.endpoint.address
+        state = record.state
+        address = record.endpoint.address
         is_dead = address in self.dead_nodes.verdicts(record.service)
         if is_dead or address in self._members.host_addresses:
             return "unknown"
@@ -194,13 +202,13 @@ class PassiveChecks:
         found: dict[Endpoint, Verdict] = {}
         for (endpoint, protocol), record in self._records.get(service, {}).items():
             state = record.state.state
-            if state is State.REFUSING:
+            if state is EndpointPhase.REFUSING:
                 both = endpoint in found and found[endpoint].state == "refusing"
                 reason = "it refuses new connections" if both or protocol == "tcp" else "its UDP port is closed"
                 found[endpoint] = Verdict("refusing", reason, protocol=None if both else protocol)
             elif record.state.is_unanswered and protocol == "tcp" and record.is_reported:
                 found.setdefault(endpoint, Verdict("suspect", "it leaves clients unanswered", protocol=protocol))
-            if state is State.SILENT:
+            if state is EndpointPhase.SILENT:
                 whole = Endpoint(endpoint.address, 0)
                 if record.ends_connections or whole not in found:
                     found[whole] = Verdict("silent", NO_ANSWER, record.ends_connections)
@@ -211,7 +219,7 @@ class PassiveChecks:
         return any(endpoint.address == address and protocol == "tcp" for endpoint, protocol in failing)
 
     def unanswered(self, service: str, *, for_sticky_clients: bool) -> set[Endpoint]:
-        """The endpoints whose waiting SYNs are better off elsewhere."""
+        """The endpoints whose unanswered SYNs should be retried on another."""
         latest = self._clock.now() - (STICKY_SECONDS if for_sticky_clients else 0)
         return {
             endpoint

@@ -40,7 +40,8 @@ class Resetter:
     """A connection is reset once its frontend lists its endpoint among `dead_addresses`."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._ruleset = worker, Ruleset({}, {})
+        self._worker = worker
+        self._ruleset = Ruleset({}, {})
         self._entries: set[bytes] = set()
         self._changed = asyncio.Event()
 

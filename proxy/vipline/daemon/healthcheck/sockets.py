@@ -21,7 +21,8 @@ class SocketNetwork:
 
     def __init__(self, namespace: str, on_closed: Callable[[Protocol, Endpoint, Endpoint], None]) -> None:
         self.clock = Clock()
-        self._namespace, self._on_closed = namespace, on_closed
+        self._namespace = namespace
+        self._on_closed = on_closed
 
     @contextlib.contextmanager
     def _closing(self, sock: socket.socket, protocol: Protocol, target: Endpoint) -> Iterator[socket.socket]:

@@ -53,7 +53,7 @@ class Listeners:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(vrf))
             listener.bind((host, address.port))
             self.servers[address] = await asyncio.get_running_loop().create_server(
-                lambda: _Exchange(handler, self._clients), sock=listener, start_serving=False
+                lambda: _ServerConnection(handler, self._clients), sock=listener, start_serving=False
             )
         except BaseException:
             listener.close()
@@ -70,7 +70,7 @@ class Listeners:
             client.abort()
 
 
-class _Exchange(asyncio.Protocol):
+class _ServerConnection(asyncio.Protocol):
     """One request and its reply."""
 
     def __init__(self, handler: Handler, clients: dict[asyncio.Transport, None]) -> None:

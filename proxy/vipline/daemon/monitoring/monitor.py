@@ -91,7 +91,7 @@ class Monitoring(Observer):
             self._health.has_earlier_rules = await worker.call(has_earlier_rules, self._settings)
 
     async def _listen(self, listeners: Listeners, address: BindAddress, handler: Handler, reason: str) -> None:
-        has_complained = False
+        has_warned = False
         while True:
             try:
                 return await listeners.open(address, handler, both_families=True)
@@ -99,10 +99,10 @@ class Monitoring(Observer):
                 message = f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
                 if self._settings.bind_address_hard_fail:
                     raise Unavailable(message) from None
-                if not has_complained:
+                if not has_warned:
                     log.error("%s; we keep trying", message)
                     self._events.post(Event("Warning", reason, "StartKubeProxy", message))
-            has_complained = True
+            has_warned = True
             await asyncio.sleep(_REBIND_SECONDS)
 
     def _report_health_check_port(self, service: str, message: str) -> None:

@@ -16,21 +16,21 @@ from vipline.resolve.health import Verdict
 from vipline.resolve.names import Names
 from vipline.wording import some
 
-# Both must hold, so that neither another zone nor a peer on this very node makes an endpoint look slow.
+# A slow endpoint exceeds both thresholds, so that neither another zone nor a peer on this node makes one look slow.
 _SLOW_FACTOR = 5
 _SLOW_SECONDS = 0.05
-# This many failed flows back a probe up. Where a policy blocks the probe, it takes more, and healthy peers.
+# This many failed flows confirm a probe. Where a policy blocks the probe, it takes more, and healthy peers.
 MIN_FAILED_FLOWS = 3
 _MIN_FLOWS_WITHOUT_PROBE = 5
 _FAILING_SHARE = 0.8
 _HEALTHY_SHARE = 0.1
-# A NetworkPolicy causes these too.
+# A NetworkPolicy can cause these probe results too.
 _UNREACHED = "silent", "node-silent", "rejected"
 _POLICY_LIKE_VERDICTS = "suspect", "refusing", "silent"
 
 
 @dataclass
-class Evidence:
+class ProbeEvidence:
     own_node: str
     results: Mapping[Target, Result]
     names: Mapping[Target, Names]

@@ -10,7 +10,7 @@ from itertools import islice
 
 from vipline.addresses import family_of, pack, parse_address
 from vipline.diagnose.doctor import clients, probes
-from vipline.diagnose.doctor.classify import MIN_FAILED_FLOWS, Evidence
+from vipline.diagnose.doctor.classify import MIN_FAILED_FLOWS, ProbeEvidence
 from vipline.diagnose.doctor.context import INTERNET_ADDRESS, Context, ready_endpoints
 from vipline.diagnose.doctor.firewall import enforces_policies
 from vipline.diagnose.doctor.probes import Result, Target
@@ -135,7 +135,7 @@ class EndpointCheck:
         ready = self._still_ready(services) if services else set()
         return [target for target in failing if min(self._services[target]) in services and target not in ready]
 
-    def _gather(self, results: Mapping[Target, Result]) -> Evidence:
+    def _gather(self, results: Mapping[Target, Result]) -> ProbeEvidence:
         context = self._context
         names = {target: context.names_of(min(self._services[target]), target[0]) for target in results}
         own_node = context.settings.node_name
@@ -146,7 +146,7 @@ class EndpointCheck:
             if address := _address_of(node):
                 addresses[name] = address
         answers = probes.each(set(addresses.values()), probes.answers)
-        return Evidence(
+        return ProbeEvidence(
             own_node,
             results,
             names,

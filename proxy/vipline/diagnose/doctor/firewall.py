@@ -24,7 +24,7 @@ _NF_IP_PRI_NAT_DST = -100
 # The search ends sooner once it has a finding to show.
 _SECONDS = 30.0
 _SECONDS_WITH_A_FINDING = 4.0
-# What these chains and tables drop, a NetworkPolicy has asked them to.
+# The chains and tables that enforce NetworkPolicies. Their drops are intended.
 _NETWORK_POLICY = re.compile("cali-|calico|KUBE-(ROUTER|POD-FW|NWPLCY)-|WEAVE-NPC|AZURE-NPM|ANTREA-|.*network-policies")
 _FAMILIES = {"ip": [NFPROTO[4]], "ip6": [NFPROTO[6]]}
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from vipline.daemon.healthcheck.nodes import NODE_PORTS
 from vipline.diagnose.doctor import ping
-from vipline.kernel.probe import Failure, connect, knock
+from vipline.kernel.probe import Failure, connect, tcp_ping
 from vipline.model import Endpoint, Protocol
 
 _K = TypeVar("_K")
@@ -152,13 +152,13 @@ async def _probe_without_tcp(endpoint: Endpoint, protocol: Protocol) -> Result:
 async def answers(address: str, ports: Collection[int] = NODE_PORTS) -> bool:
     """Whether the address answers a ping or a SYN, even with a refusal."""
 
-    async def tcp_ping(port: int) -> bool:
+    async def answers_syn(port: int) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CONNECT_SECONDS):
-                return await knock("", Endpoint(address, port))
+                return await tcp_ping("", Endpoint(address, port))
         return False
 
     with suppress(OSError):
         if await ping.answered_sizes(address, {ping.SMALL}):
             return True
-    return any(await asyncio.gather(*map(tcp_ping, ports)))
+    return any(await asyncio.gather(*map(answers_syn, ports)))

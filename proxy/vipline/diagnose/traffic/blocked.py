@@ -129,9 +129,13 @@ class BlockedCapture:
 
     def _count(self, packet: bytes, ethertype: int, packet_type: int) -> None:
         if ethertype == _ETH_P_IP:
-            number, addresses, offset = packet[9], packet[12:20], 4 * (packet[0] & 15)
+            number = packet[9]
+            addresses = packet[12:20]
+            offset = 4 * (packet[0] & 15)
         else:
-            number, addresses, offset = packet[6], packet[8:40], 40
+            number = packet[6]
+            addresses = packet[8:40]
+            offset = 40
         ports = packet[offset : offset + _PORTS.size]
         half = len(addresses) // 2
         is_for_host = packet_type != socket.PACKET_OTHERHOST

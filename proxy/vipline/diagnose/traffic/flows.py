@@ -79,7 +79,7 @@ class FlowCounter:
                 self._relay_targets[pack(endpoint.address), frontend.key.protocol, endpoint.port] = frontend
 
     def remember_waiting(self) -> None:
-        """Call it on subscribing to events. A retry may delete these entries, and they are too old to give one."""
+        """Record the unanswered SYNs when subscribing. Deleting an entry that is older gives no event."""
         with closing(FlowTable()) as table:
             for family in sorted({frontend.key.family for frontend in self._matcher.frontends}):
                 for _, flow, _ in self._ours(table.waiting(family)):
@@ -143,8 +143,8 @@ class FlowCounter:
         with closing(FlowTable()) as table:
             for family, protocol in sorted({(key.family, key.protocol) for key in keys}):
                 if protocol == "tcp" or not only_tcp:
-                    wanted = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
-                    yield from table.entries(family, protocol, () if self._is_relayed else wanted)
+                    destinations = [key for key in keys if (key.family, key.protocol) == (family, protocol)]
+                    yield from table.entries(family, protocol, () if self._is_relayed else destinations)
 
     def _ours(self, entries: Iterable[bytes]) -> Iterator[tuple[bytes, Flow, Protocol]]:
         for entry in entries:

@@ -100,13 +100,16 @@ def reply_destination_of(entry: bytes) -> Peer:
 
 def flow_of(entry: bytes) -> Flow:
     client, _, protocol, client_port, _ = _TUPLE[entry[0]].unpack_from(entry, NFGENMSG.size)
-    offset, state, is_answered = NFGENMSG.size, "", False
+    offset = NFGENMSG.size
+    state = ""
+    is_answered = False
     while offset < len(entry):
         length, kind = _NLATTR.unpack_from(entry, offset)
         if kind == CTA_STATUS:
             is_answered = bool(entry[offset + 7] & IPS_SEEN_REPLY)
         elif kind & NLA_TYPE_MASK == CTA_PROTOINFO:
-            names, number = _STATES.get(protocol, ()), entry[offset + _STATE_OFFSET]
+            names = _STATES.get(protocol, ())
+            number = entry[offset + _STATE_OFFSET]
             state = names[number] if number < len(names) else str(number)
         offset += (length + 3) & ~3
     return Flow((client, client_port), route_of(entry), state, is_answered)

@@ -68,12 +68,13 @@ def _filter_flags(original: int, reply: int) -> bytes:
 
 def _filter(protocol: Protocol, key: FrontendKey | None = None) -> bytes:
     """The attributes of a dump that includes the flows to `key`, or else all of this protocol."""
-    flags, address = CTA_FILTER_F_CTA_PROTO_NUM, b""
+    flags = CTA_FILTER_F_CTA_PROTO_NUM
+    address = b""
     ports = attribute(CTA_PROTO_NUM, bytes([PROTOCOL_NUMBERS[protocol]]))
     if key:
         flags |= CTA_FILTER_F_CTA_PROTO_DST_PORT
         ports += attribute(CTA_PROTO_DST_PORT, key.port.to_bytes(2))
-        # Many kernels since 5.8 invert the test of an IPv6 address, and return every entry but those wanted.
+        # Many kernels since 5.8 invert the test of an IPv6 address, and return every entry but the matching ones.
         if key.family == 4 and not key.is_node_port:
             flags |= CTA_FILTER_F_CTA_IP_DST
             address = nested(CTA_TUPLE_IP, attribute(CTA_IP_V4_DST, pack(key.address)))
@@ -105,7 +106,7 @@ class FlowTable:
             self._sockets.popitem()[1].close()
 
     def _socket(self, *, for_dumps: bool) -> Netlink:
-        """Dumps have their own, so that other requests can be made in the middle of one."""
+        """Dumps have their own socket, so that other requests can be made in the middle of one."""
         if for_dumps not in self._sockets:
             self._sockets[for_dumps] = Netlink(NETLINK_NETFILTER)
         return self._sockets[for_dumps]
@@ -148,7 +149,7 @@ class FlowTable:
             yield from (entry for entry in entries if protocol_of(entry) in PROTOCOL_NAMES)
 
     def is_still_waiting(self, entry: bytes) -> bool:
-        """It looks the entry up again, which walks nothing."""
+        """Look the entry up again by its tuple, which needs no dump of the table."""
         now = self._get(identity_of(entry))
         return now is not None and _is_waiting(now) and identity_of(now) == identity_of(entry)
 

@@ -68,7 +68,7 @@ class Expression(NamedTuple):
         return string(NFTA_EXPR_NAME, self.name) + attribute(NFTA_EXPR_DATA, data)
 
     def normalized(self) -> "Expression":
-        """It lacks what the kernel adds in a listing: defaults, which are zero, and what follows from the rest.
+        """The expression without what a kernel listing adds: defaults, which are zero, and derived attributes.
 
         It also lacks the numbers of registers, which each release of nft chooses in its own way.
         """

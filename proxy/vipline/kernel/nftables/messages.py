@@ -89,7 +89,7 @@ class Refused(OSError):
         self.request = request
 
 
-class HeldRule(NamedTuple):
+class ListedRule(NamedTuple):
     chain: str
     handle: int
     # The name and the packed attributes of each expression.
@@ -113,7 +113,7 @@ class Nftables(Netlink):
         return True
 
     def generation(self) -> int:
-        """The kernel adds one to it for each commit, to any table."""
+        """The ruleset's generation id, which each commit to any table increments."""
         (reply,) = self.request(NFT_MSG_GETGEN, 0, bytes(NFGENMSG_SIZE))
         return int.from_bytes(attributes(reply, NFGENMSG_SIZE)[_NFTA_GEN_ID])
 
@@ -148,10 +148,10 @@ class Nftables(Netlink):
         """
         return {text_of(fields[NFTA_CHAIN_NAME]): fields for fields in self._dump(NFT_MSG_GETCHAIN, table)}
 
-    def rules(self, table: Table, chain: str = "") -> list[HeldRule]:
+    def rules(self, table: Table, chain: str = "") -> list[ListedRule]:
         """The rules of one chain, or of the whole table, in order."""
         return [
-            HeldRule(
+            ListedRule(
                 text_of(fields[NFTA_RULE_CHAIN]),
                 int.from_bytes(fields[NFTA_RULE_HANDLE]),
                 split_expressions(fields.get(NFTA_RULE_EXPRESSIONS, b"")),
@@ -182,10 +182,11 @@ class Nftables(Netlink):
         return distinct
 
     def changing_elements(self, table: Table, name: str) -> list[bytes]:
-        """One listing, each element as its whole attribute. It is for a set that packets fill, which is never still."""
+        """One listing, each element as its whole attribute. For a set that packets keep changing."""
         found: list[bytes] = []
         for fields in self._dump(NFT_MSG_GETSETELEM, table, string(NFTA_SET_ELEM_LIST_SET, name)):
-            data, offset = fields.get(NFTA_SET_ELEM_LIST_ELEMENTS, b""), 0
+            data = fields.get(NFTA_SET_ELEM_LIST_ELEMENTS, b"")
+            offset = 0
             while offset < len(data):
                 end = offset + (_NLA_LENGTH(data, offset)[0] or len(data))
                 found.append(data[offset:end])

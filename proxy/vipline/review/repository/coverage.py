@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from vipline.review.repository.objects import Cause, Identity
 from vipline.review.repository.revision import ManifestSource, Revision
-from vipline.review.workloads import Context
+from vipline.review.workloads import SupportingObject
 from vipline.sources.files.manifests import describe
 from vipline.wording import some
 
@@ -122,7 +122,7 @@ def _definitions(revision: Revision) -> dict[tuple[str, Identity], list[str]]:
     found = defaultdict(list)
     for name, source in revision.files.items():
         for identity in source.parsed.objects:
-            if not issubclass(identity[0], Context):
+            if not issubclass(identity[0], SupportingObject):
                 found[os.path.dirname(name), identity].append(name)
     return {key: names for key, names in found.items() if len(names) > 1}
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from vipline.review.repository.objects import Identity
 from vipline.review.repository.revision import ManifestSource
-from vipline.review.workloads import Context
+from vipline.review.workloads import SupportingObject
 
 # The name of the environment of all the plain files that no duplicate sets apart.
 DEFAULT_ENVIRONMENT = ""
@@ -23,7 +23,7 @@ def group_files(revisions: Sequence[Mapping[str, ManifestSource]]) -> dict[str, 
     for index, files in enumerate(revisions):
         for name, source in files.items():
             definitions[name].update(
-                (index, entry) for entry in source.parsed.objects if not issubclass(entry[0], Context)
+                (index, entry) for entry in source.parsed.objects if not issubclass(entry[0], SupportingObject)
             )
     # A file that the change adds does not take the place of one that was there.
     names = sorted(definitions, key=lambda name: (name not in revisions[0], name))

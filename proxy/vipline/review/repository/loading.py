@@ -30,7 +30,7 @@ class Options(NamedTuple):
     staged: bool = False
 
 
-class Loaded(NamedTuple):
+class LoadedRevisions(NamedTuple):
     environments: list[Environment]
     coverage: Coverage
     acceptances: list[acceptance.Acceptance]
@@ -47,7 +47,7 @@ class _File(NamedTuple):
 _Inputs = list[Tree | _File]
 
 
-def load(new: Sequence[str], old: Sequence[str] | None, options: Options) -> Loaded:
+def load(new: Sequence[str], old: Sequence[str] | None, options: Options) -> LoadedRevisions:
     """`old` may be one git revision, which stands for the paths of `new` as they were then."""
     from_git = Coverage()
     with tempfile.TemporaryDirectory(prefix="vipline-") as scratch:
@@ -68,7 +68,7 @@ def load(new: Sequence[str], old: Sequence[str] | None, options: Options) -> Loa
         _raise_any(covered.errors)
     covered.warnings[:0] = from_git.warnings
     covered.unchecked += from_git.unchecked
-    return Loaded(pair(before, after, covered.warnings), covered, acceptances)
+    return LoadedRevisions(pair(before, after, covered.warnings), covered, acceptances)
 
 
 def _raise_any(errors: Sequence[str]) -> None:

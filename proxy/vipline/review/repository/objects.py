@@ -15,7 +15,7 @@ from vipline.errors import SourceError
 from vipline.kube.objects import key_of
 from vipline.review.repository.kinds import BUILT_IN_WORKLOADS, field_at, is_unsupported, manifests_in
 from vipline.review.repository.tree import digest_of
-from vipline.review.workloads import Context, Manifest
+from vipline.review.workloads import Manifest, SupportingObject
 from vipline.sources.files.manifests import KINDS, describe, objects_in
 
 Identity = tuple[type[Any], tuple[str, str]]
@@ -130,7 +130,7 @@ def _add(parsed: Parsed, name: str, data: bytes, lines_before: int, must_be_mani
                 _add_unsupported(parsed, value)
                 for obj in manifests_in(value, where):
                     identity = type(obj), key_of(obj)
-                    if identity in parsed.objects and not isinstance(obj, Context):
+                    if identity in parsed.objects and not isinstance(obj, SupportingObject):
                         raise SourceError(f"{where}: {describe(identity)} is already defined in this file")
                     parsed.objects[identity] = obj
     except SourceError:

@@ -18,7 +18,7 @@ from vipline.sources.api.credentials import Credentials, RequestAuth
 from vipline.sources.api.failures import ApiStatus, MalformedResponse, NotProcessed, StatusError
 from vipline.sources.api.health import ApiHealth
 from vipline.sources.api.kubeconfig import Access
-from vipline.sources.api.transport.connection import Connection, Exchange, Head, Request
+from vipline.sources.api.transport.connection import Connection, Exchange, Head, HttpRequest
 from vipline.sources.api.transport.dialer import Dialer
 from vipline.sources.api.transport.pool import ConnectionPool
 from vipline.sources.api.transport.proxies import choose_proxy
@@ -155,7 +155,7 @@ class ApiClient:
 
     def _build(
         self, connection: Connection, auth: RequestAuth, method: str, path: str, query: Query, body: bytes
-    ) -> Request:
+    ) -> HttpRequest:
         headers = {"accept": "application/json", "user-agent": _USER_AGENT}
         read_timeout = _HTTP2_SILENCE_SECONDS if connection.has_pings else HTTP1_SILENCE_SECONDS
         if "watch" in query:
@@ -169,7 +169,7 @@ class ApiClient:
         if body:
             headers |= {"content-type": "application/json", "content-length": str(len(body))}
         target = self.server.path + path + (f"?{urlencode(query)}" if query else "")
-        return Request(method, target, [*headers.items(), *auth.headers], body, read_timeout)
+        return HttpRequest(method, target, [*headers.items(), *auth.headers], body, read_timeout)
 
 
 async def _status_error(head: Head, response: Response) -> StatusError:

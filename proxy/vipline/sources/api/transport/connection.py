@@ -8,7 +8,7 @@ READ_BYTES = 1 << 18
 Headers = Sequence[tuple[str, str]]
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     target: str
     headers: Headers
@@ -50,7 +50,7 @@ class Connection(Protocol):
     def failure(self) -> BaseException | None:
         """Why it is closed, unless that was in good order."""
 
-    def send(self, request: Request) -> Exchange: ...
+    def send(self, request: HttpRequest) -> Exchange: ...
 
     def close(self) -> None:
         """Any response that is under way fails."""

@@ -6,7 +6,7 @@ import time
 import h11
 
 from vipline.sources.api.failures import NotProcessed, ReadTimeout
-from vipline.sources.api.transport.connection import READ_BYTES, Head, Request
+from vipline.sources.api.transport.connection import READ_BYTES, Head, HttpRequest
 from vipline.sources.api.urls import Url, basic_authorization
 
 # A connection that has been idle for longer may have been forgotten by a firewall, which nothing would tell us.
@@ -44,7 +44,7 @@ class Http1Connection:
             return True
         return self._writer.is_closing() or (self._idle_since is not None and self._reader.at_eof())
 
-    def send(self, request: Request) -> "_Exchange":
+    def send(self, request: HttpRequest) -> "_Exchange":
         headers = [*self._headers.items(), *request.headers]
         head = h11.Request(method=request.method, target=self._origin + request.target, headers=headers)
         events = head, h11.Data(request.body), h11.EndOfMessage()
@@ -52,7 +52,7 @@ class Http1Connection:
         self._idle_since = None
         return _Exchange(self, request)
 
-    async def next_event(self, request: Request) -> object:
+    async def next_event(self, request: HttpRequest) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 self._http.receive_data(await self._receive(request))
@@ -61,7 +61,7 @@ class Http1Connection:
             raise ConnectionError("the connection was closed" if is_cut_short else f"not HTTP: {error}") from None
         return event
 
-    async def _receive(self, request: Request) -> bytes:
+    async def _receive(self, request: HttpRequest) -> bytes:
         # A server may close an idle connection just as the next request is sent on it.
         can_resend = self._may_be_stale and request.method == "GET"
         self._may_be_stale = False
@@ -79,7 +79,7 @@ class Http1Connection:
             raise NotProcessed("the connection was closed")
         return data
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: HttpRequest) -> None:
         """Keep the connection for the next request, if the response was read whole. Events are too rare for that."""
         if self._http.our_state is self._http.their_state is h11.DONE and request.method == "GET":
             self._http.start_next_cycle()
@@ -96,7 +96,7 @@ class Http1Connection:
 
 
 class _Exchange:
-    def __init__(self, connection: Http1Connection, request: Request) -> None:
+    def __init__(self, connection: Http1Connection, request: HttpRequest) -> None:
         self._connection = connection
         self._request = request
 

@@ -13,7 +13,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from vipline.sources.api.failures import NotProcessed, ReadTimeout
-from vipline.sources.api.transport.connection import READ_BYTES, Head, Request
+from vipline.sources.api.transport.connection import READ_BYTES, Head, HttpRequest
 from vipline.sources.api.urls import Url
 
 QUIET_SECONDS = 22.0
@@ -69,7 +69,7 @@ class Http2Connection:
         has_room = len(self._streams) < self._http.remote_settings.max_concurrent_streams
         return has_room and not self._is_draining and not self.is_closed
 
-    def send(self, request: Request) -> "_Stream":
+    def send(self, request: HttpRequest) -> "_Stream":
         number = self._http.get_next_available_stream_id()
         start = {":method": request.method, ":scheme": "https", ":authority": self._server.authority}
         headers = [*start.items(), (":path", request.target), *request.headers]
