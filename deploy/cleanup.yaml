@@ -27,7 +27,7 @@ spec:
         - operator: Exists
       initContainers:
         - name: cleanup
-          image: localhost/vipline:0.3.0
+          image: localhost/vipline:0.4.0
           # If kube-proxy's metrics are not at 127.0.0.1:10249, add --metrics-bind-address=ADDRESS:PORT.
           # The wait must outlast the whole rollback, or a node's turn could come during this container's back-off.
           args: [cleanup, --wait-for-kube-proxy=24h, -v=1]
@@ -39,7 +39,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: done
-          image: localhost/vipline:0.3.0
+          image: localhost/vipline:0.4.0
           command: [sleep, infinity]
           securityContext:
             runAsUser: 65534

@@ -45,7 +45,7 @@ spec:
       initContainers:
         # Only a privileged container can write to /proc/sys.
         - name: sysctls
-          image: "localhost/vipline:0.3.0"
+          image: "localhost/vipline:0.4.0"
           imagePullPolicy: IfNotPresent
           resources:
             requests:
@@ -71,7 +71,7 @@ spec:
             readOnlyRootFilesystem: true
       containers:
         - name: vipline
-          image: "localhost/vipline:0.3.0"
+          image: "localhost/vipline:0.4.0"
           imagePullPolicy: IfNotPresent
           resources:
             requests:

@@ -26,7 +26,7 @@ metadata:
 spec:
   initContainers:
     - name: vipline
-      image: localhost/vipline:0.3.0
+      image: localhost/vipline:0.4.0
       restartPolicy: Always
       args: [run, -f, /etc/vipline, --cleanup-on-exit]
       resources:

@@ -55,7 +55,7 @@ spec:
         - operator: Exists
       containers:
         - name: vipline
-          image: "localhost/vipline:0.3.0"
+          image: "localhost/vipline:0.4.0"
           imagePullPolicy: IfNotPresent
           resources:
             requests:

@@ -17,7 +17,7 @@ spec:
         - operator: Exists
       containers:
         - name: preflight
-          image: localhost/vipline:0.3.0
+          image: localhost/vipline:0.4.0
           # To ask about another mode than kube-proxy's, add --proxy-mode=MODE.
           args: [preflight, --config=/var/lib/kube-proxy/config.conf, --hostname-override=$(NODE_NAME)]
           env:

@@ -6,7 +6,7 @@ spec:
     spec:
       containers:
         - name: kube-proxy
-          image: localhost/vipline:0.3.0
+          image: localhost/vipline:0.4.0
           resources:
             requests: {cpu: 50m, memory: 128Mi}
           # Without probes a Pod is ready as soon as it starts, and a bad image rolls over every node.
