@@ -12,6 +12,7 @@ from vipline.model import FrontendKey
 from vipline.tracker.index import Index
 from vipline.tracker.labels import LabelIndex
 from vipline.tracker.packed import Packed
+from vipline.tracker.versioned import Versioned
 
 R, S = "10.244.2.31", "10.244.2.32"
 
@@ -173,3 +174,15 @@ def test_a_stored_slice_that_has_the_escape_byte_comes_back_the_same(port):
     slices = Packed(type(stored))
     slices["default", "web"] = stored
     assert slices["default", "web"] == stored
+
+
+def test_each_version_of_a_mapping_stays_equal_to_a_copy():
+    rng = random.Random(1)
+    versions = [(Versioned(), {})]
+    for _ in range(100):
+        changes = {rng.randrange(600): rng.choice([None, "a", "b"]) for _ in range(rng.randint(0, 30))}
+        version, plain = versions[-1]
+        versions.append((version.updated(changes), {key: it for key, it in (plain | changes).items() if it}))
+    for version, plain in versions:
+        assert (dict(version.items()), len(version), set(version)) == (plain, len(plain), set(plain))
+        assert all((version.get(key), key in version) == (plain.get(key), key in plain) for key in range(600))

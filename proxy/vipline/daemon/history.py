@@ -9,8 +9,9 @@ from functools import cached_property
 
 from vipline.daemon.sync.observer import Observer, SyncReport
 from vipline.impact.consequences import Facts, consequences
+from vipline.kube.objects import SliceEndpoint
 from vipline.model import Change, Forward, Kind
-from vipline.resolve.names import Names, named_addresses
+from vipline.resolve.names import Names, names_of
 from vipline.runtime.clock import Clock
 from vipline.tracker import Tracker, queries
 
@@ -78,15 +79,17 @@ class _PodNames(Facts):
         self._changes = changes
 
     def name(self, address: str) -> str:
-        known = self._in_changed_slices if address in self._in_changed_slices else self._in_services
-        return known.get(address, Names()).after(address)
+        listed = self._in_changed_slices.get(address)
+        return (names_of(listed) if listed else self._in_services.get(address, Names())).after(address)
 
     @cached_property
-    def _in_changed_slices(self) -> dict[str, Names]:
+    def _in_changed_slices(self) -> dict[str, SliceEndpoint]:
+        """By the address as it is written, which from an API server is nearly always the canonical form."""
         return {
-            address: names
+            listed.addresses[0]: listed
             for endpoint_slice in self._tracker.collected_slices
-            for address, names, _ in named_addresses(endpoint_slice)
+            for listed in endpoint_slice.endpoints or ()
+            if listed.addresses
         }
 
     @cached_property

@@ -26,11 +26,15 @@ class Names(Struct, frozen=True, gc=False):
         return f"{subject} ({self})" if self else str(subject)
 
 
+def names_of(listed: SliceEndpoint) -> Names:
+    pod = referenced_pod(listed.target_ref, "")
+    return Names(pod[1] if pod else None, listed.node_name or None)
+
+
 def named_addresses(endpoint_slice: EndpointSlice) -> Iterator[tuple[str, Names, SliceEndpoint]]:
     for listed in endpoint_slice.endpoints or ():
         if listed.addresses and (address := parse_address(listed.addresses[0])):
-            pod = referenced_pod(listed.target_ref, "")
-            yield address, Names(pod[1] if pod else None, listed.node_name or None), listed
+            yield address, names_of(listed), listed
 
 
 def endpoint_names(slices: Iterable[EndpointSlice]) -> dict[Endpoint, Names]:

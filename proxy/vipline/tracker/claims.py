@@ -1,7 +1,6 @@
 """The claims of Services on frontends and health check ports. `vipline.resolve.claims` says which claim wins."""
 
 from collections.abc import Callable, Sequence
-from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -10,6 +9,7 @@ from vipline.model import NODE_PORT_ADDRESS, Frontend, FrontendKey, HealthCheck,
 from vipline.resolve.claims import NodePortAddresses
 from vipline.resolve.service import Resolution
 from vipline.tracker.index import Index
+from vipline.tracker.versioned import Versioned
 
 K = TypeVar("K")
 V = TypeVar("V", Frontend, HealthCheck)
@@ -30,7 +30,7 @@ class Claims(Generic[K, V]):
     """The claim with the lowest `rank` wins, unless `reserved_for` names a Service that it must yield to."""
 
     def __init__(self, rank: Callable[[V], Any], reserved_for: Callable[[V], str | None] = lambda _: None) -> None:
-        self.winners: MappingProxyType[K, V] = MappingProxyType({})
+        self.winners: Versioned[K, V] = Versioned()
         self.touched: set[K] = set()
         self._rank: Callable[[V], Any] = rank
         self._reserved_for: Callable[[V], str | None] = reserved_for
@@ -78,15 +78,8 @@ class Claims(Generic[K, V]):
             self._claims = dict(self._claims)  # A dict never releases the memory of deleted keys.
         settled += [Settled(key, None, value, ()) for key, value in self._uncontested.items()]
         self._uncontested = {}
-        if changed := [result for result in settled if result.old is not result.new]:
-            # Earlier rulesets still refer to the old mapping. Copying 100,000 frontends takes about 1 ms.
-            winners = self.winners.copy()
-            for result in changed:
-                if result.new:
-                    winners[result.key] = result.new
-                else:
-                    del winners[result.key]
-            self.winners = MappingProxyType(winners)
+        if changed := {result.key: result.new for result in settled if result.old is not result.new}:
+            self.winners = self.winners.updated(changed)
         return settled
 
     def _choose(self, key: K) -> Settled[K, V]:

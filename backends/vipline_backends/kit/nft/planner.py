@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Generic, TypeVar
 
 from vipline.model import Change, Forward, Frontend, FrontendKey
@@ -67,7 +68,7 @@ class TablePlanner(Generic[LayoutT]):
     def _acquire(self, frontends: Iterable[Frontend], shapes: Iterable[Shape]) -> None:
         """Names are numbered in order, so that two that collide get the same numbers at every start."""
         self.structure.number(shapes)
-        for name in sorted(name for frontend in frontends for name in self.layout.numbered_names(frontend)):
+        for name in sorted(chain.from_iterable(map(self.layout.numbered_names, frontends))):
             self.layout.acquire(name)
 
     def _entries(self, frontend: Frontend, shape: Shape) -> Entries:
@@ -167,6 +168,8 @@ class TablePlanner(Generic[LayoutT]):
         if self._unfinished:  # A plan that was neither applied nor printed has yet to count its shared elements.
             self._unfinished.finish()
             self._unfinished = None
+        if not changes and config == self.structure.config:
+            return TablePlan(self.layout.table, self.structure.sets)
         had_table = self.structure.config is not None
         old_sets = self.structure.sets
         plan = TablePlan(self.layout.table, old_sets)

@@ -1,5 +1,6 @@
 """The netlink requests that create and delete tables, chains, rules, sets and elements."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from vipline.kernel.netlink import NLM_F_CREATE, attribute, nested, string
@@ -75,10 +76,10 @@ def change_elements(table: Table, removed: Iterable[Elements], added: Iterable[E
 
 
 def _merged(parts: Iterable[Elements]) -> Elements:
-    merged: Elements = {}
+    merged: Elements = defaultdict(list)
     for part in parts:
         for name, listed in part.items():
-            merged.setdefault(name, []).extend(listed)
+            merged[name] += listed
     return merged
 
 

@@ -1,8 +1,8 @@
 """The hooks through which the sync loop notifies the rest of the daemon."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -78,25 +78,26 @@ class Observer:
 
 def notify(observers: Iterable[Observer], call: Callable[[Observer], None]) -> None:
     for observer in observers:
-        with _sparing_the_proxy(observer):
+        try:
             call(observer)
+        except Exception:
+            if observer.is_critical:
+                raise
+            _log_bug(observer)
 
 
 async def run_observer(observer: Observer) -> None:
-    with _sparing_the_proxy(observer):
-        await observer.run()
-
-
-@contextlib.contextmanager
-def _sparing_the_proxy(observer: Observer) -> Iterator[None]:
     try:
-        yield
+        await observer.run()
     except Exception:
         if observer.is_critical:
             raise
-        # The same bug is likely to come with every sync.
-        level = logging.DEBUG if observer._has_raised else logging.ERROR
-        observer._has_raised = True
-        log.log(
-            level, "a bug in %s, which traffic does not need: please report it", type(observer).__name__, exc_info=True
-        )
+        _log_bug(observer)
+
+
+def _log_bug(observer: Observer) -> None:
+    """The same bug is likely to come with every sync, so only the first is an error."""
+    level = logging.DEBUG if observer._has_raised else logging.ERROR
+    observer._has_raised = True
+    name = type(observer).__name__
+    log.log(level, "a bug in %s, which traffic does not need: please report it", name, exc_info=sys.exception())
