@@ -21,6 +21,7 @@ _SO_SNDBUFFORCE = 32
 _NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END, _NFT_MSG_NEWSETELEM = 0x10, 0x11, 0xA0C
 _NLM_F_REQUEST, _NLM_F_CREATE = 0x1, 0x400
 _ELEMENTS_PER_MESSAGE = 1000
+_MESSAGES_PER_BATCH = 5
 
 
 class Port(msgspec.Struct, gc=False):
@@ -81,17 +82,18 @@ def _elements(services: list[Item], slices: list[Item]) -> dict[str, list[bytes]
 def main() -> None:
     services, slices = (msgspec.json.decode(Path(path).read_bytes(), type=Page).items for path in sys.argv[1:])
     batch_header = struct.pack("!BBH", 0, 0, _NFT_MSG_NEWSETELEM >> 8)
-    messages = [_message(_NFNL_MSG_BATCH_BEGIN, 0, batch_header)]
+    begin, end = (_message(kind, 0, batch_header) for kind in (_NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END))
+    messages = []
     table = struct.pack("!BBH", socket.AF_INET, 0, 0) + _attribute(1, b"floor\0")
     for name, elements in _elements(services, slices).items():
         head = table + _attribute(2, f"{name}\0".encode())
         for start in range(0, len(elements), _ELEMENTS_PER_MESSAGE):
             listed = _attribute(3, b"".join(elements[start : start + _ELEMENTS_PER_MESSAGE]))
             messages.append(_message(_NFT_MSG_NEWSETELEM, _NLM_F_CREATE, head + listed))
-    batch = b"".join([*messages, _message(_NFNL_MSG_BATCH_END, 0, batch_header)])
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, _NETLINK_NETFILTER) as netlink:
-        netlink.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, len(batch))
-        netlink.send(batch)
+        netlink.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, 1 << 20)
+        for start in range(0, len(messages), _MESSAGES_PER_BATCH):
+            netlink.send(b"".join([begin, *messages[start : start + _MESSAGES_PER_BATCH], end]))
         with contextlib.suppress(BlockingIOError):  # The kernel answers only with errors.
             sys.exit(f"the kernel refused the batch: {netlink.recv(20).hex()}")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from vipline.cli.process import unblock_sighup
+from vipline.cli.process import tune_gc, unblock_sighup
 from vipline.config.settings import Settings
 from vipline.daemon import wiring
 from vipline.daemon.sync.observer import Observer, SyncReport
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _CONFIG_CHECK_SECONDS = _TRIM_SECONDS = 1.0
 _STDERR = 2
+_ALLOCATIONS_AT_START = 400_000
 
 
 def serve(settings: Settings, output: str) -> None:
@@ -123,12 +124,16 @@ async def _end_on_change(path: Path, content: bytes) -> None:
 class _GcFreezer(Observer):
     """Calls gc.freeze() after the first sync, so that the garbage collector never walks the initial state."""
 
-    _has_frozen = False
+    def __init__(self) -> None:
+        self._has_frozen = False
+        # A start makes next to no garbage, so collections are rarer until then.
+        gc.set_threshold(_ALLOCATIONS_AT_START)
 
     def synced(self, report: SyncReport) -> None:
         if not self._has_frozen:
             self._has_frozen = True
             gc.freeze()
+            tune_gc()
             asyncio.get_running_loop().call_later(_TRIM_SECONDS, memory.trim)
 
 
