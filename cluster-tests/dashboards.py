@@ -21,15 +21,15 @@ _PROMETHEUS = "127.0.0.1:9090"
 def alert_rules():
     return [
         rule
-        for it in yaml.safe_load((CHECKOUT / "deploy/chart/alerts.yaml").read_text())["groups"]
-        for rule in it["rules"]
+        for group in yaml.safe_load((CHECKOUT / "deploy/chart/alerts.yaml").read_text())["groups"]
+        for rule in group["rules"]
     ]
 
 
 def dashboard_queries():
     panels = json.loads((CHECKOUT / "deploy/dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    return [it.replace("$node", ".*").replace("$__rate_interval", "1m") for it in queries]
+    return [query.replace("$node", ".*").replace("$__rate_interval", "1m") for query in queries]
 
 
 def _fetch(address, path):
@@ -41,7 +41,9 @@ def _fetch(address, path):
 def unknown_metrics(target):
     queries = " ".join([*dashboard_queries(), *(rule["expr"] for rule in alert_rules())])
     exported = {
-        it.name for family in text_string_to_metric_families(_fetch(target, "/metrics")) for it in family.samples
+        sample.name
+        for family in text_string_to_metric_families(_fetch(target, "/metrics"))
+        for sample in family.samples
     }
     return set(re.findall(r"\b(?:vipline|kubeproxy|process|rest|go)_\w+", queries)) - exported
 
@@ -64,7 +66,7 @@ def queries_without_data(targets, directory):
         try:
             while queries and time.monotonic() < deadline and prometheus.poll() is None:
                 time.sleep(0.5)
-                queries = [it for it in queries if not _has_data(it)]
+                queries = [query for query in queries if not _has_data(query)]
         finally:
             prometheus.kill()
     return queries

@@ -19,9 +19,9 @@ API = "apiServer.host=192.0.2.1"
 
 def render(*values, namespace="net"):
     """The chart's objects by their kind. Of several, the last is kept."""
-    flags = f"--namespace={namespace}", *(f"--set={it}" for it in values)
+    flags = f"--namespace={namespace}", *(f"--set={value}" for value in values)
     text = run(helm(), "template", "proxy", DEPLOY / "chart", *flags)
-    return {it["kind"]: it for it in yaml.safe_load_all(text) if it}
+    return {document["kind"]: document for document in yaml.safe_load_all(text) if document}
 
 
 def pod_of(*values):
@@ -34,7 +34,7 @@ def test_the_plain_manifests_are_what_the_chart_gives():
 
 def test_every_image_has_the_tag_of_this_release():
     files = [*DEPLOY.glob("*.yaml"), *DEPLOY.glob("kubeadm/*.yaml")]
-    images = {it for path in files for it in re.findall(r"localhost/vipline[^\s\"]*", path.read_text())}
+    images = {image for path in files for image in re.findall(r"localhost/vipline[^\s\"]*", path.read_text())}
     assert images == {f"localhost/vipline:{__version__}"}
     chart = yaml.safe_load((DEPLOY / "chart/Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == __version__
@@ -51,7 +51,7 @@ def test_the_values_become_settings_that_vipline_takes(tmp_path):
     values = r"clusterCIDR=10.244.0.0/16\,fd00:244::/56", "mode=iptables", "healthzPort=11256", "watchPods=true"
     metrics = "metrics.expose=true,metrics.port=11249,metrics.perService=true"
     (container,) = pod_of(API, *values, metrics, "extraArgs={--masquerade-all}")["containers"]
-    arguments = [it.replace("$(NODE_NAME)", "node1") for it in container["args"]]
+    arguments = [arg.replace("$(NODE_NAME)", "node1") for arg in container["args"]]
     result = vipline(*arguments, f"--write-config-to={tmp_path}/config")
     assert result.returncode == 0, result.stderr
     config = yaml.safe_load((tmp_path / "config").read_text())
@@ -97,16 +97,16 @@ def test_failover_can_be_turned_off():
 def test_either_the_proxy_or_an_init_container_is_privileged(values, is_privileged):
     pod = pod_of(values)
     assert pod["containers"][0]["securityContext"].get("privileged", False) == is_privileged
-    assert [it["args"][-1] for it in pod.get("initContainers", ())] == ["--init-only"] * (not is_privileged)
+    assert [init["args"][-1] for init in pod.get("initContainers", ())] == ["--init-only"] * (not is_privileged)
 
 
 def test_pods_may_be_read_only_if_they_are_watched():
     assert "ClusterRole" not in render(API)
-    assert [it["resources"] for it in render(API, "watchPods=true")["ClusterRole"]["rules"]] == [["pods"]]
+    assert [rule["resources"] for rule in render(API, "watchPods=true")["ClusterRole"]["rules"]] == [["pods"]]
 
 
 @pytest.mark.parametrize(
-    ("values", "complaint"),
+    ("values", "message"),
     [
         ("mode=nftables", "set apiServer.host or kubeProxyConfigMap"),
         (f"{API},kubeProxyConfigMap=kube-proxy", "not both"),
@@ -119,10 +119,10 @@ def test_pods_may_be_read_only_if_they_are_watched():
         (f"{API},limits.maxAnnotatedSize=0", "maxAnnotatedSize"),
     ],
 )
-def test_a_mistake_in_the_values_is_named(values, complaint):
+def test_a_mistake_in_the_values_is_named(values, message):
     with pytest.raises(RuntimeError) as refusal:
         render(values)
-    assert complaint in str(refusal.value).partition("\n")[2]
+    assert message in str(refusal.value).partition("\n")[2]
 
 
 def test_the_operators_objects_have_the_alerts_and_find_the_port():
@@ -150,19 +150,19 @@ def test_one_value_keeps_the_job_kube_proxy_and_changes_no_selector():
 def test_a_proxy_that_may_use_ipvs_gets_the_hosts_modules(values, has_modules):
     pod = pod_of(values)
     assert ({"name": "modules", "hostPath": {"path": "/lib/modules"}} in pod["volumes"]) == has_modules
-    assert ("/lib/modules" in [it["mountPath"] for it in pod["containers"][0]["volumeMounts"]]) == has_modules
+    assert ("/lib/modules" in [mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]]) == has_modules
 
 
 def test_each_alert_fires_when_it_should_and_is_documented():
     cases = CHECKOUT / "cluster-tests/alert_cases.yaml"
     assert "SUCCESS" in run(promtool(), "test", "rules", cases)
-    checks = [it for test in yaml.safe_load(cases.read_text())["tests"] for it in test["alert_rule_test"]]
-    firing = {it["alertname"] for it in checks if "exp_alerts" in it}
+    checks = [case for test in yaml.safe_load(cases.read_text())["tests"] for case in test["alert_rule_test"]]
+    firing = {check["alertname"] for check in checks if "exp_alerts" in check}
     documented = set(re.findall(r"`(Vipline\w+)`", (CHECKOUT / "docs/monitoring.md").read_text()))
-    assert firing == documented == {it["alert"] for it in alert_rules()}
+    assert firing == documented == {rule["alert"] for rule in alert_rules()}
 
 
 def test_the_dashboards_panels_do_not_overlap():
-    places = [it["gridPos"] for it in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]]
-    cells = [(it["x"] + x, it["y"] + y) for it in places for x in range(it["w"]) for y in range(it["h"])]
+    places = [panel["gridPos"] for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]]
+    cells = [(place["x"] + x, place["y"] + y) for place in places for x in range(place["w"]) for y in range(place["h"])]
     assert len(cells) == len(set(cells))

@@ -35,9 +35,9 @@ def owners():
 
 def proxies():
     """The release and the mode that each node's proxy reports."""
-    pages = [run(f"on-{it.name}", "python3", "-ISc", _FETCH_METRICS) for it in NODES]
-    found = [re.search(r'^vipline_build_info\{mode="(.*)",version="(.*)"\}', it, re.MULTILINE) for it in pages]
-    return [f"{it[2]} {it[1]}" if it else "kube-proxy" for it in found]
+    pages = [run(f"on-{node.name}", "python3", "-ISc", _FETCH_METRICS) for node in NODES]
+    found = [re.search(r'^vipline_build_info\{mode="(.*)",version="(.*)"\}', page, re.MULTILINE) for page in pages]
+    return [f"{match[2]} {match[1]}" if match else "kube-proxy" for match in found]
 
 
 _FETCH_METRICS = """
@@ -72,7 +72,7 @@ def test_the_check_of_a_node_changes_nothing(workload):
 def test_a_bad_image_stops_at_the_first_node_and_is_undone(workload):
     def failed_probes():
         events = get("events", SYSTEM, "--field-selector=reason=Unhealthy")["items"]
-        return sum(it["count"] for it in events if "kube-proxy" in it["involvedObject"]["name"])
+        return sum(event["count"] for event in events if "kube-proxy" in event["involvedObject"]["name"])
 
     patch = commands_of("Roll out").splitlines()[0]
     with workload.losing_nothing():
@@ -108,7 +108,7 @@ def test_the_swap_takes_every_node_and_ends_the_canary(workload):
         follow("Roll out")
         workload.see_a_change_arrive()
     assert (owners(), proxies()) == ([{"vipline"}] * 2, [f"{__version__} iptables"] * 2)
-    assert [it["metadata"]["name"] for it in get("daemonsets", SYSTEM)["items"]] == ["kube-proxy"]
+    assert [daemonset["metadata"]["name"] for daemonset in get("daemonsets", SYSTEM)["items"]] == ["kube-proxy"]
 
 
 def test_host_ports_hairpin_and_local_policies_work(workload):
@@ -190,11 +190,11 @@ def replacing_endpoints():
 
 def test_a_rollback_from_nftables_mode_loses_nothing_while_endpoints_are_replaced(workload):
     revisions = get("controllerrevisions", SYSTEM, "--selector=k8s-app=kube-proxy")["items"]
-    revision = max(it["revision"] for it in revisions if images.KUBE_PROXY in json.dumps(it["data"]))
+    revision = max(entry["revision"] for entry in revisions if images.KUBE_PROXY in json.dumps(entry["data"]))
     with workload.counting() as failures, replacing_endpoints():
         follow("Roll back", ("rollout undo", f"rollout undo --to-revision={revision}"))
     # An open connection ends with its Pod, whatever the proxy.
-    assert {key: it for key, it in failures.items() if key[1] != "open connection"} == {}
+    assert {key: failed for key, failed in failures.items() if key[1] != "open connection"} == {}
     assert owners() == [{"kube-proxy"}] * 2
 
 
@@ -230,7 +230,7 @@ def test_the_chart_runs_iptables_mode_without_privilege(workload):
 
 
 def test_the_alerts_and_the_dashboard_ask_for_what_is_exported(workload, tmp_path):
-    targets = [f"{it.address}:10249" for it in NODES]
+    targets = [f"{node.address}:10249" for node in NODES]
     apply(service("nobody", "10.96.0.83", "nobody"))
 
     def unknown_after_a_failure():

@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--backend", None):
-        items[:] = [it for it in items if "mode" in it.fixturenames and not it.get_closest_marker("modes")]
+        items[:] = [item for item in items if "mode" in item.fixturenames and not item.get_closest_marker("modes")]
 
 
 def pytest_configure(config):

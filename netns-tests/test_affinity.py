@@ -33,9 +33,9 @@ def test_a_client_stays_through_scaling_and_moves_when_its_endpoint_leaves(proxy
 def test_clients_are_told_apart(proxy):
     proxy.serve(*sticky(V4, "apart", [V4.a, V4.b]))
     sources = remote(V4, range(10, 34))
-    first = [proxy.lab.reached("10.96.0.1", origin="remote", source=it, times=1) for it in sources]
+    first = [proxy.lab.reached("10.96.0.1", origin="remote", source=source, times=1) for source in sources]
     assert set().union(*first) == {V4.a, V4.b}
-    assert [proxy.lab.reached("10.96.0.1", origin="remote", source=it, times=3) for it in sources] == first
+    assert [proxy.lab.reached("10.96.0.1", origin="remote", source=source, times=3) for source in sources] == first
 
 
 @pytest.mark.beyond(IPVS, "share affinity among a Service's addresses")

@@ -51,8 +51,8 @@ def test_open_short_refused_unanswered_and_reset_connections_are_counted(proxy, 
         for name, (_, target, port) in ports.items()
     ]
     proxy.serve(db, *slices)
-    held = [traffic.dial(lab, origin, address, 80, "tcp") for origin in ("client", "client", "outside")]
-    traffic.exchange(held)
+    open_sockets = [traffic.dial(lab, origin, address, 80, "tcp") for origin in ("client", "client", "outside")]
+    traffic.exchange(open_sockets)
 
     def clients():
         lab.ask(address, times=5)
@@ -61,9 +61,9 @@ def test_open_short_refused_unanswered_and_reset_connections_are_counted(proxy, 
         lab.ask(address, 82, times=2)
 
     report = watch(proxy, "default/db", clients)
-    for sock in held:
+    for sock in open_sockets:
         sock.close()
-    rows = {(it.client, it.pod): it for it in report.clients}
+    rows = {(client.client, client.pod): client for client in report.clients}
     is_relayed = proxy.mode == USERSPACE
     good, connector = (None, "(relay)") if is_relayed else ("good", at.client)
     assert rows[at.outside, good].open == 1
@@ -89,20 +89,21 @@ def test_what_our_rules_stop_is_listed_with_the_reason(proxy, at, watch):
     def clients():
         targets = [("outside", balancer, 80, "tcp"), ("client", f"{at.cluster}92", 80, "udp")] * 2
         targets += [("client", f"{at.cluster}92", 99, "tcp"), *[("client", empty, 80, "tcp")] * 7]
-        sockets = [traffic.dial(lab, *it) for it in targets]
+        sockets = [traffic.dial(lab, *target) for target in targets]
         traffic.exchange(sockets, 0.1)
         for sock in sockets:
             sock.close()
 
     assert {
-        (it.client, it.action, it.reason, it.connections) for it in watch(proxy, "default/db", clients).blocked
+        (blocked.client, blocked.action, blocked.reason, blocked.connections)
+        for blocked in watch(proxy, "default/db", clients).blocked
     } == {
         (at.outside, "drop", "outside loadBalancerSourceRanges", 2),
         (at.client, "drop", "internalTrafficPolicy: Local, and no endpoint on this node", 2),
         (at.client, "reject", "the Service has no such port", 1),
     }
     services = watch(proxy, None, clients).services
-    assert [(it.service, it.blocked) for it in services] == [("default/empty", 7), ("default/db", 5)]
+    assert [(entry.service, entry.blocked) for entry in services] == [("default/empty", 7), ("default/db", 5)]
 
 
 def test_clients_past_the_limit_are_counted_together(lab, watch, monkeypatch):
@@ -113,7 +114,7 @@ def test_clients_past_the_limit_are_counted_together(lab, watch, monkeypatch):
     sockets = [traffic.dial(lab, "outside", "10.96.0.1", 80, "tcp", f"172.20.0.{n}") for n in range(1, 11)]
     traffic.exchange(list(map(lab.enter_context, sockets)))
     rows = watch(proxy, "default/db", lambda: None).clients
-    assert [(it.client == "other clients", it.open) for it in rows] == [(True, 7), *[(False, 1)] * 3]
+    assert [(row.client == "other clients", row.open) for row in rows] == [(True, 7), *[(False, 1)] * 3]
 
 
 def test_watch_goes_on_with_one_line_of_json_for_each_report(lab):
@@ -127,4 +128,4 @@ def test_watch_goes_on_with_one_line_of_json_for_each_report(lab):
         eventually(process.poll, 128 + signal.SIGINT)
     for report in reports:
         assert {"service", "source", "flows", "endpoints", "runningProxy"} <= report.keys()
-        assert [(it["client"], it["newPerSecond"] > 0) for it in report["clients"]] == [(V4.client, True)]
+        assert [(client["client"], client["newPerSecond"] > 0) for client in report["clients"]] == [(V4.client, True)]

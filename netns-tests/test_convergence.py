@@ -150,7 +150,11 @@ def test_a_frontend_that_the_kernel_refuses_is_named_and_the_rest_is_applied(lab
     monkeypatch.setattr(elements, "pack_key", lambda key: bytes(4) * (key.address == "10.96.0.7") + pack_key(key))
     junk = " -m absent" if mode == IPTABLES_LEGACY else " -m udp --dport 1"
     monkeypatch.setattr(frontends, "comment", lambda name: comment(name) + junk * (name == "default/s7"))
-    objects = [it for n in range(1, 20) for it in serving(f"s{n}", f"10.96.0.{n}", ["10.244.2.31"], protocols=["TCP"])]
+    objects = [
+        endpoint
+        for n in range(1, 20)
+        for endpoint in serving(f"s{n}", f"10.96.0.{n}", ["10.244.2.31"], protocols=["TCP"])
+    ]
 
     async def load():
         async with started(lab, mode, objects) as (tracker, _, loop):

@@ -1,4 +1,4 @@
-"""`vipline doctor` finds faults that are planted on the host, and its commands mend them."""
+"""`vipline doctor` finds faults that are planted on the host, and its commands fix them."""
 
 import json
 import os
@@ -109,7 +109,7 @@ def test_services_and_ports(started):
     others = typo, named, endpoint_slice("named", [V4.a]) | {"ports": []}, its_slice, *one_family
     started.serve(*WEB, *WEB6, annotated(checked, health_check="tcp"), *others)
     eventually(lambda: "ejected" in started.log())
-    found = {(it.check, *it.services): words(it) for it in examine(started).findings}
+    found = {(finding.check, *finding.services): words(finding) for finding in examine(started).findings}
     assert len(found) == 4, found
     assert f"Process {os.getpid()} " in found["node-port", "default/web"]
     assert "app=wbe" in found["no-endpoints", "default/typo"]
@@ -139,7 +139,7 @@ def test_closed_ports_are_found_on_request_and_silent_udp_by_comparison(started)
     started.serve(*closed, *mute, *serving("dns", "10.96.0.4", [V4.r, "10.244.9.9"], protocols=["UDP"]))
     started.lab.ask("10.96.0.3", protocol="udp")
     started.lab.ask("10.96.0.4", protocol="udp", times=50)
-    found = {it.services[0]: words(it) for it in examine(started, probes_all=True).findings}
+    found = {finding.services[0]: words(finding) for finding in examine(started, probes_all=True).findings}
     assert found.keys() == {"default/closed", "default/dns"}
     assert "Connection refused" in found["default/closed"]
     assert "10.244.9.9:8080/udp" in found["default/dns"]
@@ -177,19 +177,19 @@ def test_connections_are_counted_by_endpoint_and_state(proxy, at):
     other = serving("other", f"{at.cluster}78", [at.r])
     proxy.serve(*serving("counted", address, [at.r], node_port=port), *other)
     targets = [("client", address, 80, "tcp")] * 3 + [("outside", at.node, port, "tcp"), ("node", address, 80, "udp")]
-    sockets = [traffic.dial(lab, *it) for it in (*targets, ("client", f"{at.cluster}78", 80, "tcp"))]
+    sockets = [traffic.dial(lab, *target) for target in (*targets, ("client", f"{at.cluster}78", 80, "tcp"))]
     try:
-        assert {it.who for it in traffic.exchange(sockets)} == {at.r}
+        assert {answer.who for answer in traffic.exchange(sockets)} == {at.r}
         proxy.serve(*serving("counted", address, [at.r, at.a], node_port=port), *other)
         report = json.loads(proxy.ask("connections", "counted", "-o", "json").stdout)
     finally:
         for sock in sockets:
             sock.close()
     rows = {
-        (it["endpoint"].strip("[").split("]")[0].removesuffix(":8080"), it["protocol"]): it
-        for it in report["endpoints"]
+        (endpoint["endpoint"].strip("[").split("]")[0].removesuffix(":8080"), endpoint["protocol"]): endpoint
+        for endpoint in report["endpoints"]
     }
-    assert {key: it["flows"] for key, it in rows.items()} == {
+    assert {key: row["flows"] for key, row in rows.items()} == {
         (at.r, "tcp"): 4,
         (at.r, "udp"): 1,
         (at.a, "tcp"): 0,

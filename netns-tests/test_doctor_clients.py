@@ -119,7 +119,7 @@ def test_a_network_policy_that_denies_a_client_is_no_finding(lab, policy):
     on_remote(lab, f"ip daddr 10.244.2.0/24 {policy}")
     with dialling(lab, "client", IP):
         diagnosis = examine(proxy, service=WEB, seconds=1.5)
-    assert (diagnosis.findings, any("NetworkPolicy" in it.text for it in diagnosis.notes)) == ([], True)
+    assert (diagnosis.findings, any("NetworkPolicy" in note.text for note in diagnosis.notes)) == ([], True)
 
 
 @pytest.mark.modes(NFTABLES, USERSPACE)
@@ -215,7 +215,7 @@ def test_replies_that_bypass_the_host_fool_neither_doctor_nor_ready(lab):
 @pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
 def test_an_accept_that_hides_our_reject_is_named(lab, mode):
     proxy = start(lab, *serving("web", IP, []), *serving("other", "10.96.0.2", [V4.r]), mode=mode)
-    iptables = f"XTABLES_LOCKFILE={lab.folder}/xtables.lock iptables-{mode.variant}"
+    iptables = f"XTABLES_LOCKFILE={lab.directory}/xtables.lock iptables-{mode.variant}"
     lab.sh(f"{iptables} -N PLUGIN; {iptables} -A PLUGIN -s 10.244.0.0/16 -j ACCEPT; {iptables} -A FORWARD -j PLUGIN")
     assert (lab.reached(IP, times=1), examine(proxy).findings) == ({traffic.REFUSED}, [])
     lab.sh(f"{iptables} -I FORWARD -j PLUGIN")
@@ -237,7 +237,7 @@ def test_long_lived_connections_that_ignore_the_shares_get_a_note_with_the_remed
     assert {lab.flow(IP, protocol="tcp")() for _ in range(12)} == {V4.a}
     assert not examine(proxy).notes
     proxy.serve(*web({"web-a": V4.a, "web-r": V4.r}))
-    (new,) = (it for it in examine(proxy).notes if it.check == "balance")
+    (new,) = (note for note in examine(proxy).notes if note.check == "balance")
     assert "(web-r on node-2) has 0, though its share is 50%" in new.text
     assert "maximum connection age" in new.text
     proxy.serve(*web({"web-a": V4.a, "web-r": V4.r}, drain="web-a"))

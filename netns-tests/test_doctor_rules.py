@@ -142,14 +142,15 @@ def node(_node):
     for family, name in (4, "ip"), (6, "ip6"):
         if tables := lab.sh(f"cat /proc/net/{name}_tables_names").split():
             empty = "".join(
-                f"*{it}\n:OUTPUT ACCEPT\n" + ":FORWARD ACCEPT\n" * (it == "filter") + "COMMIT\n" for it in tables
+                f"*{table}\n:OUTPUT ACCEPT\n" + ":FORWARD ACCEPT\n" * (table == "filter") + "COMMIT\n"
+                for table in tables
             )
             lab.sh(iptables(lab, "legacy", family, "-restore"), stdin=empty)
 
 
 def works(lab, trips=_TRIPS, seconds=3):
     sockets = [traffic.dial(lab, *trip, "tcp") for trip in trips]
-    answers = {it.who for it in traffic.exchange(sockets, seconds)}
+    answers = {answer.who for answer in traffic.exchange(sockets, seconds)}
     for sock in sockets:
         sock.close()
     lab.sh("conntrack -F 2>/dev/null")
@@ -172,7 +173,7 @@ def test_it_agrees_with_real_packets_and_its_fix_works(node, name, variant):
     check, script = FAULTS[name]
     plant(node.lab, script, variant)
     found = examine(node).findings
-    assert [it.check for it in found] == [check] * bool(check)
+    assert [finding.check for finding in found] == [check] * bool(check)
     assert is_broken(node.lab) if check else works(node.lab)
     if check:
         assert ("warden" if "$" not in script else f"tables-{variant}") in found[0].summary
@@ -188,7 +189,7 @@ def test_harmless_neighbours_are_no_finding(node, variant):
     lab.sh("nft -f -", stdin=HOST_FIREWALL + NATIVE_RULES * (variant == "legacy"))
     diagnosis = examine(node)
     assert diagnosis.findings == []
-    assert [it.text.partition(" table filter ")[2][:24] for it in diagnosis.notes] == ["enforces NetworkPolicies"]
+    assert [note.text.partition(" table filter ")[2][:24] for note in diagnosis.notes] == ["enforces NetworkPolicies"]
     assert works(lab)
 
 
@@ -203,7 +204,7 @@ def test_a_host_port_and_other_users_of_the_mark(node):
         node.lab.sh("ip rule del priority 70")
     assert (port.check, port.services, "CNI-DN-1" in port.summary) == ("node-port", ["default/web"], True)
     assert "inet warden clears our mark 0x4000" in cleared.summary
-    assert [it.partition(":")[0] for it in shared.evidence] == [
+    assert [line.partition(":")[0] for line in shared.evidence] == [
         "Chain OUTPUT of iptables-legacy table mangle sets it",
         "A routing rule tests it",
     ]
@@ -223,11 +224,13 @@ def test_tables_are_still_judged_when_the_libraries_crash(node, monkeypatch):
     plant(node.lab, "$4 -P FORWARD DROP", "legacy")
     node.lab.sh("nft -f -", stdin=HOST_FIREWALL)
     diagnosis = examine(node)
-    assert sorted(it.summary for it in diagnosis.findings) == [
+    assert sorted(finding.summary for finding in diagnosis.findings) == [
         "Chain FORWARD of iptables-legacy table filter drops Service traffic",
         "Chain through of nftables table inet warden rejects Service traffic",
     ]
-    assert any("libnftables cannot list nftables table inet warden (it crashed" in it.text for it in diagnosis.notes)
+    assert any(
+        "libnftables cannot list nftables table inet warden (it crashed" in note.text for note in diagnosis.notes
+    )
 
 
 def test_a_table_of_a_newer_nft_is_judged(node):
@@ -239,11 +242,13 @@ def test_a_table_of_a_newer_nft_is_judged(node):
         diagnosis = examine(node)
     finally:
         node.lab.sh(f"{newer} delete table inet warden")
-    assert [it.fix for it in diagnosis.findings] == ["nft insert rule inet warden through ct status dnat accept"]
+    assert [finding.fix for finding in diagnosis.findings] == [
+        "nft insert rule inet warden through ct status dnat accept"
+    ]
 
 
 def test_a_table_that_is_full_of_a_proxys_chains_is_listed_chain_by_chain(node):
-    leave_kube_proxy_rules(node.lab, "nft", {f"10.96.7.{it}": [V4.a] for it in range(1, 60)})
+    leave_kube_proxy_rules(node.lab, "nft", {f"10.96.7.{number}": [V4.a] for number in range(1, 60)})
     plant(node.lab, "$4 -t nat -A PREROUTING -p tcp -m multiport --dports 30080,30081 -j REDIRECT")
     stale, port = examine(node).findings
     assert stale.check == "stale-rules"

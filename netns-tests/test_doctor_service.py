@@ -18,7 +18,10 @@ def web(lab):
     """It starts the proxy with these endpoints, by Pod name."""
 
     def start(pods, **fields):
-        listed = [pod_endpoint(name, it, **{"nodeName": "node-3"} if it == FAR else {}) for name, it in pods.items()]
+        listed = [
+            pod_endpoint(name, address, **{"nodeName": "node-3"} if address == FAR else {})
+            for name, address in pods.items()
+        ]
         address = "fd00:96::1" if ":" in listed[0]["addresses"][0] else IP
         proxy = lab.proxy(NFTABLES)
         proxy.write(
@@ -36,7 +39,7 @@ def diagnose(proxy):
     result = proxy.ask("doctor", "web", "-o", "json")
     found = json.loads(result.stdout)
     assert result.returncode == bool(found["findings"])
-    return {it["pod"]: it["state"] for it in found["endpoints"]}, found
+    return {endpoint["pod"]: endpoint["state"] for endpoint in found["endpoints"]}, found
 
 
 def on_remote(lab, rule):
@@ -78,7 +81,7 @@ def test_silence_behind_a_live_node_is_a_note_until_clients_fail_too(web, lab):
 def test_a_missing_route_is_a_finding(web, lab, pods, fault, evidence):
     proxy = web(pods)
     lab.sh(fault)
-    (finding,) = (it for it in diagnose(proxy)[1]["findings"] if it["check"] == "endpoint")
+    (finding,) = (entry for entry in diagnose(proxy)[1]["findings"] if entry["check"] == "endpoint")
     assert ("web-r on node-2" in finding["summary"], evidence in " ".join(finding["evidence"])) == (True, True)
 
 
@@ -127,7 +130,7 @@ def test_ready_follows_the_services_endpoints(web, lab):
     assert proxy.ask("ready", "web").stdout == "ready\n"
     on_remote(lab, f"ip daddr {V4.s} drop")
     results = [proxy.ask("ready", name) for name in ("web", "missing")]
-    assert [(it.returncode, it.stdout) for it in results] == [
+    assert [(result.returncode, result.stdout) for result in results] == [
         (1, "not ready: no endpoint of default/web answers this host\n"),
         (1, "not ready: there is no Service default/missing\n"),
     ]
@@ -142,13 +145,13 @@ def test_pods_are_named_wherever_an_endpoint_is_shown(web, lab):
 @pytest.mark.parametrize("program", ["nft", "iptables-nft", "iptables-legacy"])
 def test_a_fault_behind_a_long_ban_list_is_found(lab, program):
     proxy = lab.proxy(NFTABLES)
-    proxy.write(*(it for n in range(1, 201) for it in serving(f"s{n}", f"10.96.0.{n}", [f"10.128.1.{n}"])))
+    proxy.write(*(endpoint for n in range(1, 201) for endpoint in serving(f"s{n}", f"10.96.0.{n}", [f"10.128.1.{n}"])))
     banned = [*(f"saddr 100.{64 + n // 65536}.{n // 256 % 256}.{n % 256}" for n in range(20_000)), "daddr 10.128.1.99"]
     if program == "nft":
-        rules = "".join(f"ip {it} drop\n" for it in banned)
+        rules = "".join(f"ip {match} drop\n" for match in banned)
         lab.sh("nft -f -", stdin=f"table ip bans {{ chain in {{ type filter hook forward priority 0;\n{rules}}}\n}}")
     else:
-        rules = "".join(f"-A FORWARD -{it[0]} {it.split()[1]} -j DROP\n" for it in banned)
+        rules = "".join(f"-A FORWARD -{match[0]} {match.split()[1]} -j DROP\n" for match in banned)
         lab.sh(f"{program}-restore", stdin=f"*filter\n{rules}COMMIT\n")
     found = json.loads(proxy.start().ask("doctor", "-o", "json").stdout)
-    assert [it["services"] for it in found["findings"]] == [["default/s99"]]
+    assert [finding["services"] for finding in found["findings"]] == [["default/s99"]]

@@ -107,7 +107,7 @@ def test_no_repair_comes_between_a_scripts_flush_and_its_deletion_of_chains(prox
 @pytest.mark.modes(IPTABLES_NFT, IPTABLES_LEGACY)
 def test_a_script_that_never_ends_does_not_hold_up_a_repair(proxy):
     proxy.serve(*OBJECTS)
-    iptables, done = f"iptables-{proxy.mode.variant} --wait -t nat", proxy.lab.folder / "done"
+    iptables, done = f"iptables-{proxy.mode.variant} --wait -t nat", proxy.lab.directory / "done"
     script = f"for i in $(seq 600); do [ -e {done} ] || {{ {iptables} -N VIPLINE-STRAY-$i; sleep 0.05; }}; done"
     proxy.lab.sh(f"{iptables} -F PREROUTING")
     with ThreadPoolExecutor() as pool:
@@ -120,7 +120,7 @@ def test_a_script_that_never_ends_does_not_hold_up_a_repair(proxy):
 
 
 @names_our_rules
-def test_a_udp_flow_that_began_while_the_rules_were_missing_is_mended(lab, mode):
+def test_a_udp_flow_that_began_while_the_rules_were_missing_is_repaired(lab, mode):
     proxy = lab.proxy(mode).start()
     proxy.serve(*OBJECTS)
     lab.sh(

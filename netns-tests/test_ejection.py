@@ -70,7 +70,7 @@ def test_dns_moves_off_a_dead_endpoint_and_one_way_udp_stays_with_a_live_one(lab
 
 def open_connections(lab, address, port, origin):
     sockets = [lab.enter_context(traffic.dial(lab, origin, address, port, "tcp")) for _ in range(4)]
-    assert all(it.port for it in traffic.exchange(sockets))
+    assert all(answer.port for answer in traffic.exchange(sockets))
     return sockets
 
 
@@ -81,16 +81,18 @@ def hanging(sockets):
 def test_open_connections_to_a_dead_endpoint_are_reset_once_it_is_called_unready(lab, mode, at):
     address, unchecked = f"{at.cluster}1", annotated(service("other", f"{at.cluster}2"), health_check="none")
     proxy, web = lab.proxy(mode, "--passive-health-checks").start(), service("web", address, node_port=30080)
-    proxy.serve(web, unchecked, *(endpoint_slice(it, [at.r]) for it in ("web", "other")))
+    proxy.serve(web, unchecked, *(endpoint_slice(name, [at.r]) for name in ("web", "other")))
     ways = (address, 80, "client"), (address, 80, "node"), (at.node, 30080, "outside")
-    sockets = [it for way in ways for it in open_connections(lab, *way)]
+    sockets = [connection for way in ways for connection in open_connections(lab, *way)]
     spared = open_connections(lab, f"{at.cluster}2", 80, "client")
     with silenced(lab, at.r):
         for sock in sockets[::2]:
             sock.send(b"?")
-        proxy.serve(web, unchecked, *(endpoint_slice(it, [endpoint(at.r, "unready"), at.s]) for it in ("web", "other")))
+        proxy.serve(
+            web, unchecked, *(endpoint_slice(name, [endpoint(at.r, "unready"), at.s]) for name in ("web", "other"))
+        )
         eventually(lambda: hanging(sockets), 0)
-    assert {it.who for it in traffic.exchange(spared)} == {at.r}
+    assert {answer.who for answer in traffic.exchange(spared)} == {at.r}
 
 
 @pytest.mark.modes(NFTABLES)
@@ -101,7 +103,7 @@ def test_connections_that_work_are_kept_though_their_endpoint_is_unready_and_clo
     with dropping(lab, f"{'ip6' if ':' in at.r else 'ip'} daddr {at.r} tcp flags syn"):
         proxy.serve(web, endpoint_slice("web", [endpoint(at.r, "unready"), at.s]))
         for _ in range(20):
-            assert {it.who for it in traffic.exchange(sockets)} == {at.r}
+            assert {answer.who for answer in traffic.exchange(sockets)} == {at.r}
             time.sleep(0.2)
     assert "is dead" not in proxy.log()
 
@@ -199,7 +201,7 @@ def test_only_the_address_itself_can_answer_a_tcp_ping(lab, mode, at, host, comm
 
 
 @pytest.mark.modes(NFTABLES)
-def test_a_withdrawn_route_is_a_sign(lab, mode):
+def test_a_withdrawn_route_is_evidence(lab, mode):
     lab.proxy(mode, "--passive-health-checks").start().serve(*serving("web", IP, [V4.r, V4.s]))
     lab.sh(f"ip route add unreachable {V4.r}")
     eventually(lambda: lab.reached(IP), {V4.s})
@@ -225,7 +227,7 @@ def test_an_ejection_outlasts_a_restart_for_its_own_service_alone(lab, mode, at)
     other = annotated(service("other", f"{at.cluster}2"), health_check="tcp")
     lab.listen("remote", at.s, 9000)
     proxy = lab.proxy(mode).start()
-    proxy.serve(web, other, *(endpoint_slice(it, [at.r, at.s]) for it in ("web", "other")))
+    proxy.serve(web, other, *(endpoint_slice(name, [at.r, at.s]) for name in ("web", "other")))
     eventually(lambda: "sport=9000 dport=0" in lab.sh(f"conntrack -L -p udp -f ipv{6 if ':' in at.r else 4}"))
     proxy.kill()
     lab.listen("remote", at.r, 9000)  # Only the memory can keep it out now.

@@ -162,7 +162,7 @@ def test_a_node_that_is_being_removed_fails_healthz_but_not_livez(proxy):
 @pytest.mark.modes(IPTABLES_LEGACY)
 @pytest.mark.flags("--iptables-sync-period=300ms")
 def test_a_write_that_keeps_failing_turns_the_checks_red_until_it_works(proxy):
-    lock = proxy.lab.folder / "xtables.lock"
+    lock = proxy.lab.directory / "xtables.lock"
     lock.unlink()
     lock.mkdir()  # cannot be opened as the lock
     proxy.write(*serving("web", "10.96.0.1", [V4.r]))
@@ -193,11 +193,11 @@ def test_both_servers_can_be_turned_off(proxy):
 def test_a_swapped_config_file_ends_the_process_and_leaves_the_rules(lab, mode):
     header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
     for name, text in ("one", header), ("two", header + "oomScoreAdj: 0\n"):
-        (lab.folder / name).write_text(text)
-    (lab.folder / "config").symlink_to("one")
-    proxy = lab.proxy(mode, f"--config={lab.folder}/config").start()
+        (lab.directory / name).write_text(text)
+    (lab.directory / "config").symlink_to("one")
+    proxy = lab.proxy(mode, f"--config={lab.directory}/config").start()
     proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
-    lab.sh(f"ln -sfn two {lab.folder}/config")
+    lab.sh(f"ln -sfn two {lab.directory}/config")
     assert proxy.process.wait(15) == 1
     assert "has changed: exiting" in proxy.log().splitlines()[-1]
     assert lab.reached("10.96.0.1") == {V4.r}

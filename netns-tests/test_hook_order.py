@@ -34,17 +34,19 @@ def add_host_ports(lab, mode, at):
 
 def contested(lab, at):
     targets = (at.node, 30080), (at.balancer + "1", 80)
-    return {who for it, origin in itertools.product(targets, ORIGINS) for who in lab.reached(*it, "tcp", origin, 1)}
+    return {
+        who for target, origin in itertools.product(targets, ORIGINS) for who in lab.reached(*target, "tcp", origin, 1)
+    }
 
 
 def set_lease(lab, table, seconds):
-    elements = ", ".join(f"{it} timeout {seconds}s" for it in ("tcp", "udp", "sctp"))
+    elements = ", ".join(f"{protocol} timeout {seconds}s" for protocol in ("tcp", "udp", "sctp"))
     lab.sh(f"nft 'flush set ip {table} lease; add element ip {table} lease {{ {elements} }}'")
 
 
 def seconds_left(lab, table):
     listed = json.loads(lab.sh(f"nft --json list set ip {table} lease"))["nftables"][1]["set"]
-    return min((it["elem"]["expires"] for it in listed.get("elem", ())), default=0)
+    return min((element["elem"]["expires"] for element in listed.get("elem", ())), default=0)
 
 
 def test_a_host_port_takes_no_service_traffic_even_through_a_restart(lab, mode, at):
@@ -63,7 +65,11 @@ def test_beside_the_real_portmap_plug_in(lab, mode):
     portmap = debian.command(debian.unpacked("bookworm", "containernetworking-plugins"), "usr/lib/cni/portmap")
     proxy = lab.proxy(mode).start()
     proxy.serve(
-        *(it for at in (V4, V6) for it in serving(f"front{at.r[0]}", at.cluster + "1", [at.r], node_port=30080)),
+        *(
+            endpoint
+            for at in (V4, V6)
+            for endpoint in serving(f"front{at.r[0]}", at.cluster + "1", [at.r], node_port=30080)
+        ),
         *serving("relayed", "10.96.0.2", [V4.r], port=81, ingress=[V4.node], externalTrafficPolicy="Local"),
     )
     request = {
@@ -71,7 +77,7 @@ def test_beside_the_real_portmap_plug_in(lab, mode):
         "name": "pods",
         "type": "portmap",
         "runtimeConfig": {
-            "portMappings": [{"hostPort": it, "containerPort": 8080, "protocol": "tcp"} for it in (81, 8888, 30080)]
+            "portMappings": [{"hostPort": port, "containerPort": 8080, "protocol": "tcp"} for port in (81, 8888, 30080)]
         },
         "prevResult": {"cniVersion": "1.0.0", "ips": [{"address": f"{V4.b}/32"}, {"address": f"{V6.b}/128"}]},
     }

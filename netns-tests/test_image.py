@@ -71,13 +71,16 @@ def test_it_stands_in_for_kube_proxy_in_kubeadms_daemon_set(lab):
     files = {
         "config/config.conf": KUBEADM_CONFIG,
         "config/kubeconfig.conf": KUBEADM_KUBECONFIG,
-        "account/ca.crt": api.authority.read_text(),
+        "account/ca.crt": api.ca_file.read_text(),
         "account/token": "proxy",
     }
     for name, text in files.items():
-        (lab.folder / name).parent.mkdir(exist_ok=True)
-        (lab.folder / name).write_text(text)
-    mounts = (f"--volume={lab.folder}/config:/var/lib/kube-proxy:ro", f"--volume={lab.folder}/account:{ACCOUNT}:ro")
+        (lab.directory / name).parent.mkdir(exist_ok=True)
+        (lab.directory / name).write_text(text)
+    mounts = (
+        f"--volume={lab.directory}/config:/var/lib/kube-proxy:ro",
+        f"--volume={lab.directory}/account:{ACCOUNT}:ro",
+    )
     privileges = "--cap-add=NET_ADMIN,NET_RAW", "--security-opt=unmask=/proc/sys"
     command = (
         "--entrypoint=/usr/local/bin/kube-proxy",
@@ -110,13 +113,13 @@ def test_a_sidecar_serves_an_unprivileged_application_and_leaves_no_trace(lab, f
 
     if "NET_RAW" in capabilities:
         lab.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT", "client")
-    (lab.folder / "services").mkdir()
-    write_manifests(lab.folder / "services/web.json", serving("web", "10.96.0.1", [V4.r]))
+    (lab.directory / "services").mkdir()
+    write_manifests(lab.directory / "services/web.json", serving("web", "10.96.0.1", [V4.r]))
     application = "run", "--rm", *options(lab, "client"), "--cap-drop=ALL", "--user=65534"
     assert podman(*application, IMAGE, "ready", check=False).stdout == "not ready\n"
     before, privileges = state(), ("--cap-drop=ALL", f"--cap-add={capabilities}")
     command = IMAGE, "run", "-f", "/etc/vipline", "--cleanup-on-exit", *flags
-    with container(lab, "client", f"--volume={lab.folder}/services:/etc/vipline:ro", *privileges, *command) as name:
+    with container(lab, "client", f"--volume={lab.directory}/services:/etc/vipline:ro", *privileges, *command) as name:
         assert podman(*application, "--entrypoint=python3", IMAGE, "-c", PROBE).stdout.split()[:2] == [V4.r, "8080"]
         assert ("VIPLINE" in lab.sh("iptables-legacy-save", "client")) == ("NET_RAW" in capabilities)
         podman("stop", "--time=20", name)
@@ -126,13 +129,13 @@ def test_a_sidecar_serves_an_unprivileged_application_and_leaves_no_trace(lab, f
 
 @pytest.mark.parametrize("also_stdout", [True, False])
 def test_go_runner_starts_it_as_kops_does_and_passes_a_stop_on(lab, also_stdout):
-    write_manifests(lab.folder / "web.json", serving("web", "10.96.0.1", [V4.r]))
+    write_manifests(lab.directory / "web.json", serving("web", "10.96.0.1", [V4.r]))
     runner = "--entrypoint=/go-runner", IMAGE, "--log-file=/host/kube-proxy.log", *["--also-stdout"] * also_stdout
     flags = "--cluster-cidr=10.244.0.0/16", "--oom-score-adj=-998", "--v=2"
     command = *runner, "/usr/local/bin/kube-proxy", *flags, "-f", "/host/web.json"
-    with container(lab, "node", f"--volume={lab.folder}:/host", "--cap-add=NET_ADMIN", *command) as name:
+    with container(lab, "node", f"--volume={lab.directory}:/host", "--cap-add=NET_ADMIN", *command) as name:
         assert lab.reached("10.96.0.1") == {V4.r}
-        eventually(lambda: "serving" in (lab.folder / "kube-proxy.log").read_text())
+        eventually(lambda: "serving" in (lab.directory / "kube-proxy.log").read_text())
         eventually(lambda: "serving" in podman("logs", name).stdout, also_stdout)
         podman("stop", "--time=20", name)
         assert podman("inspect", "--format={{.State.ExitCode}}", name).stdout == "0\n"

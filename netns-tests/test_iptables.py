@@ -95,7 +95,7 @@ def test_a_change_rewrites_only_its_own_chain(proxy):
     assert proxy.lab.metric('kubeproxy_sync_proxy_rules_iptables_last{ip_family="IPv4",table="nat"}') == 2
 
 
-def test_a_chain_that_a_stranger_jumps_to_blocks_nothing(lab, mode):
+def test_a_chain_that_another_program_jumps_to_blocks_nothing(lab, mode):
     proxy = lab.proxy(mode).start()
     proxy.serve(*WEB)
     lab.sh(f"iptables-{mode.variant} -t nat -N THEIRS; iptables-{mode.variant} -t nat -A THEIRS -j VIPLINE-IP-001")
@@ -107,7 +107,7 @@ def test_a_chain_that_a_stranger_jumps_to_blocks_nothing(lab, mode):
 
 @pytest.mark.modes(IPTABLES_LEGACY)
 def test_the_lock_is_waited_for(proxy):
-    with open(proxy.lab.folder / "xtables.lock") as lock:
+    with open(proxy.lab.directory / "xtables.lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         proxy.write(*WEB)
         time.sleep(1)

@@ -29,7 +29,7 @@ BY_INTERFACE = {"detect_local_mode": "InterfaceNamePrefix", "pod_interface_name_
 
 @pytest.fixture
 def backend(lab, mode, monkeypatch):
-    monkeypatch.setenv("XTABLES_LOCKFILE", str(lab.folder / "xtables.lock"))
+    monkeypatch.setenv("XTABLES_LOCKFILE", str(lab.directory / "xtables.lock"))
     made = IptablesBackend(settings(iptables_variant=mode.variant))
     lab.callback(made.stop)
     return made
@@ -47,27 +47,27 @@ def sync(lab, backend, ruleset):
     return [line.text for line in plan.lines()]
 
 
-def put_first_in_path(monkeypatch, folder, scripts):
+def put_first_in_path(monkeypatch, directory, scripts):
     for name, text in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
-        (folder / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        (directory / name).write_text(f"#!/bin/sh\n{text}\n")
+        (directory / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{directory}:{os.environ['PATH']}")
 
 
-def use_iptables_1_8_7(monkeypatch, folder, variant):
+def use_iptables_1_8_7(monkeypatch, directory, variant):
     root = debian.unpacked("bullseye", "iptables")
     run = shlex.join(debian.command(root, f"usr/sbin/xtables-{variant}-multi"))
     start = f"XTABLES_LIBDIR={next(root.glob('usr/lib/*/xtables'))} exec {run}"
     names = ((program, verb) for program in ("iptables", "ip6tables") for verb in ("save", "restore"))
     put_first_in_path(
-        monkeypatch, folder, {f"{it}-{variant}-{verb}": f'{start} {it}-{verb} "$@"' for it, verb in names}
+        monkeypatch, directory, {f"{it}-{variant}-{verb}": f'{start} {it}-{verb} "$@"' for it, verb in names}
     )
 
 
 @pytest.mark.parametrize(("is_old", "fields"), [(False, BY_INTERFACE), (True, {})], ids=["installed", "1.8.7"])
 def test_iptables_lists_what_we_write_and_we_read_what_it_loads(lab, mode, backend, monkeypatch, is_old, fields):
     if is_old:
-        use_iptables_1_8_7(monkeypatch, lab.folder, mode.variant)
+        use_iptables_1_8_7(monkeypatch, lab.directory, mode.variant)
         assert "1.8.7" in lab.sh(f"iptables-{mode.variant}-save --version")
     ruleset = ruleset_of(
         *every_shape(), *serving("web", "10.96.1.1", [V4.r]), *serving("six", "fd00:96::1:1", [V6.r]), **fields
@@ -143,7 +143,7 @@ def test_a_chain_that_outgrows_the_socket_is_written_whole(lab, backend):
 def test_a_program_that_hangs_is_killed_and_named(lab, backend, monkeypatch, verb):
     sync(lab, backend, ruleset_of())
     with monkeypatch.context() as patch:
-        put_first_in_path(patch, lab.folder, {f"iptables-legacy-{verb}": "exec sleep 600"})
+        put_first_in_path(patch, lab.directory, {f"iptables-legacy-{verb}": "exec sleep 600"})
         patch.setattr(programs, "TIMEOUT_SECONDS", 1)
         started = time.monotonic()
         with pytest.raises(WriteFailed, match=f"iptables-legacy-{verb} did not finish within 1 s, and was killed"):

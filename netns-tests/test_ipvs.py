@@ -156,7 +156,7 @@ def test_a_policy_that_works_as_calicos_does_sees_every_connection(proxy):
         assert [answer.who for answer in traffic.exchange(sockets, 20)][1:] == [V4.a, V4.a]
 
 
-def test_the_steering_moves_to_another_bit_and_table_under_traffic_but_never_to_a_strangers(lab, mode):
+def test_the_steering_moves_to_another_bit_and_table_under_traffic_but_never_to_another_programs(lab, mode):
     first, second = lab.proxy(mode), lab.proxy(mode, "--ipvs-steering-bit=3", "--ipvs-routing-table=70000")
     first.write(*web(V4.r))
     assert first.command("run", "--once").returncode == 0
@@ -213,7 +213,7 @@ def test_the_hosts_own_ports_cannot_be_reached_through_a_service_address(proxy):
     assert "198.51.100.1" not in proxy.lab.reached("198.51.100.1", 8080, times=1)
 
 
-def test_kube_proxys_servers_are_taken_over_or_removed_and_a_strangers_stay(lab, mode):
+def test_kube_proxys_servers_are_taken_over_or_removed_and_other_programs_stay(lab, mode):
     lab.sh(
         "ip link add kube-ipvs0 type dummy; for n in 1 2 3; do ip address add 10.96.0.$n dev kube-ipvs0; done;"
         " ipset create KUBE-NODE-PORT-TCP bitmap:port range 0-65535; ipset add KUBE-NODE-PORT-TCP 30001;"

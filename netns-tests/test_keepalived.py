@@ -27,20 +27,20 @@ def test_the_address_goes_to_the_host_that_can_serve(keepalived, lab):
         lab.sh(f"ip link add {host} up master switch type veth peer name lan netns {lab.name(host)}", "outside")
         lab.sh(f"ip link set lan up; ip address add {address}/24 dev lan; sysctl -w net.ipv4.ip_forward=1", host)
     # keepalived runs no script that anybody but root could have changed.
-    folder = Path(lab.enter_context(tempfile.TemporaryDirectory()))
-    (folder / "vipline").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-m", "vipline"])} "$@"\n')
-    (folder / "vipline").chmod(0o755)
+    directory = Path(lab.enter_context(tempfile.TemporaryDirectory()))
+    (directory / "vipline").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-m", "vipline"])} "$@"\n')
+    (directory / "vipline").chmod(0o755)
     text = (CHECKOUT / "examples/keepalived.conf").read_text()
-    (folder / "conf").write_text(text.replace("eth0", "lan").replace("/usr/local/bin", str(folder)))
+    (directory / "conf").write_text(text.replace("eth0", "lan").replace("/usr/local/bin", str(directory)))
 
     def start_proxy(host):
         return lab.spawn(*VIPLINE, "run", "-f", CHECKOUT / "examples/lan.yaml", "--masquerade-all", host=host)
 
     proxies = {host: start_proxy(host) for host in PAIR}
     for host in PAIR:
-        pid_files = f"--pid={folder}/{host}.pid", f"--vrrp_pid={folder}/{host}-vrrp.pid"
+        pid_files = f"--pid={directory}/{host}.pid", f"--vrrp_pid={directory}/{host}-vrrp.pid"
         daemon = lab.spawn(
-            *keepalived, "--dont-fork", "--vrrp", "--no-syslog", f"--use-file={folder}/conf", *pid_files, host=host
+            *keepalived, "--dont-fork", "--vrrp", "--no-syslog", f"--use-file={directory}/conf", *pid_files, host=host
         )
         lab.callback(lambda it=daemon: (it.terminate(), it.wait(10)))
 

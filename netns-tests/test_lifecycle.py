@@ -34,7 +34,7 @@ WEB = serving("web", "10.96.0.1", ["10.244.2.31"])
 
 
 @contextlib.contextmanager
-def source_in(situation, folder):
+def source_in(situation, directory):
     """The flags for a source that is, and stays, in that situation."""
     with ScriptedApi() as api, socket.create_server(("127.0.0.1", 0)) as mute:
         api.put(*WEB)
@@ -49,13 +49,13 @@ def source_in(situation, folder):
             "clusters": [{"name": "it", "cluster": {"server": server, "insecure-skip-tls-verify": True}}],
             "users": [{"name": "it", "user": user}],
         }
-        (folder / "kubeconfig").write_text(json.dumps(config))
-        os.mkfifo(folder / "pipe")
-        paths = {"files": folder / "manifests.json", "pipe": folder / "pipe"}
+        (directory / "kubeconfig").write_text(json.dumps(config))
+        os.mkfifo(directory / "pipe")
+        paths = {"files": directory / "manifests.json", "pipe": directory / "pipe"}
         yield (
             ["--filename", str(paths[situation])]
             if situation in paths
-            else ["--kubeconfig", str(folder / "kubeconfig")]
+            else ["--kubeconfig", str(directory / "kubeconfig")]
         )
 
 
@@ -88,7 +88,7 @@ async def cycle(settings, times):
 )
 def test_a_hundred_cancellations_leave_nothing(lab, situation, backend):
     lab.proxy(NFTABLES).write(*WEB)
-    with source_in(situation, lab.folder) as source:
+    with source_in(situation, lab.directory) as source:
         command = [sys.executable, "-W", "error", __file__, lab.name(), backend, *source]
         environment = os.environ | {"PYTHONPATH": f"{CHECKOUT}/tests:{CHECKOUT}/netns-tests"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -101,7 +101,7 @@ def test_a_hundred_cancellations_leave_nothing(lab, situation, backend):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda it: it.name)
 def test_a_signal_ends_the_process_cleanly(lab, situation, how):
     running = lab.proxy(NFTABLES)
-    with source_in(situation, lab.folder) as source:
+    with source_in(situation, lab.directory) as source:
         running.launch(source)
         eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200)
         running.process.send_signal(how)
@@ -123,7 +123,7 @@ def test_a_stop_does_not_wait_for_a_large_file_to_be_parsed(lab):
 @pytest.mark.parametrize("situation", ["idle", "files"])
 def test_sighup_is_harmless_from_the_first_line_to_the_last(lab, situation):
     running = lab.proxy(NFTABLES)
-    with source_in(situation, lab.folder) as source:
+    with source_in(situation, lab.directory) as source:
         running.launch(source)
         status_file, deadline = Path(f"/proc/{running.process.pid}/status"), time.monotonic() + 60
         # Until our first line has run, the process is only a Python interpreter that is starting.

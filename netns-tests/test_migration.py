@@ -30,8 +30,8 @@ def test_preflight_names_what_would_go_and_which_services_would_change_and_write
     result = proxy.command("preflight", "-o", "json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["obstacles"], report["kubeProxyMode"]) == (0, [], "iptables")
-    assert ["IPv4 chains in iptables-nft" in it for it in report["removals"]] == [True]
-    changes = {it["text"]: it["services"] for it in report["differences"]}
+    assert ["IPv4 chains in iptables-nft" in removal for removal in report["removals"]] == [True]
+    changes = {difference["text"]: difference["services"] for difference in report["differences"]}
     assert changes["Endpoints that fail a health check of vipline's would be ejected"] == ["default/checked"]
     lost = [names for text, names in changes.items() if "no longer answer on" in text and "127.0.0.1" in text]
     assert lost == [["default/edge"]]
@@ -61,11 +61,11 @@ def test_preflight_and_the_log_warn_of_a_kernel_below_the_minimum(lab):
 def test_preflight_says_why_a_node_cannot_run_the_mode(lab):
     proxy = lab.proxy(IPTABLES_LEGACY)
     for verb in "save", "restore":
-        (lab.folder / f"iptables-legacy-{verb}").write_text(
+        (lab.directory / f"iptables-legacy-{verb}").write_text(
             '#!/bin/sh\n[ "$1" != --version ] || echo iptables v1.4.21\n'
         )
-        (lab.folder / f"iptables-legacy-{verb}").chmod(0o755)
-    proxy.environment["PATH"] = str(lab.folder)
+        (lab.directory / f"iptables-legacy-{verb}").chmod(0o755)
+    proxy.environment["PATH"] = str(lab.directory)
     result = proxy.command("preflight")
     assert result.returncode == 1, result.stdout + result.stderr
     assert result.stdout.startswith("Node node-1 cannot run vipline in iptables mode.\n")

@@ -31,7 +31,9 @@ STICKY = serving("sticky", "10.96.0.2", [f"10.244.2.{n}" for n in range(40, 70)]
 LOAD = (
     "import nftables, sys; status, _, errors = nftables.Nftables().cmd(sys.stdin.read()); sys.exit(status and errors)"
 )
-each_layout = pytest.mark.parametrize("layout", [DnatLayout, IpvsLayout, RelayLayout], ids=lambda it: it.table_name)
+each_layout = pytest.mark.parametrize(
+    "layout", [DnatLayout, IpvsLayout, RelayLayout], ids=lambda layout: layout.table_name
+)
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +73,10 @@ def kernel_objects(lab):
             chains.setdefault(" ".join(words[:3]), []).append(rule := [])
         elif line.startswith("  ["):
             rule.append(line)
-    objects = [body for it in json.loads(lab.sh("nft --json list ruleset"))["nftables"][1:] for body in it.values()]
-    for it in objects:
-        del it["handle"]
-        it.get("elem", []).sort(key=json.dumps)
+    objects = [body for item in json.loads(lab.sh("nft --json list ruleset"))["nftables"][1:] for body in item.values()]
+    for item in objects:
+        del item["handle"]
+        item.get("elem", []).sort(key=json.dumps)
     return chains, sorted(objects, key=json.dumps)
 
 
@@ -162,14 +164,14 @@ def test_a_read_is_whole_and_bounded_while_a_neighbour_commits(lab, tables, monk
     theirs, chains = Table(4, "theirs"), [Chain(f"chain{n}") for n in range(400)]
     with lab.inside():
         neighbour = lab.enter_context(Nftables())
-    neighbour.commit([requests.new_table(theirs), *(requests.new_chain(theirs, it) for it in chains)])
+    neighbour.commit([requests.new_table(theirs), *(requests.new_chain(theirs, chain) for chain in chains)])
     write(lab, tables)
     listings, rules = [], Nftables.rules
     monkeypatch.setattr(Nftables, "rules", lambda *it: listings.append(it[1].family) or rules(*it))
 
     def shift_chains():
-        neighbour.commit([requests.delete_chain(theirs, it.name) for it in chains[:40]])
-        neighbour.commit([requests.new_chain(theirs, it) for it in chains[:40]])
+        neighbour.commit([requests.delete_chain(theirs, chain.name) for chain in chains[:40]])
+        neighbour.commit([requests.new_chain(theirs, chain) for chain in chains[:40]])
 
     def change_a_set():
         neighbour.commit([requests.new_set(theirs, Set("it", tables.planners[4].structure.sets["rejected"].key_type))])
@@ -192,7 +194,10 @@ def test_a_missing_expression_is_named_at_start(lab, monkeypatch):
     monkeypatch.setitem(bytecode._ATTRIBUTES, "absent", bytecode._ATTRIBUTES["numgen"])
     monkeypatch.setattr(
         "vipline_backends.kit.nft.requests.compile_rule",
-        lambda rule: [it._replace(name="absent") if it.name == "numgen" else it for it in compile_rule(rule)],
+        lambda rule: [
+            expression._replace(name="absent") if expression.name == "numgen" else expression
+            for expression in compile_rule(rule)
+        ],
     )
     backend = NftablesBackend(settings())
     with lab.inside(), pytest.raises(Unavailable, match=r"lacks the numgen expression \(module nft_numgen\) \(No such"):

@@ -115,7 +115,7 @@ def test_a_full_affinity_map_is_reported_and_is_never_listed(lab, mode):
     proxy.serve(*sticky([V4.a, V4.b]))
     assert len(lab.reached("10.96.0.1")) == 1
     clients = (ip_address("100.64.0.0") + n for n in range(affinity.MAX_REMEMBERED_CLIENTS - 1))
-    crowd = [elements.element(it.packed + bytes(4), elements.value(bytes(4))) for it in clients]
+    crowd = [elements.element(client.packed + bytes(4), elements.value(bytes(4))) for client in clients]
     with lab.inside(), Nftables() as nftables:
         for start in range(0, len(crowd), 20_000):
             nftables.commit(

@@ -191,7 +191,9 @@ def test_a_cluster_ip_that_is_bound_here_keeps_its_other_ports_tracked_or_not(pr
 def test_a_saved_copy_loaded_over_the_live_rules_leaves_no_duplicates(lab, mode):
     proxy, variant = lab.proxy(mode).start(), mode.variant
     proxy.serve(*web(lambda at: at.r))
-    saves, restores = ([iptables(lab, variant, family, it) for family in (4, 6)] for it in ("-save", "-restore"))
+    saves, restores = (
+        [iptables(lab, variant, family, suffix) for family in (4, 6)] for suffix in ("-save", "-restore")
+    )
 
     def listed():
         return [re.findall("^-A.*", lab.sh(save), re.MULTILINE) for save in saves]
@@ -218,16 +220,20 @@ def test_kube_proxy_wins_over_our_leftovers_and_no_stale_block_stops_it(lab, mod
     assert proxy.command("run", "--once").returncode == 0
 
     def answers():
-        return {lab.reached(it, origin=origin, times=1).pop() for _, it in served for origin in ("client", "node")}
+        return {
+            lab.reached(address, origin=origin, times=1).pop() for _, address in served for origin in ("client", "node")
+        }
 
     # This is how its nftables mode hooks in, and then its iptables mode.
     for at, ip in (V4, "ip"), (V6, "ip6"):
         endpoint = at.b if at is V4 else f"[{at.b}]"
         rule = f"{ip} daddr {at.cluster}1-{at.cluster}4 tcp dport 80 dnat to {endpoint}:8080"
-        chains = (f"chain nat-{it} {{ type nat hook {it} priority -100; {rule}; }};" for it in ("prerouting", "output"))
+        chains = (
+            f"chain nat-{hook} {{ type nat hook {hook} priority -100; {rule}; }};" for hook in ("prerouting", "output")
+        )
         lab.sh(f"nft 'table {ip} kube-proxy {{ {' '.join(chains)} }}'")
     assert answers() == {V4.b, V6.b}
     lab.sh("nft 'delete table ip kube-proxy; delete table ip6 kube-proxy'")
     for at in BOTH:
-        leave_kube_proxy_rules(lab, mode.variant, {it: [at.a] for family, it in served if family is at})
+        leave_kube_proxy_rules(lab, mode.variant, {address: [at.a] for family, address in served if family is at})
     assert answers() == {V4.a, V6.a}

@@ -45,7 +45,7 @@ def test_diff_writes_nothing_and_shows_just_what_run_then_does(lab, mode):
     proxy.start()
     assert proxy.command("diff").returncode == 0
 
-    before, proxy.manifests = lab.kernel_state(), lab.folder / "proposal.json"
+    before, proxy.manifests = lab.kernel_state(), lab.directory / "proposal.json"
     proxy.write(*everything(V4.s))
     shown = planned(proxy.command("diff", "-o", "json"))
     assert lab.kernel_state() == before
@@ -56,7 +56,7 @@ def test_diff_writes_nothing_and_shows_just_what_run_then_does(lab, mode):
     status = json.loads(proxy.command("status", "-o", "json").stdout)
     assert [it["service"] for it in status["services"] if not it["agrees"]] == ["default/plain"]
 
-    proxy.manifests = lab.folder / "manifests.json"
+    proxy.manifests = lab.directory / "manifests.json"
     proxy.serve(*everything(V4.s))
     eventually(proxy.agrees)
     old, new = (set(before.replace(",", "\n").split("\n")), set(lab.kernel_state().replace(",", "\n").split("\n")))
@@ -85,7 +85,7 @@ def test_what_render_prints_loads_with_the_native_tools(lab, mode):
 
 def test_a_dry_run_prints_each_plan_beside_a_live_proxy(proxy):
     proxy.serve(*everything(V4.r))
-    state, proposal = (proxy.lab.kernel_state(), write_manifests(proxy.lab.folder / "dry.json", everything(V4.r)))
+    state, proposal = (proxy.lab.kernel_state(), write_manifests(proxy.lab.directory / "dry.json", everything(V4.r)))
     command = [*VIPLINE, "run", "--dry-run", "-o", "json", "-f", proposal, *proxy.flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dry:
         try:

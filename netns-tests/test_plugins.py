@@ -24,13 +24,13 @@ class It(TinyBackend):
 """
 
 
-def install(folder, source):
+def install(directory, source):
     """Make a package with the backend `extra`, and return the environment in which it is found."""
-    (folder / "extra-0.dist-info").mkdir()
-    (folder / "extra-0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 0\n")
-    (folder / "extra-0.dist-info/entry_points.txt").write_text("[vipline.backends]\nextra = extra:It\n")
-    (folder / "extra.py").write_text(source)
-    return {"PYTHONPATH": f"{folder}:{CHECKOUT}/examples/backend"}
+    (directory / "extra-0.dist-info").mkdir()
+    (directory / "extra-0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 0\n")
+    (directory / "extra-0.dist-info/entry_points.txt").write_text("[vipline.backends]\nextra = extra:It\n")
+    (directory / "extra.py").write_text(source)
+    return {"PYTHONPATH": f"{directory}:{CHECKOUT}/examples/backend"}
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_broken_backend_that_is_not_in_use_is_logged_and_passed_over(lab, tmp_
     ],
 )
 def test_a_backend_takes_settings_of_its_own(lab, tmp_path, options, expected):
-    proxy = lab.proxy(Mode("extra"), *(f"--backend-option={it}" for it in options))
+    proxy = lab.proxy(Mode("extra"), *(f"--backend-option={option}" for option in options))
     proxy.environment |= install(tmp_path, WITH_OPTIONS)
     proxy.write(*WEB)
     assert expected in proxy.command("render").stderr
@@ -113,4 +113,4 @@ class It(TinyBackend):
     proxy.start().serve(*WEB)
     diagnosis = json.loads(proxy.ask("doctor", "-o", "json").stdout)
     assert diagnosis["findings"] == []
-    assert any("does not say what it owns" in it["text"] for it in diagnosis["notes"]) == (footprint == "None")
+    assert any("does not say what it owns" in note["text"] for note in diagnosis["notes"]) == (footprint == "None")

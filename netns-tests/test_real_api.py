@@ -133,9 +133,9 @@ def test_pods_are_watched_only_with_a_role_that_allows_it(lab, api, start):
 def test_events_tell_of_the_start_and_of_a_port_that_is_taken(lab, api, start):
     def reasons():
         return {
-            it["reason"]
-            for it in json.loads(api.call("GET", "/api/v1/events"))["items"]
-            if it["reportingComponent"] == "kube-proxy"
+            event["reason"]
+            for event in json.loads(api.call("GET", "/api/v1/events"))["items"]
+            if event["reportingComponent"] == "kube-proxy"
         }
 
     edge = serving(
@@ -189,12 +189,20 @@ def test_migration_and_the_way_back_fail_no_connection(lab, api, start, theirs, 
 
 
 def test_the_api_server_accepts_what_is_in_deploy(api):
-    objects = [it for path in (CHECKOUT / "deploy").glob("*.yaml") for it in yaml.safe_load_all(path.read_text())]
-    accepted = [
-        json.loads(api.call("POST", path_of(it, named=False) + "?dryRun=All&fieldValidation=Strict", it))
-        for it in objects
+    objects = [
+        document for path in (CHECKOUT / "deploy").glob("*.yaml") for document in yaml.safe_load_all(path.read_text())
     ]
-    assert {it["kind"] for it in accepted} == {"ServiceAccount", "ClusterRoleBinding", "DaemonSet", "ConfigMap", "Pod"}
+    accepted = [
+        json.loads(api.call("POST", path_of(document, named=False) + "?dryRun=All&fieldValidation=Strict", document))
+        for document in objects
+    ]
+    assert {document["kind"] for document in accepted} == {
+        "ServiceAccount",
+        "ClusterRoleBinding",
+        "DaemonSet",
+        "ConfigMap",
+        "Pod",
+    }
 
 
 def test_every_flag_and_field_of_the_real_kube_proxy_is_known(api, tmp_path):

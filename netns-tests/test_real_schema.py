@@ -26,10 +26,10 @@ def test_no_real_field_or_kind_is_taken_for_a_mistake(lab):
     definitions = json.loads(Kubernetes(lab).call("GET", "/openapi/v2"))["definitions"]
     assert {alarm for name, struct in ROOTS.items() for alarm in false_alarms(definitions, name, struct)} == set()
     kinds = [
-        (f"{it['group']}/{it['version']}".lstrip("/"), it["kind"])
+        (f"{gvk['group']}/{gvk['version']}".lstrip("/"), gvk["kind"])
         for name, definition in definitions.items()
         if name.removesuffix("List") not in ROOTS
-        for it in definition.get("x-kubernetes-group-version-kind", ())
+        for gvk in definition.get("x-kubernetes-group-version-kind", ())
     ]
     assert len(kinds) > 100
-    assert {kind_mistake(*it) for it in kinds} == {None}
+    assert {kind_mistake(*kind) for kind in kinds} == {None}

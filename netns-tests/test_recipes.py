@@ -40,7 +40,9 @@ def cluster():
 
         def kubectl(command):
             syncs = proxy.log().count("synced")
-            lab.sh(f"export PATH={PREFIX}/bin KUBECONFIG={api.write_kubeconfig('admin')} HOME={lab.folder}; {command}")
+            lab.sh(
+                f"export PATH={PREFIX}/bin KUBECONFIG={api.write_kubeconfig('admin')} HOME={lab.directory}; {command}"
+            )
             eventually(lambda: proxy.log().count("synced") > syncs)
 
         yield lab, kubectl
@@ -63,14 +65,16 @@ def test_a_canary(cluster):
 def test_a_media_server(cluster):
     lab, kubectl = cluster
     (begin,) = commands("A media server")
-    media, piece = service("media", "10.96.0.11"), endpoint_slice("media", [V4.r, V4.s, CANARY])
+    media, media_slice = service("media", "10.96.0.11"), endpoint_slice("media", [V4.r, V4.s, CANARY])
     media["spec"]["ports"] = [
         {"name": name, "protocol": "UDP", "port": n} for name, n in (("sip", 5060), ("rtp", 10000))
     ]
     # The lab's Pods listen on port 8080, which is where port 10500 now leads.
-    piece["ports"] = [{"name": name, "protocol": "UDP", "port": n} for name, n in (("sip", 8080), ("rtp", 7580))]
-    (lab.folder / "media.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": [media, piece]}))
-    kubectl(f"kubectl apply -f {lab.folder}/media.json")
+    media_slice["ports"] = [{"name": name, "protocol": "UDP", "port": n} for name, n in (("sip", 8080), ("rtp", 7580))]
+    (lab.directory / "media.json").write_text(
+        json.dumps({"apiVersion": "v1", "kind": "List", "items": [media, media_slice]})
+    )
+    kubectl(f"kubectl apply -f {lab.directory}/media.json")
     kubectl(begin)
     lab.sh("ip route add local 172.20.0.0/24 dev lo", "outside")
 
@@ -104,7 +108,7 @@ def test_a_load_balancer_for_a_lan(lab):
         lab.sh(f"ip link set {device} up; ip address add 192.168.1.{number}/24 dev {device}", host)
     lab.sysctl("ipv4/ip_forward", 0)
     clients = [f"192.168.1.{number}" for number in range(101, 131)]
-    lab.sh("\n".join(f"ip address add {it}/24 dev lan" for it in clients), "client")
+    lab.sh("\n".join(f"ip address add {client}/24 dev lan" for client in clients), "client")
 
     *preparations, run = commands("A load balancer for a LAN")[0].splitlines()
     lab.sh("\n".join(preparations))

@@ -49,8 +49,8 @@ def after(lab, mode, *words, prefix=()):
 
 def test_it_comes_with_the_first_sync_and_is_set_again_if_somebody_turns_it_off(lab, mode):
     proxy = lab.proxy(mode)
-    os.mkfifo(lab.folder / "silent")
-    proxy.launch(["-f", lab.folder / "silent"])
+    os.mkfifo(lab.directory / "silent")
+    proxy.launch(["-f", lab.directory / "silent"])
     eventually(lambda: lab.status("127.0.0.1", 10256, "/livez"), 200)
     assert state(lab) == "off"
     proxy.stop()

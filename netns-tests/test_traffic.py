@@ -196,7 +196,7 @@ def test_an_open_connection_outlives_its_endpoints_place_in_the_pool(proxy, at):
 @pytest.mark.flags(
     "--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=pod-c", "--iptables-masquerade-bit=3"
 )
-def test_pods_told_by_interface(proxy):
+def test_pods_detected_by_interface(proxy):
     proxy.serve(*serving("web", "10.96.0.1", [V4.r]))
     assert peers(proxy.lab, "10.96.0.1") == {V4.client}
     assert peers(proxy.lab, "10.96.0.1", origin="pod-a") == {"192.168.60.2"}
@@ -205,7 +205,7 @@ def test_pods_told_by_interface(proxy):
 
 @keeps_client_address
 @pytest.mark.flags("--detect-local-mode=NodeCIDR")
-def test_pods_told_by_the_nodes_cidr_as_it_changes(proxy):
+def test_pods_detected_by_the_nodes_cidr_as_it_changes(proxy):
     for cidr, desired in ("10.244.1.0/24", V4.client), ("10.244.9.0/24", "192.168.60.2"):
         proxy.serve(node(podCIDRs=[cidr]), *serving("web", "10.96.0.1", [V4.r]))
         assert peers(proxy.lab, "10.96.0.1") == {desired}

@@ -103,10 +103,10 @@ def test_flows_that_are_valid_or_unrelated_are_never_touched(proxy):
     proxy.serve(*dns(V4, [V4.r, V4.s]))
     flows = [lab.flow("10.96.0.1") for _ in range(24)]
     before = [flow() for flow in flows]
-    bystanders = [lab.flow(V4.outside, 30053), lab.flow(V4.s, 8080), lab.flow("10.96.0.1", 80, "tcp")]
+    other_flows = [lab.flow(V4.outside, 30053), lab.flow(V4.s, 8080), lab.flow("10.96.0.1", 80, "tcp")]
     with lab.inside("outside"):
         lab.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("", 30053))
-    for flow in bystanders:
+    for flow in other_flows:
         flow()
 
     def entries():
@@ -141,7 +141,7 @@ def test_flows_end_though_we_were_killed_just_after_their_rules_went(lab, mode, 
         proxy.write(*dual_dns("r"))
         proxy.start()
     answers = [flows_to(lab, at) for at in BOTH]
-    assert [it() for it in answers] == [{V4.r}, {V6.r}]
+    assert [answer() for answer in answers] == [{V4.r}, {V6.r}]
     proxy.write()
     assert proxy.process.wait(60) == 9
     # Four frontends in each family, each with a flow and a marker.
@@ -181,7 +181,7 @@ from vipline.cli import main
 from vipline.daemon import takeover
 remove = takeover._remove
 def late(*arguments):
-    while not os.path.exists("{lab.folder}/go"):
+    while not os.path.exists("{lab.directory}/go"):
         time.sleep(0.05)
     return remove(*arguments)
 takeover._remove = late
@@ -195,7 +195,7 @@ main()
     eventually(lambda: sweeps(lab) >= 1)
     moved, doomed = ([lab.flow(at.cluster + last, port) for at in BOTH] for last, port in (("1", 80), ("2", 81)))
     assert [flow() for flow in moved + doomed] == [V4.s, V6.s] * 2
-    (lab.folder / "go").touch()
+    (lab.directory / "go").touch()
     eventually(lambda: [flow() for flow in moved], [V4.r, V6.r])
     eventually(lambda: entry_ids(lab, 81), set())
 

@@ -26,7 +26,7 @@ def root():
 
 def configured(lab, root, **settings):
     """Returns a function that runs a verb of ufw's service on the node. The files are as its package sets them up."""
-    data = lab.folder / "ufw"
+    data = lab.directory / "ufw"
     shutil.copytree(root / "usr/share/ufw/iptables", data / "etc/ufw")
     (data / "etc/ufw/ufw.conf").write_text("ENABLED=yes\n")
     (data / "etc/default").mkdir()

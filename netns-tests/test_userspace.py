@@ -89,17 +89,17 @@ def test_no_byte_is_lost_among_many_urgent_ones_to_a_slow_receiver(proxy):
     client, server = connected_pair(proxy)
     server.setsockopt(socket.SOL_SOCKET, socket.SO_OOBINLINE, 1)
     rng = random.Random(3)
-    pieces = [rng.randbytes(rng.choice([1, 1, 2, 5000, 400_000])) for _ in range(200)]
+    chunks = [rng.randbytes(rng.choice([1, 1, 2, 5000, 400_000])) for _ in range(200)]
 
     def send():
-        for piece in pieces:
-            client.sendall(piece, socket.MSG_OOB)
+        for chunk in chunks:
+            client.sendall(chunk, socket.MSG_OOB)
         client.shutdown(socket.SHUT_WR)
 
     sender = threading.Thread(target=send)
     sender.start()
     sender.join(0.3)
-    is_whole = read_to_end(server) == b"".join(pieces)
+    is_whole = read_to_end(server) == b"".join(chunks)
     sender.join()
     assert is_whole
 
@@ -153,15 +153,15 @@ def test_an_endpoints_icmp_error_reaches_its_own_client_and_no_other(proxy, at):
     lab = proxy.lab
     closed = service("closed", at.cluster + "1", node_port=30053), endpoint_slice("closed", [at.r], port=9)
     proxy.serve(*closed, *serving("open", at.cluster + "2", [at.r]))
-    bystander = lab.flow(at.cluster + "2")
+    other_flow = lab.flow(at.cluster + "2")
     for origin, target in (
         ("client", (at.cluster + "1", 80)),
         ("node", (at.cluster + "1", 80)),
         ("outside", (at.node, 30053)),
     ):
-        assert bystander() == at.r
+        assert other_flow() == at.r
         assert lab.reached(*target, "udp", origin=origin, times=3) == {traffic.REFUSED}
-    assert bystander() == at.r
+    assert other_flow() == at.r
 
 
 def test_one_socket_can_ask_two_services(proxy):

@@ -28,7 +28,10 @@ table {ip} zones {{
 
 def test_flows_in_zones_are_served_and_follow_their_service(lab, mode):
     def web(name, last, *addresses):
-        return [service(name, *(at.cluster + last for at in BOTH)), *(endpoint_slice(name, [it]) for it in addresses)]
+        return [
+            service(name, *(at.cluster + last for at in BOTH)),
+            *(endpoint_slice(name, [address]) for address in addresses),
+        ]
 
     lab.sh("nft -f -", stdin=ZONES)
     proxy = lab.proxy(mode)

@@ -45,7 +45,7 @@ def doctor(tmp_path, state, *flags, **others):
         ),
     ],
 )
-def test_the_culprit_is_named(tmp_path, state, line):
+def test_the_cause_is_named(tmp_path, state, line):
     result = doctor(tmp_path, state)
     assert (result.returncode, result.stdout.splitlines()[1]) == (1, f"  {line}")
     assert result.stdout.startswith(f"shop/web: {1 if 'Pod' in line else 2} of 3 endpoints fail")
@@ -96,7 +96,7 @@ def test_the_comparison_replaces_a_nodes_own_finding_by_its_endpoint_and_not_its
     other = {"check": "firewall", "summary": "A 10.244.0.0:80/tcp (web-a on node1) rule", "evidence": [], "fix": ""}
     env = install(tmp_path, {"node1": printing(diagnosis({"web-a on node1": "refused!"}, [own, other]))})
     report = json.loads(vipline("doctor", "--all-nodes", "shop/web", "-o", "json", env=env).stdout)
-    assert [it["check"] for it in report["findings"]] == ["firewall"]
+    assert [finding["check"] for finding in report["findings"]] == ["firewall"]
 
 
 @pytest.mark.parametrize("names", [("a", "z"), ("z", "a")])
@@ -198,7 +198,7 @@ def test_shares_count_live_flows_and_a_partial_answer_is_no_success(tmp_path):
 def test_clients_are_added_up_by_workload_or_left_as_addresses(tmp_path):
     def flows(*addresses, **counts):
         target = {"endpoint": "10.244.9.1:5432", "protocol": "tcp", "pod": "db-0"}
-        return [{"client": it, "addresses": [it], **target, **counts} for it in addresses]
+        return [{"client": address, "addresses": [address], **target, **counts} for address in addresses]
 
     def pod(namespace, name, address, owner):
         metadata = {"namespace": namespace, "name": name, "labels": {"pod-template-hash": "6f9b4"}}
@@ -226,4 +226,4 @@ def test_clients_are_added_up_by_workload_or_left_as_addresses(tmp_path):
 def test_an_icmp_reject_is_a_policy_and_a_hang_is_the_pods_fault(tmp_path, state, culprits):
     result = doctor(tmp_path, lambda node, pod: "web-a" in pod and node in ("node2", "node3") and state, "-o", "json")
     faults = json.loads(result.stdout)["faults"]
-    assert [(it["place"], it["pods"]) for it in faults if it["place"] != "policy"] == culprits
+    assert [(fault["place"], fault["pods"]) for fault in faults if fault["place"] != "policy"] == culprits

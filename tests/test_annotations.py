@@ -103,8 +103,8 @@ def test_every_port_is_hashed_as_the_first_alone_would_be():
     ports = [("sip", 5060, 5080), ("rtp", 10000, 20000)]
     alone = tracked(*with_ports(web(scheduler="source-hash"), ports[:1]))
     tracker = tracked(*with_ports(web(scheduler="source-hash", port_range="rtp=10000-10099"), ports))
-    pools = [frontend(alone, IP, 5060, "udp").pod, *(it.pod for it in tracker.ruleset.frontends.values())]
-    assert len({tuple(it.address for it in pool_slots(pool)) for pool in pools}) == 1
+    pools = [frontend(alone, IP, 5060, "udp").pod, *(served.pod for served in tracker.ruleset.frontends.values())]
+    assert len({tuple(slot.address for slot in pool_slots(pool)) for pool in pools}) == 1
 
 
 def test_a_mode_that_hashes_each_port_by_itself_says_so():
@@ -120,16 +120,16 @@ def media(spec=None, name="web", address=IP, text="rtp=10000-10009", **annotatio
 
 def test_each_port_of_a_range_goes_to_the_same_offset_and_needs_no_probe_of_its_own():
     tracker = tracked(*media(health_check="tcp", health_check_port="9"))
-    assert {key.port: it.pod.endpoints[0].port for key, it in tracker.ruleset.frontends.items()} == {
+    assert {key.port: served.pod.endpoints[0].port for key, served in tracker.ruleset.frontends.items()} == {
         10000 + n: 20000 + n for n in range(10)
     }
     assert len(tracker.probes("default/web").targets) == 3
 
 
 def test_a_range_covers_only_the_outer_addresses_that_the_operator_lists():
-    obj, piece = media({"externalIPs": ["192.168.50.2", "203.0.113.1"]})
+    obj, media_slice = media({"externalIPs": ["192.168.50.2", "203.0.113.1"]})
     obj["spec"]["ports"][0]["nodePort"] = 30000
-    tracker = tracked(obj, piece, port_range_addresses=(parse_network("203.0.113.0/24"),))
+    tracker = tracked(obj, media_slice, port_range_addresses=(parse_network("203.0.113.0/24"),))
     assert sorted(key.address for key in tracker.ruleset.frontends if key.port % 100 == 1) == [IP, "203.0.113.1"]
     assert messages(tracker) == ["10000-10009 is not served on 192.168.50.2, which is not in --port-range-addresses"]
 
@@ -212,7 +212,7 @@ def test_the_operator_confines_annotations(settings, is_obeyed):
 
 def events_of(tracker, name, times):
     owners = ProblemReporter(tracker, name)
-    return [(now, it.service, it.reason) for now in times for it in owners.due(now)]
+    return [(now, event.service, event.reason) for now in times for event in owners.due(now)]
 
 
 def test_one_node_tells_the_owner_once_and_again_before_the_event_expires():

@@ -1,4 +1,4 @@
-"""The server is sick, moves, or gets a new authority."""
+"""The server is unhealthy, moves, or gets a new CA."""
 
 import json
 import socket
@@ -42,7 +42,7 @@ def test_repeated_server_errors_get_a_new_connection_less_and_less_often(tmp_pat
             assert connection_count(api) == connections
 
 
-def test_the_address_of_a_sick_server_is_tried_last(monkeypatch):
+def test_the_address_of_an_unhealthy_server_is_tried_last(monkeypatch):
     with ScriptedApi() as sick, ScriptedApi(address="127.0.0.2", port=sick.server_port) as well:
         found = [socket.getaddrinfo(*it.server_address, type=socket.SOCK_STREAM)[0] for it in (sick, well)]
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
@@ -54,8 +54,8 @@ def test_the_address_of_a_sick_server_is_tried_last(monkeypatch):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_new_server_in_the_kubeconfig_is_followed_and_listed_afresh(tmp_path, protocol):
-    (folder := tmp_path / "new").mkdir()
-    with served_api(tmp_path, protocol) as old, served_api(folder, protocol) as new, follow(old) as following:
+    (directory := tmp_path / "new").mkdir()
+    with served_api(tmp_path, protocol) as old, served_api(directory, protocol) as new, follow(old) as following:
         await_watches(old)
         # Its versions are those of the old server, so a watch would see nothing amiss.
         new.objects["services"].clear()
@@ -90,12 +90,12 @@ def test_a_broken_kubeconfig_changes_nothing_and_a_new_token_needs_no_list(tmp_p
 
 
 def trusting(api, *names):
-    (api.folder / "ca.crt").write_text("".join((api.folder / f"{it}.crt").read_text() for it in names))
+    (api.directory / "ca.crt").write_text("".join((api.directory / f"{name}.crt").read_text() for name in names))
     return source(api)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_any_of_several_authorities_of_one_name_may_have_signed(tmp_path, protocol):
+def test_any_of_several_cas_of_one_name_may_have_signed(tmp_path, protocol):
     for name in "old", "new", "other":
         make_bare_certificate(tmp_path, name, "kubernetes")
     make_bare_certificate(tmp_path, "server", "kube-apiserver", issuer="new")
@@ -108,7 +108,7 @@ def test_any_of_several_authorities_of_one_name_may_have_signed(tmp_path, protoc
             load(source(api, **{"tls-server-name": "wrong.test"}))
 
 
-def test_a_certificate_with_its_authoritys_subject_gets_a_remedy_that_works(tmp_path):
+def test_a_certificate_with_its_cas_subject_gets_a_remedy_that_works(tmp_path):
     make_bare_certificate(tmp_path, "authority", "kubernetes")
     make_bare_certificate(tmp_path, "server", "kubernetes", issuer="authority")
     with served_api(tmp_path, "http2", "server") as api:

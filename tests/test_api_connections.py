@@ -56,7 +56,7 @@ def test_a_watch_that_ends_needs_no_new_connection(api, most, seconds):
 
 def test_http2_can_be_turned_off(api, monkeypatch):
     monkeypatch.setenv("DISABLE_HTTP2", "1")
-    with served_api(api.folder, "http1") as plain:
+    with served_api(api.directory, "http1") as plain:
         plain.tls.set_alpn_protocols(["h2", "http/1.1"])
         assert load(source(plain)) == {"a", "b"}
 
@@ -149,8 +149,8 @@ def test_a_list_that_is_not_being_read_holds_up_no_watch_and_fills_no_memory(api
                 assert b"MODIFIED" in await events.read()
             assert sum(size for _, size in listing._exchange._frames) <= http2.STREAM_WINDOW
             size = 0
-            while piece := await listing.read():
-                size += len(piece)
+            while chunk := await listing.read():
+                size += len(chunk)
             return size
 
     assert asyncio.run(watch_beside_a_list()) == api.list_bytes > 3 * http2.STREAM_WINDOW
@@ -250,7 +250,7 @@ def test_a_dead_first_address_is_passed_over(api, names, first, monkeypatch):
         assert load(source(api, server=f"https://api.test:{port}")) == {"a", "b"}
 
 
-def test_a_name_that_is_unknown_is_said(api, names):
+def test_a_name_that_does_not_resolve_is_reported(api, names):
     with pytest.raises(SourceError, match=r"cannot resolve api\.test: Name or service not known"):
         load(source(api, server="https://api.test"))
 

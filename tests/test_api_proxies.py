@@ -73,7 +73,7 @@ def running_proxy(api, scheme, upstream=None):
     with socketserver.ThreadingTCPServer(("127.0.0.2", 0), _Handler) as proxy:
         proxy.scheme, proxy.asked, proxy.daemon_threads = scheme, [], True
         proxy.upstream = int((upstream or api.front.url).rpartition(":")[2])
-        proxy.tls = server_context(api.folder, "ca") if scheme == "https" else None
+        proxy.tls = server_context(api.directory, "ca") if scheme == "https" else None
         proxy.url = f"{scheme}://{LOGIN}127.0.0.2:{proxy.server_address[1]}"
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         yield proxy

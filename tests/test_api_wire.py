@@ -15,18 +15,18 @@ from vipline.sources.api.wire import EventSplitter, ObjectDecoder, PageReader, U
 METADATA = {"resourceVersion": "7", "continue": "next"}
 PLAIN = [endpoint_slice(f"s{number}", [endpoint("10.244.2.31")]) for number in range(40)]
 # Within these are things that look like the end of one item and the start of the next.
-DECEPTIVE = [it | {"x": [it, it], "y": '}, {"apiVersion": ]', "items": [it]} for it in PLAIN]
-UNALIKE = [dict(random.Random(number).sample(list(it.items()), len(it))) for number, it in enumerate(PLAIN)]
+DECEPTIVE = [item | {"x": [item, item], "y": '}, {"apiVersion": ]', "items": [item]} for item in PLAIN]
+UNALIKE = [dict(random.Random(number).sample(list(item.items()), len(item))) for number, item in enumerate(PLAIN)]
 
 
-def pieces(data, size):
+def chunks(data, size):
     return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 def read_page(data, size):
     """Returns the items that came before the end, those that came at the end, and the list's metadata."""
     page = PageReader(ObjectDecoder(EndpointSlice))
-    early = [item for piece in pieces(data, size) for item in page.feed(piece)]
+    early = [item for chunk in chunks(data, size) for item in page.feed(chunk)]
     return early, page.end(), page.metadata
 
 
@@ -72,9 +72,9 @@ def test_an_endless_item_or_event_is_refused(monkeypatch):
 def test_events_are_the_same_however_the_stream_is_cut(size):
     objects = [{"n": "\u2028\u0085\r" * n} for n in range(5)]
     stream = b"".join(
-        json.dumps({"type": "ADDED", "object": it}, ensure_ascii=False).encode() + b"\r\n\n" for it in objects
+        json.dumps({"type": "ADDED", "object": item}, ensure_ascii=False).encode() + b"\r\n\n" for item in objects
     )
     splitter = EventSplitter()
-    events = [event for piece in pieces(stream, size) for event in splitter.feed(piece)]
+    events = [event for chunk in chunks(stream, size) for event in splitter.feed(chunk)]
     splitter.end()
     assert [json.loads(bytes(event.object)) for event in events] == objects

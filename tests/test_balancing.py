@@ -29,7 +29,9 @@ def messages(tracker, kind="degraded"):
 
 
 def failing(tracker, *addresses, port=8080):
-    tracker.set_unhealthy("default/web", {Endpoint(it, port): Verdict("failing", "it refuses") for it in addresses})
+    tracker.set_unhealthy(
+        "default/web", {Endpoint(address, port): Verdict("failing", "it refuses") for address in addresses}
+    )
     tracker.collect()
     return tracker
 
@@ -189,13 +191,13 @@ def test_a_check_that_makes_no_sense_is_named_and_harms_nothing(annotation):
 def test_a_probe_that_has_no_tcp_port_to_go_to_is_reported(check, is_reported):
     udp = {"protocols": ["UDP"]}
     tracker = tracked(web(udp, health_check=check), endpoint_slice("web", [R, S], **udp))
-    assert any("no TCP endpoint to probe" in it for it in messages(tracker)) == is_reported
+    assert any("no TCP endpoint to probe" in message for message in messages(tracker)) == is_reported
 
 
 def test_a_port_that_fails_is_ejected_though_another_port_of_its_address_answers():
     ports = [{"name": "a", "port": 80}, {"name": "b", "port": 81}]
-    piece = endpoint_slice("web", [R, S]) | {"ports": [{"name": "a", "port": 8080}, {"name": "b", "port": 8081}]}
-    tracker = failing(tracked(web({"ports": ports}, health_check="tcp"), piece), R)
+    web_slice = endpoint_slice("web", [R, S]) | {"ports": [{"name": "a", "port": 8080}, {"name": "b", "port": 8081}]}
+    tracker = failing(tracked(web({"ports": ports}, health_check="tcp"), web_slice), R)
     assert [brief(frontend(tracker, IP, port).pod) for port in (80, 81)] == [S, f"{R} {S}"]
 
 
@@ -205,7 +207,7 @@ def test_a_split_takes_an_endpoint_without_a_pod_for_one_of_the_rest():
 
 
 def test_a_tiny_share_is_not_rounded_to_nothing():
-    pods = [pod_endpoint(f"canary-{it}", f"10.244.3.{it}") for it in range(1, 10)]
+    pods = [pod_endpoint(f"canary-{number}", f"10.244.3.{number}") for number in range(1, 10)]
     tracker = tracked(web(split="canary=0.001"), endpoint_slice("web", [R, *pods]))
     assert sorted(frontend(tracker, IP).pod.weights) == [*[1] * 9, 65535]
 

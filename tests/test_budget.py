@@ -1,4 +1,4 @@
-"""The limit on the processor time of background work."""
+"""The limit on the CPU time of background work."""
 
 import pytest
 

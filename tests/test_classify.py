@@ -1,4 +1,4 @@
-"""What one node makes of what it has measured."""
+"""How `doctor` classifies the results of its probes."""
 
 import pytest
 
@@ -49,6 +49,6 @@ def test_a_check_that_ran_out_of_time_makes_the_result_incomplete():
 
 def test_every_range_that_holds_a_number_is_found():
     spans, ranges = RangeIndex(), [range(start, stop) for start in range(20) for stop in range(start + 1, 21)]
-    for it in ranges:
-        spans.add(it, it)
-    assert all(it in set(spans.near(number)) for it in ranges for number in it)
+    for span in ranges:
+        spans.add(span, span)
+    assert all(span in set(spans.near(number)) for span in ranges for number in span)

@@ -205,4 +205,6 @@ def test_the_gate_for_external_ips(load, is_allowed):
     tracker = tracked(*web, **vars(settings))
     served = [bool(frontend(tracker, address)) for address in ("10.96.0.1", "203.0.113.7", "198.51.100.7")]
     assert (served, warnings) == ([True, True, is_allowed], [])
-    assert ["AllowServiceExternalIPs is off" in it.message for it in tracker.problems()] == [True] * (not is_allowed)
+    assert ["AllowServiceExternalIPs is off" in problem.message for problem in tracker.problems()] == [True] * (
+        not is_allowed
+    )

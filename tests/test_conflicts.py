@@ -67,7 +67,9 @@ def test_an_allocation_wins_in_any_order_and_for_as_long_as_it_lasts(typed, allo
             tracker.set_host(event) if event is HOST else feed(tracker, event)
             tracker.collect()
         assert served_by(tracker, address, port) == expected
-        [loser] = {it.service for it in tracker.problems() if it.message.endswith("belongs to default/victim")}
+        [loser] = {
+            problem.service for problem in tracker.problems() if problem.message.endswith("belongs to default/victim")
+        }
         assert loser == "default/older"
 
         command = tracked(**ANY_ADDRESS)
@@ -140,4 +142,4 @@ def test_the_winner_that_is_named_does_not_depend_on_the_order_of_events():
     ]
     for objects in balancers, balancers[::-1]:
         problems = tracked(older(externalIPs=[BALANCER]), *objects).problems()
-        assert {it.message.rpartition(" ")[2] for it in problems} == {"default/a"}
+        assert {problem.message.rpartition(" ")[2] for problem in problems} == {"default/a"}

@@ -11,6 +11,7 @@ import pytest
 
 from support.manifests import annotated, service_cidr, serving
 from support.tracking import settings, tracked
+from support.waiting import eventually
 from vipline.control import admission, client
 from vipline.daemon import control_server
 from vipline.daemon.control_server import ControlServer
@@ -49,10 +50,10 @@ def ask(tracker, command=lambda: client.ask("")):
 
 
 def test_a_command_comes_to_the_proxys_own_result():
-    web, piece = serving("web", "10.96.0.1", [R, S])
-    many = [it for number in range(150) for it in serving(f"s{number}", f"10.96.1.{number}", [R])]
+    web, web_slice = serving("web", "10.96.0.1", [R, S])
+    many = [endpoint for number in range(150) for endpoint in serving(f"s{number}", f"10.96.1.{number}", [R])]
     host = HostFacts((4,), frozenset({"192.168.50.2"}), frozenset({ip_network("10.96.7.0/24")}))
-    proxy = tracked(annotated(web, health_check="tcp"), piece, service_cidr("10.96.0.0/16"), *many, host=host)
+    proxy = tracked(annotated(web, health_check="tcp"), web_slice, service_cidr("10.96.0.0/16"), *many, host=host)
     proxy.set_api_addresses({"10.96.0.6"})
     proxy.set_unhealthy("default/web", {Endpoint(R, 8080): Verdict("failing", "it refuses")})
     proxy.refuse([FrontendKey("10.96.1.7", "tcp", 80)], "no room")
@@ -62,7 +63,7 @@ def test_a_command_comes_to_the_proxys_own_result():
     assert dict(command.ruleset.frontends) == dict(proxy.ruleset.frontends)
     assert (command.ruleset.host, command.ruleset.spared_addresses) == (host, {"10.96.0.6"})
     assert command.problems() == proxy.problems()
-    assert {it.kind for it in command.problems()} == {"ejected", "skipped"}
+    assert {problem.kind for problem in command.problems()} == {"ejected", "skipped"}
 
 
 def test_another_user_without_the_capability_gets_nothing(monkeypatch):
@@ -118,6 +119,8 @@ def test_stalled_commands_are_dropped_oldest_first_and_hold_up_no_other(monkeypa
         with contextlib.ExitStack() as stack:
             stalled = [stack.enter_context(connect(b"")) for _ in range(100)]
             assert client.ask("")
+            # The last one to be dropped is closed a moment after the new command has got in.
+            eventually(lambda: is_closed(stalled[84]))
             return [number for number, connection in enumerate(stalled) if not is_closed(connection)]
 
     monkeypatch.setattr(control_server, "_QUESTION_SECONDS", 60)

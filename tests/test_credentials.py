@@ -37,23 +37,23 @@ def plugin(script, **fields):
 def test_a_client_certificate_from_files_inline_or_a_plugin_needs_no_memfd(api, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     api.front.tls.verify_mode = ssl.CERT_REQUIRED
-    certificate, key = ((api.folder / name).read_text() for name in FILES.values())
+    certificate, key = ((api.directory / name).read_text() for name in FILES.values())
     inline = {
         "client-certificate-data": base64.b64encode(("# a long comment\n" * 5000 + certificate).encode()).decode(),
         "client-key-data": base64.b64encode(key.encode()).decode(),
     }
     issued = {"status": {"clientCertificateData": certificate, "clientKeyData": key}}
-    (api.folder / "issued").write_text(json.dumps(issued))
-    for user in FILES, inline, plugin(f"cat {api.folder}/issued"):
+    (api.directory / "issued").write_text(json.dumps(issued))
+    for user in FILES, inline, plugin(f"cat {api.directory}/issued"):
         assert load(source(api, user)) == BOTH
     with pytest.raises(SourceError):
         load(source(api))
 
 
 def test_a_new_client_certificate_gets_a_new_connection_and_a_new_token_does_not(api):
-    make_certificate(api.folder, "next", "ca")
+    make_certificate(api.directory, "next", "ca")
     for suffix in "crt", "key":
-        shutil.copy(api.folder / f"ca.{suffix}", api.folder / f"client.{suffix}")
+        shutil.copy(api.directory / f"ca.{suffix}", api.directory / f"client.{suffix}")
     with follow(api, {"client-certificate": "client.crt", "client-key": "client.key"}):
         for connections in 1, 2:
             await_watches(api)
@@ -63,7 +63,7 @@ def test_a_new_client_certificate_gets_a_new_connection_and_a_new_token_does_not
             eventually(lambda watches=watches: len(api.seen("services", "watch")) >= watches + 2)
             assert connection_count(api) == connections
             for suffix in "crt", "key":
-                shutil.copy(api.folder / f"next.{suffix}", api.folder / f"client.{suffix}")
+                shutil.copy(api.directory / f"next.{suffix}", api.directory / f"client.{suffix}")
 
 
 def test_the_servers_name_is_checked(api):
@@ -102,10 +102,10 @@ def test_impersonation(api):
 
 def test_a_token_file_is_read_again_before_the_server_refuses_it(api, monkeypatch):
     monkeypatch.setattr(credentials, "_REREAD_SECONDS", 0)
-    (api.folder / "token").write_text("first")
+    (api.directory / "token").write_text("first")
     with follow(api, {"tokenFile": "token"}):
         await_watches(api)
-        (api.folder / "token").write_text("second")
+        (api.directory / "token").write_text("second")
         api.end_watches()
         eventually(lambda: api.last_headers["watch"]["Authorization"], "Bearer second")
 
@@ -117,10 +117,10 @@ def test_no_token_is_sent_over_plain_http(api):
 
 @pytest.mark.parametrize("way", ["tokenFile", "plugin", "in a Pod", "in a Pod with --master"])
 def test_a_token_that_rotates(api, way, monkeypatch):
-    token = api.folder / "token"
+    token = api.directory / "token"
     api.token = "first"
     token.write_text("first\n")
-    monkeypatch.setattr(access, "SERVICE_ACCOUNT", api.folder)
+    monkeypatch.setattr(access, "SERVICE_ACCOUNT", api.directory)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", api.front.url.rpartition(":")[2])
     if way == "tokenFile":
@@ -140,12 +140,12 @@ def test_a_token_that_rotates(api, way, monkeypatch):
 
 
 def test_a_plugin_is_told_of_the_cluster_and_runs_once(api):
-    script = f"""echo "$KUBERNETES_EXEC_INFO" >> {api.folder}/told; echo '{{"status":{{"token":"it"}}}}'"""
+    script = f"""echo "$KUBERNETES_EXEC_INFO" >> {api.directory}/told; echo '{{"status":{{"token":"it"}}}}'"""
     extensions = [{"name": "client.authentication.k8s.io/exec", "extension": {"audience": "us"}}]
     load(source(api, plugin(script, provideClusterInfo=True), extensions=extensions))
-    assert json.loads((api.folder / "told").read_text())["spec"]["cluster"] == {
+    assert json.loads((api.directory / "told").read_text())["spec"]["cluster"] == {
         "server": api.front.url,
-        "certificate-authority-data": base64.b64encode((api.folder / "ca.crt").read_bytes()).decode(),
+        "certificate-authority-data": base64.b64encode((api.directory / "ca.crt").read_bytes()).decode(),
         "config": {"audience": "us"},
     }
 
@@ -171,6 +171,6 @@ def test_a_plugin_is_told_of_the_cluster_and_runs_once(api):
         ({}, {"server": "https://me:secret@127.0.0.1:99999"}, "address '127.0.0.1:99999' is not"),
     ],
 )
-def test_what_cannot_work_is_said(api, user, cluster, message):
+def test_unusable_credentials_are_reported(api, user, cluster, message):
     with pytest.raises((ConfigError, SourceError), match=message):
         load(source(api, user, **cluster))

@@ -64,18 +64,18 @@ def test_a_config_map_swap(tmp_path, given):
 
 
 def test_a_directory_that_is_replaced_is_followed_on(tmp_path):
-    folder = write(tmp_path / "live/one.yaml", "a").parent
-    with follow(folder) as following:
+    directory = write(tmp_path / "live/one.yaml", "a").parent
+    with follow(directory) as following:
         write(tmp_path / "next/one.yaml", "b")
-        folder.rename(tmp_path / "old")
-        (tmp_path / "next").rename(folder)
+        directory.rename(tmp_path / "old")
+        (tmp_path / "next").rename(directory)
         eventually(following.services, {"b"})
-        write(folder / "two.yaml", "c")
+        write(directory / "two.yaml", "c")
         eventually(following.services, {"b", "c"})
 
 
 @pytest.mark.parametrize(
-    ("damage", "complaint"),
+    ("damage", "message"),
     [
         (lambda path: path.write_text("kind: ["), "one.yaml:2"),
         (lambda path: path.write_text(""), "it is empty"),
@@ -85,11 +85,11 @@ def test_a_directory_that_is_replaced_is_followed_on(tmp_path):
         (lambda path: path.write_text("[" * 99 + "&a [], " + "]" * 99 + "\n--- " + "[" * 99 + "[*a]"), "nested"),
     ],
 )
-def test_a_damaged_file_keeps_its_last_good_objects_and_blocks_no_other(tmp_path, caplog, damage, complaint):
+def test_a_damaged_file_keeps_its_last_good_objects_and_blocks_no_other(tmp_path, caplog, damage, message):
     one, two = write(tmp_path / "one.yaml", "a"), write(tmp_path / "two.yaml", "b")
     with follow(one, two) as following:
         damage(one)
-        eventually(lambda: complaint in caplog.text)
+        eventually(lambda: message in caplog.text)
         write(two, "c")
         eventually(following.services, {"a", "c"})
         write(one, "d")

@@ -22,7 +22,7 @@ def test_it_reads_the_same_at_any_time_and_changes_follow_from_it(readings):
     feed(tracker, WEB[0], is_present=False)
     changes = tracker.collect().changes
     change = backend.plan_changes(tracker.ruleset, changes)
-    assert [it.sign for it in change.lines() if "cluster-ips { 10.96.0.1 }" in it.text] == ["-"]
+    assert [line.sign for line in change.lines() if "cluster-ips { 10.96.0.1 }" in line.text] == ["-"]
     assert list(first.lines()) == expected
 
 

@@ -16,9 +16,9 @@ class Modest(MemoryBackend):
     def unsupported(self, frontend):
         return "no UDP" if frontend.key.protocol == "udp" else None
 
-    def plan(self, desired, held):
+    def plan(self, desired, actual):
         self.desired = desired
-        return super().plan(desired, held)
+        return super().plan(desired, actual)
 
 
 def test_the_successor_gets_no_more_than_it_declares(monkeypatch):

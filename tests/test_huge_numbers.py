@@ -16,7 +16,7 @@ def test_status_names_a_huge_node_port_and_shows_the_other_services(tmp_path):
     write_manifests(path, bad + serving("good", "10.96.0.2", ["10.244.2.31"]))
     result = vipline("status", "-f", path, "-o", "json")
     assert "nodePort must be from 1 to 65535" in result.stdout
-    assert "default/good" in [it["service"] for it in json.loads(result.stdout)["services"]]
+    assert "default/good" in [service["service"] for service in json.loads(result.stdout)["services"]]
 
 
 @pytest.mark.parametrize("digits", [20, 400])

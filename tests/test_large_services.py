@@ -10,16 +10,16 @@ from vipline_backends.kit.slots import slots
 
 def test_many_slices_give_what_one_would_whatever_their_history():
     rng, web = random.Random(1), service("web", "10.96.0.1")
-    tracker, pieces = tracked(web), {}
+    tracker, slices = tracked(web), {}
     for _ in range(200):
         name = f"web-{rng.randrange(8)}"
-        pieces[name] = [endpoint(f"10.244.2.{rng.randrange(1, 30)}", rng.choice(list(STATES))) for _ in range(6)]
-        is_present = len(pieces) == 1 or rng.random() < 0.85
-        feed(tracker, endpoint_slice("web", pieces[name], name=name), is_present)
+        slices[name] = [endpoint(f"10.244.2.{rng.randrange(1, 30)}", rng.choice(list(STATES))) for _ in range(6)]
+        is_present = len(slices) == 1 or rng.random() < 0.85
+        feed(tracker, endpoint_slice("web", slices[name], name=name), is_present)
         if not is_present:
-            del pieces[name]
+            del slices[name]
         tracker.collect()
-        whole = tracked(web, endpoint_slice("web", [it for listed in pieces.values() for it in listed]))
+        whole = tracked(web, endpoint_slice("web", [it for listed in slices.values() for it in listed]))
         assert dict(tracker.ruleset.frontends) == dict(whole.ruleset.frontends)
 
 

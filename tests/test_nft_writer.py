@@ -26,8 +26,12 @@ class Socket:
         self.commits, self._poison, self._number = [], poison, number
 
     def attempt(self, requests, *, commits):
-        assert sum(len(it.payload) for it in requests) <= self.largest_write
-        return {index: self._number for index, it in enumerate(requests) if self._poison and self._poison in it.payload}
+        assert sum(len(request.payload) for request in requests) <= self.largest_write
+        return {
+            index: self._number
+            for index, request in enumerate(requests)
+            if self._poison and self._poison in request.payload
+        }
 
     def commit(self, requests):
         for index, number in self.attempt(requests, commits=True).items():
@@ -42,7 +46,7 @@ def load(socket):
 
 def test_every_transaction_fits_the_socket_and_none_is_lost():
     load(socket := Socket())
-    written = b"".join(it.payload for commit in socket.commits for it in commit)
+    written = b"".join(request.payload for commit in socket.commits for request in commit)
     assert 3 < len(socket.commits) < 10
     assert all(written.count(elements.pack_key(key)) == 1 for key in KEYS)
 
@@ -57,9 +61,9 @@ def test_only_a_lasting_refusal_is_blamed_on_a_frontend(number, culprits):
 
 
 def test_a_chain_is_never_seen_half_rewritten():
-    items = [(Chain(f"c{it}", ((DROP,),)), Chain(f"c{it}", ((ACCEPT,),) * 7)) for it in range(50)]
+    items = [(Chain(f"c{number}", ((DROP,),)), Chain(f"c{number}", ((ACCEPT,),) * 7)) for number in range(50)]
     Writer(socket := Socket()).activate(TablePlan(TABLE, items=items))
-    kinds = [[it.kind for it in commit] for commit in socket.commits]
+    kinds = [[request.kind for request in commit] for commit in socket.commits]
     assert len(kinds) > 1
-    assert all(it == [NFT_MSG_DELRULE, *[NFT_MSG_NEWRULE] * 7] * (len(it) // 8) for it in kinds)
+    assert all(kind == [NFT_MSG_DELRULE, *[NFT_MSG_NEWRULE] * 7] * (len(kind) // 8) for kind in kinds)
     assert sum(map(len, kinds)) == 8 * 50

@@ -1,4 +1,4 @@
-"""Whose bugs end the proxy."""
+"""Which observers' bugs end the proxy."""
 
 import asyncio
 
@@ -17,13 +17,13 @@ class Broken(Observer):
         raise KeyError
 
 
-def test_a_bug_in_the_history_is_logged_once_and_the_others_still_hear(caplog):
+def test_a_bug_in_the_history_is_logged_once_and_other_observers_still_run(caplog):
     history, heard = History(tracked()), []
     other = type("Other", (Observer,), {"synced": heard.append})()
     for _ in range(4):
         notify([history, other], lambda observer: observer.synced("no report"))
     assert len(heard) == 4
-    assert [it.levelname for it in caplog.records] == ["ERROR"]
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
 
 
 def test_a_non_critical_observers_task_may_die(caplog):

@@ -42,7 +42,9 @@ def test_the_printed_changes_add_up_to_a_fresh_render(mode, seed):
         feed(tracker, *mutate(rng, cluster))
         changes = tracker.collect().changes
         lines = list(backend.plan_changes(tracker.ruleset, changes).lines())
-        actual = actual - {it.text for it in lines if it.sign == "-"} | {it.text for it in lines if it.sign == "+"}
+        actual = actual - {line.text for line in lines if line.sign == "-"} | {
+            line.text for line in lines if line.sign == "+"
+        }
         fresh = {line.text for line in backend_for(mode).plan(tracker.ruleset, None).lines()}
         assert without_slot_order(actual) == without_slot_order(fresh)
 
@@ -77,7 +79,7 @@ def test_names_that_collide_get_numbers_of_their_own():
 @pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
 def test_exactly_the_origins_that_ask_for_it_are_masqueraded(flags):
     *asked, detects_pods = flags
-    possible = {it for it in Origin if detects_pods or it is not Origin.POD}
+    possible = {origin for origin in Origin if detects_pods or origin is not Origin.POD}
     groups = masquerade_tests(*asked, detects_pods)
     assert {origin for group in groups for origin in group} & possible == possible & {
         *itertools.compress(Origin, asked)

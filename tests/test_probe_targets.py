@@ -42,7 +42,10 @@ def test_a_passive_check_does_not_probe_another_port_either():
     tracker = checked(OTHER_PORT | {"health_check": "passive"}, slice_by(CONTROLLER, OWN_POD), slice_by(None, FOREIGN))
     assert tracker.probes("default/web") is None
     members = TrackedMembers(tracker, from_files=False).of_service("default/web").values()
-    assert {(it.address, it.port, it.is_trusted) for it in members} == {(OWN_POD, 8080, True), (FOREIGN, 8080, False)}
+    assert {(target.address, target.port, target.is_trusted) for target in members} == {
+        (OWN_POD, 8080, True),
+        (FOREIGN, 8080, False),
+    }
 
 
 def test_a_hand_written_endpoint_that_fails_its_tcp_probe_is_ejected():
@@ -86,7 +89,9 @@ def test_pods_that_the_selector_finds_may_get_any_check():
 
 def test_preflight_names_the_services_whose_check_is_restricted():
     found = differences(checked(HTTP, slice_by(MIRRORING, FOREIGN)), [], settings(mode="nftables"))
-    assert [it.services for it in found if "--health-check-addresses" in it.text] == [["default/web"]]
+    assert [difference.services for difference in found if "--health-check-addresses" in difference.text] == [
+        ["default/web"]
+    ]
 
 
 def test_another_spelling_of_an_address_is_restricted_too():

@@ -29,14 +29,14 @@ def several(namespace, count, **fields):
 
 
 def with_ranges(tracker):
-    return sorted({it.service for it in tracker.ruleset.frontends.values() if it.port_range})
+    return sorted({frontend.service for frontend in tracker.ruleset.frontends.values() if frontend.port_range})
 
 
 def test_a_namespaces_oldest_services_keep_their_ranges_and_the_rest_their_listed_port():
     tracker = tracked(*reversed(several("a", 4)), **LIMITS)
-    served = Counter(it.service for it in tracker.ruleset.frontends.values())
+    served = Counter(frontend.service for frontend in tracker.ruleset.frontends.values())
     assert served == {"a/s0": 20, "a/s1": 20, "a/s2": 1, "a/s3": 1}
-    assert [it.service for it in tracker.problems()] == ["a/s2", "a/s3"]
+    assert [problem.service for problem in tracker.problems()] == ["a/s2", "a/s3"]
     assert "--max-namespace-annotated-size, which is 200" in tracker.problems()[0].message
 
 
@@ -48,7 +48,7 @@ def test_age_counts_before_the_name():
 def test_on_a_full_node_the_namespaces_that_ask_for_most_lose_first():
     tracker = tracked(*several("a", 2), *several("b", 2), *objects("c", 20), **LIMITS)
     assert with_ranges(tracker) == ["a/s0", "b/s0", "c/s20"]
-    assert [it.service for it in tracker.problems()] == ["a/s1", "b/s1"]
+    assert [problem.service for problem in tracker.problems()] == ["a/s1", "b/s1"]
     assert "--max-node-annotated-size, which is 300" in tracker.problems()[0].message
 
 
@@ -66,7 +66,7 @@ def test_room_that_is_freed_goes_to_the_next_service_and_a_granted_request_is_ne
     tracker = tracked(**LIMITS)
     for obj in several("a", 3):
         feed(tracker, obj)
-    assert [it.service for it in tracker.collect().new_problems] == ["a/s2"]
+    assert [problem.service for problem in tracker.collect().new_problems] == ["a/s2"]
     feed(tracker, objects("a", 0)[0], is_present=False)
     assert tracker.collect().new_problems == []
     assert (with_ranges(tracker), tracker.problems()) == (["a/s1", "a/s2"], [])
@@ -82,7 +82,7 @@ def test_a_scheduler_on_many_ports_counts():
     listed, _ = objects("a", 0, ports=1, scheduler="round-robin")
     listed["spec"]["externalIPs"] = [f"203.0.113.{n}" for n in range(200)]
     tracker = tracked(listed, objects("a", 0)[1], max_namespace_annotated_size=100)
-    assert {it.pod.scheduler for it in tracker.ruleset.frontends.values()} == {None}
+    assert {frontend.pod.scheduler for frontend in tracker.ruleset.frontends.values()} == {None}
     assert "its scheduler, split and weights are ignored" in tracker.problems()[0].message
 
 
@@ -116,7 +116,7 @@ def test_no_service_costs_more_than_its_own_limit():
 
 def test_a_service_whose_range_is_denied_keeps_a_cheap_scheduler():
     tracker = tracked(*several("a", 1, scheduler="source-hash"), max_node_annotated_size=1)
-    assert [it.pod.scheduler for it in tracker.ruleset.frontends.values()] == ["source-hash"]
+    assert [frontend.pod.scheduler for frontend in tracker.ruleset.frontends.values()] == ["source-hash"]
 
 
 def test_a_range_that_is_denied_is_never_expanded(monkeypatch):
@@ -131,7 +131,7 @@ def test_a_running_proxy_takes_new_ranges_in_turn_and_other_changes_at_once():
     for obj in *several("a", 3), *several("b", 1), *objects("c", 0, ports=1):
         feed(tracker, obj)
     tracker.on_change = lambda: wakes.append(len(with_ranges(tracker)))
-    assert {it.new.service for it in tracker.collect().changes} == {"a/s0", "a/s2", "c/s0"}
+    assert {change.new.service for change in tracker.collect().changes} == {"a/s0", "a/s2", "c/s0"}
     feed(tracker, objects("a", 2)[0], is_present=False)
     tracker.collect()
     tracker.collect()

@@ -110,9 +110,9 @@ def test_services_that_are_not_ours_are_passed_over_in_silence(ignored):
 
 def test_the_headless_label_hides_a_slice_and_another_proxys_name_does_not():
     def labelled(label, address):
-        piece = endpoint_slice("web", [address], name=label)
-        piece["metadata"]["labels"][f"service.kubernetes.io/{label}"] = ""
-        return piece
+        web_slice = endpoint_slice("web", [address], name=label)
+        web_slice["metadata"]["labels"][f"service.kubernetes.io/{label}"] = ""
+        return web_slice
 
     web = service("web", VIP)
     assert brief(frontend(tracked(web, labelled("headless", A), labelled("service-proxy-name", R)), VIP).pod) == R

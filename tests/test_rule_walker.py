@@ -32,7 +32,7 @@ def fate(table, **fields):
 
 def iptables(*rules, policy="ACCEPT"):
     table = ForeignTable("ip", "filter", "iptables-legacy")
-    fill_legacy_table(table, "\n".join([f":INPUT {policy}", *(f"-A {it}" for it in rules)]), Ipsets())
+    fill_legacy_table(table, "\n".join([f":INPUT {policy}", *(f"-A {rule}" for rule in rules)]), Ipsets())
     return table
 
 
@@ -89,4 +89,4 @@ def test_a_proxys_chains_are_left_unread_but_for_those_that_accept():
     ownership = Ownership.of([Footprint(chain_prefixes=["MY.-"], accepting_chains=["MY.-IN"])])
     table = ForeignTable("ip", "filter", unread_chains=ownership.unread_chains)
     names = "MY.-A", "MY.-IN", "MY.-INNER", "MYX-A", "KUBE-SERVICES", "KUBE-FORWARD", "KUBE-ROUTER-INPUT"
-    assert [it for it in names if table.is_left_unread(it)] == ["MY.-A", "MY.-INNER", "KUBE-SERVICES"]
+    assert [name for name in names if table.is_left_unread(name)] == ["MY.-A", "MY.-INNER", "KUBE-SERVICES"]

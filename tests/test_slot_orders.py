@@ -35,7 +35,7 @@ def test_a_change_moves_only_the_slots_that_it_must(most):
 
 
 @pytest.mark.parametrize("most", [3, 12, 700])
-def test_any_order_is_adopted_and_only_wrong_slots_are_mended(most):
+def test_any_order_is_adopted_and_only_wrong_slots_are_repaired(most):
     rng = random.Random(most)
     for _ in range(40):
         pool = random_pool(rng, most)

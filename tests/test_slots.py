@@ -21,7 +21,9 @@ def test_each_endpoint_has_its_share_of_the_slots(scheduler, weights):
     pool = Forward(TEN[:3], weights=weights, scheduler=scheduler)
     counts = collections.Counter(pool_slots(pool))
     assert counts.total() == slot_count(pool) <= 1021
-    assert {it: counts[it] / counts.total() for it in pool.endpoints} == pytest.approx(pool.shares(), abs=0.04)
+    assert {endpoint: counts[endpoint] / counts.total() for endpoint in pool.endpoints} == pytest.approx(
+        pool.shares(), abs=0.04
+    )
 
 
 def test_an_endpoint_that_leaves_a_hash_moves_no_client_of_the_others():

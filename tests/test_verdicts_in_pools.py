@@ -9,7 +9,7 @@ from vipline.model import Endpoint
 from vipline.resolve.health import Verdict
 
 IP, A, R, S, T, U = "10.96.0.1", "10.244.1.11", "10.244.2.31", "10.244.2.32", "10.244.2.33", "10.244.2.34"
-SILENT, UNREACHABLE, FAILING, DEAD = (Verdict(it, "why") for it in ("silent", "unreachable", "failing", "dead"))
+SILENT, UNREACHABLE, FAILING, DEAD = (Verdict(state, "why") for state in ("silent", "unreachable", "failing", "dead"))
 REFUSING, SUSPECT = Verdict("refusing", "why"), Verdict("suspect", "why")
 LONG_DEAD = Verdict("dead", "why", ends_connections=True)
 TWO_PORTS = [{"name": "a", "port": 80}, {"name": "b", "port": 81}]
@@ -23,7 +23,10 @@ def checked(endpoints, check="passive", spec=None, **annotations):
 def judge(tracker, verdicts):
     """A death or a silence is of the whole address. Returns the probes, if they have changed."""
     ports = {"silent": 0, "dead": 0, "unreachable": 8080, "failing": 8080, "refusing": 8080, "suspect": 8080}
-    keyed = {it if isinstance(it, Endpoint) else Endpoint(it, ports[v.state]): v for it, v in verdicts.items()}
+    keyed = {
+        target if isinstance(target, Endpoint) else Endpoint(target, ports[v.state]): v
+        for target, v in verdicts.items()
+    }
     tracker.set_unhealthy("default/web", keyed)
     return tracker.collect().probes.get("default/web")
 
@@ -53,7 +56,7 @@ def test_who_is_ejected(check, endpoints, verdicts, left):
     tracker = checked(endpoints, check)
     judge(tracker, verdicts)
     assert pool(tracker) == pool(tracker, protocol="udp") == left
-    assert sum(it.kind == "ejected" for it in tracker.problems()) == len(endpoints) - len(left)
+    assert sum(problem.kind == "ejected" for problem in tracker.problems()) == len(endpoints) - len(left)
     assert frontend(tracker, IP).dead_addresses == ()
     judge(tracker, {})
     assert (pool(tracker), tracker.problems()) == (endpoints, [])
@@ -75,9 +78,12 @@ def test_by_default_only_new_flows_are_steered(endpoints, verdicts, left):
     judge(tracker, verdicts)
     tcp, udp = (frontend(tracker, IP, protocol=protocol) for protocol in ("tcp", "udp"))
     assert pool(tracker) == pool(tracker, protocol="udp") == left
-    assert [it.kind for it in tracker.problems()] == ["steered"] * (len(endpoints) - len(left))
-    assert ([it.address for it in udp.serving], tcp.dead_addresses) == (endpoints, ())
-    assert (tcp.pod.retries, [it.address for it in tcp.pod.failing]) == (True, [it for it in left if it in verdicts])
+    assert [problem.kind for problem in tracker.problems()] == ["steered"] * (len(endpoints) - len(left))
+    assert ([target.address for target in udp.serving], tcp.dead_addresses) == (endpoints, ())
+    assert (tcp.pod.retries, [target.address for target in tcp.pod.failing]) == (
+        True,
+        [target for target in left if target in verdicts],
+    )
 
 
 @pytest.mark.parametrize("sticky", [{"spec": {"sessionAffinity": "ClientIP"}}, {"scheduler": "source-hash"}])
@@ -104,7 +110,7 @@ def test_by_default_hints_give_way_when_their_endpoints_are_dead_or_refuse(verdi
 def test_one_that_has_to_stay_is_reported():
     tracker = checked([R], "tcp")
     judge(tracker, {R: FAILING})
-    assert [it.message for it in tracker.problems()] == [
+    assert [problem.message for problem in tracker.problems()] == [
         f"endpoint {R}:8080 (on node-2) stays, since no other endpoint passes, though why"
     ]
 
@@ -116,7 +122,9 @@ def test_one_that_has_to_stay_is_reported():
 def test_udp_flows_stay_where_only_probes_may_be_blocked(check, verdict, udp):
     tracker = checked([R, S], check)
     judge(tracker, {R: verdict})
-    serving = [[it.address for it in frontend(tracker, IP, protocol=protocol).serving] for protocol in ("tcp", "udp")]
+    serving = [
+        [target.address for target in frontend(tracker, IP, protocol=protocol).serving] for protocol in ("tcp", "udp")
+    ]
     assert serving == [[S], udp]
 
 
@@ -148,7 +156,7 @@ def test_health_comes_before_hints_and_the_probes_follow_the_pool():
     assert pool(tracker) == [A]
     for failing, left, probed in ([A], [R], [A, R]), ([A, R], [S], [A, R, S]), ([], [A], [A]):
         probes = judge(tracker, dict.fromkeys(failing, FAILING))
-        assert (pool(tracker), [it.address for it in probes.targets]) == (left, probed)
+        assert (pool(tracker), [target.address for target in probes.targets]) == (left, probed)
 
 
 def test_health_never_overrides_a_local_policy():
@@ -162,11 +170,11 @@ def test_health_never_overrides_a_local_policy():
     [({}, 8080, [[S], [S]]), ({}, 8081, [[R, S], [S]]), ({"health_check_port": "9000"}, 9000, [[S], [S]])],
 )
 def test_http_judges_the_address_by_one_port_and_the_others_must_be_open(named, failing, left):
-    piece = endpoint_slice("web", [R, S]) | {"ports": [{"name": "a", "port": 8080}, {"name": "b", "port": 8081}]}
+    web_slice = endpoint_slice("web", [R, S]) | {"ports": [{"name": "a", "port": 8080}, {"name": "b", "port": 8081}]}
     tracker = tracked(annotated(service("web", IP, ports=TWO_PORTS), health_check="http", **named))
-    feed(tracker, piece)
+    feed(tracker, web_slice)
     probes = tracker.collect().probes["default/web"]
-    ports = [{it.port for it in listed} for listed in (probes.targets, probes.other_ports)]
+    ports = [{target.port for target in listed} for listed in (probes.targets, probes.other_ports)]
     assert ports == ([{9000}, set()] if named else [{8080}, {8081}])
     judge(tracker, {Endpoint(R, failing): FAILING})
     assert [pool(tracker, port) for port in (80, 81)] == left

@@ -27,12 +27,19 @@ def run_tests(mode, focus=_FOCUS):
     shell(f"""k get configmap kube-proxy -o yaml | sed 's/^    mode: ""$/    mode: {mode}/' | k replace -f -""")
     follow("Roll out")
     choice = f"-focus={focus}", f"-skip={'|'.join(_LEFT_OUT.values())}"
-    ginkgo = build.FOLDER / "ginkgo", "-noColor", "-nodes=6", "-timeout=1h", *choice, build.FOLDER / "network.test"
+    ginkgo = (
+        build.DIRECTORY / "ginkgo",
+        "-noColor",
+        "-nodes=6",
+        "-timeout=1h",
+        *choice,
+        build.DIRECTORY / "network.test",
+    )
     flags = (
         *(f"--kubeconfig={ROOT}/admin.conf", f"--kubectl-path={ROOT}/clients/bin/kubectl", "--provider=skeleton"),
         *(f"--num-nodes={len(NODES)}", "--e2e-verify-service-account=false", "--dump-logs-on-failure=false"),
     )
-    environment = os.environ | {"KUBE_TEST_REPO_LIST": str(build.FOLDER / "registries.yaml")}
+    environment = os.environ | {"KUBE_TEST_REPO_LIST": str(build.DIRECTORY / "registries.yaml")}
     path = programs.CACHE / f"conformance-{mode}.log"
     with path.open("w") as log:
         status = subprocess.call([*ginkgo, "--", *flags], env=environment, stdout=log, stderr=log)

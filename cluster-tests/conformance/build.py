@@ -11,7 +11,7 @@ from lab import debian
 from testbed import images, programs
 from testbed.processes import run
 
-FOLDER = programs.CACHE / "conformance-1.20"
+DIRECTORY = programs.CACHE / "conformance-1.20"
 # One Debian with the tools that the tests call stands in for each image. These are their names and entry points.
 IMAGES = {
     "localhost/agnhost:2.21": 'ENTRYPOINT ["/agnhost"]\nCMD ["pause"]',
@@ -29,10 +29,10 @@ _REGISTRIES = "dockerLibraryRegistry", "e2eRegistry", "gcRegistry", "promoterE2e
 
 
 def install():
-    programs.once(FOLDER, _compile)
+    programs.once(DIRECTORY, _compile)
     images.build_ours()
     for tag, entry_point in IMAGES.items():
-        images.build_from(_TOOLS + entry_point, tag, FOLDER)
+        images.build_from(_TOOLS + entry_point, tag, DIRECTORY)
 
 
 def _compile(directory):
@@ -50,7 +50,7 @@ def _compile(directory):
             ("build", "-ldflags=-s", "-o", directory, "./test/images/agnhost", "github.com/onsi/ginkgo/ginkgo"),
         ):
             subprocess.run([scratch / "go/bin/go", *words], cwd=source, env=os.environ | settings, check=True)
-    (directory / "registries.yaml").write_text("".join(f"{it}: localhost\n" for it in _REGISTRIES))
+    (directory / "registries.yaml").write_text("".join(f"{registry}: localhost\n" for registry in _REGISTRIES))
 
 
 def _drop_check_of_internet(path):

@@ -29,8 +29,8 @@ def _cluster(failures_under_kube_proxy):
     values = "mode=nftables,minReadySeconds=0,maxUnavailable=3"
     follow("Helm", ("--set ", f"--set {values} --set "))
     _put_coredns_on_every_node()
-    apply(service("web", WEB, "web"), *(pod(f"web-{it.name}", "web", it.name) for it in NODES))
-    apply(*(pod(f"client-{it.name}", "client", it.name) for it in NODES))
+    apply(service("web", WEB, "web"), *(pod(f"web-{node.name}", "web", node.name) for node in NODES))
+    apply(*(pod(f"client-{node.name}", "client", node.name) for node in NODES))
     retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--all")
     for node in NODES:
         patiently(lambda node=node: ask(WEB, origin=node.name)[:1], [f"web-{NODES[-1].name}"])

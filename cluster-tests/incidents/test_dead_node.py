@@ -30,7 +30,7 @@ def attempts_around_a_death():
             attempts = json.loads(client.communicate(timeout=TIMEOUT_SECONDS)[0])
         finally:
             run("ip", "link", "set", DEAD, "master", "lan")
-    return [it | {"start": it["start"] - death, "end": it["end"] - death} for it in attempts]
+    return [attempt | {"start": attempt["start"] - death, "end": attempt["end"] - death} for attempt in attempts]
 
 
 def test_a_dead_node_costs_seconds():
@@ -44,19 +44,19 @@ def test_a_dead_node_costs_seconds():
     for attempt in attempts:
         failed[attempt["kind"]] += [attempt] * bool(attempt["error"])
     for kind, failures in failed.items():
-        last = max([(it["end" if kind == "keep_alive" else "start"]) for it in failures], default=0)
+        last = max([(failure["end" if kind == "keep_alive" else "start"]) for failure in failures], default=0)
         print(
             f"{kind}: {len(failures)} of {sum(it['kind'] == kind for it in attempts)} failed, the last at {last:.1f} s"
         )
-    slowest = max(it["end"] - it["start"] for it in attempts if it["kind"] == "connect")
+    slowest = max(attempt["end"] - attempt["start"] for attempt in attempts if attempt["kind"] == "connect")
     print(f"The slowest connection took {slowest:.1f} s")
 
     # One that had connected in the instant before the death is an open connection.
-    assert [it for it in failed["connect"] if it["start"] > 0] == []
+    assert [attempt for attempt in failed["connect"] if attempt["start"] > 0] == []
     assert failed["look_up"]
-    assert [it for it in failed["look_up"] if it["start"] > 4] == []
-    assert {it["error"] for it in failed["keep_alive"]} == {"ConnectionResetError"}
-    assert max(it["end"] for it in failed["keep_alive"]) < 20
+    assert [attempt for attempt in failed["look_up"] if attempt["start"] > 4] == []
+    assert {attempt["error"] for attempt in failed["keep_alive"]} == {"ConnectionResetError"}
+    assert max(attempt["end"] for attempt in failed["keep_alive"]) < 20
     assert len(failed["keep_alive"]) < 30
     assert run("kubectl", "describe", "node", DEAD).count("NodeSilent") == 1
 

@@ -21,11 +21,16 @@ def plugin(*words):
     return result
 
 
-def culprits(name="web", other_checks=()):
+def faults_found(name="web", other_checks=()):
     result = plugin("doctor", name, "-o", "json")
     found = json.loads(result.stdout)
-    faults = [(it["place"], it["pods"], it["fromNodes"]) for it in found["faults"] if it["place"] != "policy"]
-    assert ([it["check"] for it in found["findings"]], result.returncode == 1) == (list(other_checks), bool(faults))
+    faults = [
+        (fault["place"], fault["pods"], fault["fromNodes"]) for fault in found["faults"] if fault["place"] != "policy"
+    ]
+    assert ([finding["check"] for finding in found["findings"]], result.returncode == 1) == (
+        list(other_checks),
+        bool(faults),
+    )
     return faults
 
 
@@ -40,7 +45,7 @@ def firewall(nodes, hook, rule):
 
 
 def test_a_healthy_cluster_has_no_finding():
-    assert (culprits(), plugin("doctor").returncode, plugin("status").returncode) == ([], 0, 0)
+    assert (faults_found(), plugin("doctor").returncode, plugin("status").returncode) == ([], 0, 0)
     assert ask(WEB, origin="client-node1")
     assert "web-node3 on node3" in plugin("connections", "web").stdout
     assert "node node2" in plugin("explain", "web", "--source", "client-node2").stdout
@@ -50,20 +55,20 @@ def test_clients_are_named_by_their_pods():
     with repeating(lambda: ask(WEB, origin="client-node2"), 0.1):
         report = json.loads(plugin("connections", "web", "--by", "client", "--seconds=5", "-o", "json").stdout)
         services = plugin("connections").stdout
-    assert {it["client"] for it in report["clients"] if it["newPerSecond"]} == {"default/client-node2"}
+    assert {client["client"] for client in report["clients"] if client["newPerSecond"]} == {"default/client-node2"}
     assert (report["warnings"], "default/web" in services) == ([], True)
 
 
 def test_a_default_deny_policy_is_no_finding():
     """The bridge plug-in has no policies. As theirs would, this rule lets a Pod's own node through."""
     with firewall(NODES, "forward", 'iifname "eth0" ip daddr 10.244.0.0/16 ct state new drop'):
-        assert culprits() == []
+        assert faults_found() == []
 
 
 def test_a_policy_that_rejects_with_icmp_is_no_finding():
     """kube-router's policies do."""
     with firewall(NODES, "forward", 'iifname "eth0" ip saddr != 10.244.0.0/16 tcp dport 8080 ct state new reject'):
-        assert culprits() == []
+        assert faults_found() == []
 
 
 def test_a_rolling_update_is_no_finding():
@@ -77,7 +82,7 @@ def test_a_rolling_update_is_no_finding():
     apply(deployment, service("rolling", "10.96.0.82", "rolling"))
     retry("kubectl", "rollout", "status", "deployment/rolling", "--timeout=10s")
     run("kubectl", "rollout", "restart", "deployment/rolling")
-    assert [culprits("rolling") for _ in range(3)] == [[]] * 3
+    assert [faults_found("rolling") for _ in range(3)] == [[]] * 3
     run("kubectl", "delete", "deployment,service", "rolling")
 
 
@@ -93,7 +98,7 @@ def test_a_pod_that_listens_on_loopback_only():
         "kubectl vipline status web -o json >/dev/null && kubectl vipline explain web | grep -q '+.*web-loopback'",
     )
     try:
-        assert culprits() == [("pod", ["web-loopback"], ["node1", "node2", "node3"])]
+        assert faults_found() == [("pod", ["web-loopback"], ["node1", "node2", "node3"])]
         assert "web-loopback on node2 refuses connections from all 3 nodes" in plugin("doctor", "web").stdout
     finally:
         run("kubectl", "delete", "pod", "web-loopback")
@@ -103,19 +108,19 @@ def test_a_missing_route():
     route = NODE3.pod_range, "via", NODE3.address
     run("on-node1", "ip", "route", "replace", NODE3.pod_range, "via", "192.168.77.99")
     try:
-        assert culprits() == [("path", ["web-node3"], ["node1"])]
+        assert faults_found() == [("path", ["web-node3"], ["node1"])]
     finally:
         run("on-node1", "ip", "route", "replace", *route)
 
 
 def test_an_mtu_black_hole():
     with firewall([NODE3], "forward", f"ip saddr {NODE2.address} meta length > 1400 drop"):
-        assert culprits() == [("path", ["web-node3"], ["node2"])]
+        assert faults_found() == [("path", ["web-node3"], ["node2"])]
 
 
 def test_a_slow_pod():
     with firewall(NODES, "output", f"ip daddr {address_of('web-node2')} tcp flags syn numgen inc mod 2 0 drop"):
-        assert culprits(other_checks=["firewall"]) == [("pod", ["web-node2"], ["node1", "node2", "node3"])]
+        assert faults_found(other_checks=["firewall"]) == [("pod", ["web-node2"], ["node1", "node2", "node3"])]
 
 
 def test_a_silent_node():
@@ -124,5 +129,5 @@ def test_a_silent_node():
         found = json.loads(plugin("doctor", "web", "-o", "json", "--timeout=20").stdout)
     finally:
         run("ip", "link", "set", NODE3.name, "master", "lan")
-    assert [(it["place"], it["node"]) for it in found["faults"]] == [("node", "node3")]
+    assert [(fault["place"], fault["node"]) for fault in found["faults"]] == [("node", "node3")]
     assert list(found["coverage"]["leftOut"].values()) == [["node3"]]

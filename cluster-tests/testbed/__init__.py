@@ -53,4 +53,4 @@ def _node(number):
     return Node(f"node{number}", addresses[0], pod_ranges[0], 3_000_000 + number * 65536, addresses, pod_ranges)
 
 
-NODES = [_node(it + 1) for it in range(int(os.environ.get("CLUSTER_NODES", 2)))]
+NODES = [_node(index + 1) for index in range(int(os.environ.get("CLUSTER_NODES", 2)))]

@@ -81,7 +81,7 @@ def finish():
     _serve("kube-scheduler", common)
     own = {"root-ca-file": PKI / "ca.crt", "flex-volume-plugin-dir": ROOT / "volume-plugins"}
     _serve("kube-controller-manager", common | own)
-    retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", *(f"node/{it.name}" for it in NODES))
+    retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", *(f"node/{node.name}" for node in NODES))
     _kubeadm("init", "phase", "upload-config", "all", f"--kubeconfig={ROOT}/admin.conf")
     _kubeadm("init", "phase", "addon", "kube-proxy", f"--kubeconfig={ROOT}/admin.conf")
     # If CoreDNS started before the rules were in, its first call to the API would hang for half a minute.
@@ -114,9 +114,9 @@ def upgrade_kube_proxy(*flags):
     (ROOT / "upgrade.yaml").write_text(yaml.safe_dump(upgrade))
     files = f"--config={ROOT}/upgrade.yaml", f"--kubeconfig={ROOT}/admin.conf"
     write_kubeconfig(Path("/etc/kubernetes/kubelet.conf"), "system:node:control-plane", "system:nodes")
-    stand_ins = _control_plane_objects()
-    run("kubectl", "create", "--filename=-", stdin=stand_ins)
+    placeholders = _control_plane_objects()
+    run("kubectl", "create", "--filename=-", stdin=placeholders)
     try:
         return run("kubeadm", "upgrade", "apply", "phase", "addon", "kube-proxy", *files, *flags)
     finally:
-        run("kubectl", "delete", "--force", "--filename=-", stdin=stand_ins)
+        run("kubectl", "delete", "--force", "--filename=-", stdin=placeholders)

@@ -18,15 +18,15 @@ def of_control_plane():
 
 
 def of_node(node):
-    others = [it for it in NODES if it != node]
+    others = [other for other in NODES if other != node]
     lines = ["ip link set lo up", "ip link set eth0 up", *_addresses(node.addresses, "eth0")]
-    lines += [f"ip route add default via {it}" for it in _GATEWAYS]
-    lines += [f"sysctl --write {it}=1" for it in _SYSCTLS]
+    lines += [f"ip route add default via {gateway}" for gateway in _GATEWAYS]
+    lines += [f"sysctl --write {sysctl}=1" for sysctl in _SYSCTLS]
     return "\n".join([*lines, *(_tunnel(node, others) if HAS_VXLAN else _direct_routes(others))])
 
 
 def _addresses(addresses, device):
-    return [f"ip address add {it}{'/64 nodad' if ':' in it else '/24'} dev {device}" for it in addresses]
+    return [f"ip address add {address}{'/64 nodad' if ':' in address else '/24'} dev {device}" for address in addresses]
 
 
 def _direct_routes(nodes):

@@ -17,7 +17,7 @@ def _write_files(node, directory):
         (directory / name).mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("node-init"), directory)
     control_plane.write_kubeconfig(directory / "kubelet.conf", f"system:node:{node.name}", "system:nodes")
-    addresses = {"type": "host-local", "ranges": [[{"subnet": it}] for it in node.pod_ranges]}
+    addresses = {"type": "host-local", "ranges": [[{"subnet": subnet}] for subnet in node.pod_ranges]}
     bridge = {"bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "mtu": network.POD_MTU}
     plugins = [
         {"type": "bridge", **bridge, "ipam": addresses},

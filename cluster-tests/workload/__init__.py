@@ -57,7 +57,7 @@ def ask(address, port=80, origin=None):
 
     `origin` is a Pod or a node. Without one, the connection comes from outside the cluster.
     """
-    is_node = origin in [it.name for it in NODES]
+    is_node = origin in [node.name for node in NODES]
     enter = [f"on-{origin}"] if is_node else ["kubectl", "exec", origin, "--"] if origin else []
     with contextlib.suppress(RuntimeError):
         return run(*enter, "python3", "-ISc", _ASK, address, port).split()
@@ -69,16 +69,16 @@ class Workload:
         retry("kubectl", "get", "serviceaccount", "default")
         # A host port makes the portmap plug-in add a nat table, whose place among the others matters.
         ports = [{"containerPort": 8080, "hostPort": HOST_PORT}]
-        servers = [pod(f"web-{it.name}", "web", it.name, ports=ports) for it in NODES]
+        servers = [pod(f"web-{node.name}", "web", node.name, ports=ports) for node in NODES]
         clients = [
-            pod(f"client-{it.name}", "client", it.name, "client.py", DNS_ADDRESS, *WEB_ADDRESSES) for it in NODES
+            pod(f"client-{node.name}", "client", node.name, "client.py", DNS_ADDRESS, *WEB_ADDRESSES) for node in NODES
         ]
         apply(service("web", WEB, "web", clusterIPs=WEB_ADDRESSES, ipFamilyPolicy="PreferDualStack"), *servers)
         for address, node, server in itertools.product(WEB_ADDRESSES, NODES, servers):
-            patiently(lambda it=(address, 80, node.name): ask(*it)[:1], [server["metadata"]["name"]])
+            patiently(lambda question=(address, 80, node.name): ask(*question)[:1], [server["metadata"]["name"]])
         apply(*clients)
         retry("kubectl", "wait", "--for=condition=Ready", "--timeout=10s", "pods", "--all")
-        self._clients = {it.name: address_of(f"client-{it.name}") for it in NODES}
+        self._clients = {node.name: address_of(f"client-{node.name}") for node in NODES}
         self._moves = 0
         patiently(self._are_listening)
 
@@ -96,7 +96,9 @@ class Workload:
     def await_answers(self):
         """Returns the counts once every stream has had new answers, so that no earlier attempt is still pending."""
         before = self._counts()
-        patiently(lambda: all(it["answered"] > before[key]["answered"] + 5 for key, it in self._counts().items()))
+        patiently(
+            lambda: all(counts["answered"] > before[key]["answered"] + 5 for key, counts in self._counts().items())
+        )
         return self._counts()
 
     @contextlib.contextmanager
@@ -105,8 +107,10 @@ class Workload:
         before, failures = self.await_answers(), {}
         yield failures
         after = self.await_answers()
-        failures |= {key: new for key, it in after.items() if (new := it["failures"][len(before[key]["failures"]) :])}
-        answered = sum(it["answered"] - before[key]["answered"] for key, it in after.items())
+        failures |= {
+            key: new for key, counts in after.items() if (new := counts["failures"][len(before[key]["failures"]) :])
+        }
+        answered = sum(counts["answered"] - before[key]["answered"] for key, counts in after.items())
         print(f"{answered} attempts were answered, and {sum(map(len, failures.values()))} failed.")
 
     @contextlib.contextmanager

@@ -43,7 +43,7 @@ def failures_while_rolled_and_killed():
         assert client.stdout.readline() == "begun\n"
         run("kubectl", "rollout", "restart", "deployment/nginx")
         _await_rollout()
-        pods = [it["metadata"] for it in get("pods", "--selector=app=nginx")["items"]]
+        pods = [item["metadata"] for item in get("pods", "--selector=app=nginx")["items"]]
         victim = next(metadata["name"] for metadata in pods if "deletionTimestamp" not in metadata)
         # The command dies with its container, and so fails.
         subprocess.run(["kubectl", "exec", victim, "--", "sh", "-c", "kill 1"], timeout=TIMEOUT_SECONDS, check=False)

@@ -50,7 +50,7 @@ def record(attempt):
 
 
 def begin(*kinds):
-    threads = [threading.Thread(target=record, args=(it,)) for it in kinds]
+    threads = [threading.Thread(target=record, args=(kind,)) for kind in kinds]
     for thread in threads:
         thread.start()
     time.sleep(0.1)

@@ -30,8 +30,8 @@ class Lab(Network):
         super().__enter__()
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            self.folder = Path(tempfile.mkdtemp(prefix="vipline-"))
-            self.callback(shutil.rmtree, self.folder)
+            self.directory = Path(tempfile.mkdtemp(prefix="vipline-"))
+            self.callback(shutil.rmtree, self.directory)
             self.wire()
             self.servers = traffic.Servers(self, HOSTS)
             self.callback(self.servers.close)

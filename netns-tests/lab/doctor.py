@@ -10,15 +10,15 @@ def examine(proxy, probes_all=False, service="", seconds=0.3):
     settings = load_settings({"--netns": proxy.lab.name()}, "nftables")[0]
     with mock.patch.multiple(runner, WATCH_SECONDS=seconds, WATCH_SECONDS_FOR_DROPS=seconds):
         diagnosis = runner.Doctor(settings, probes_all=probes_all, service=service).run(asks_proxy=True)
-    assert not [it for it in diagnosis.notes if "could not" in it.text], diagnosis.notes
-    diagnosis.notes = [it for it in diagnosis.notes if it.check != "not-tried"]
+    assert not [note for note in diagnosis.notes if "could not" in note.text], diagnosis.notes
+    diagnosis.notes = [note for note in diagnosis.notes if note.check != "not-tried"]
     return diagnosis
 
 
 def findings(proxy):
     """By their checks. It fails if one check has two."""
     listed = examine(proxy).findings
-    by_check = {it.check: it for it in listed}
+    by_check = {finding.check: finding for finding in listed}
     assert len(by_check) == len(listed), listed
     return by_check
 
@@ -29,4 +29,4 @@ def words(finding):
 
 def mend(proxy, *found):
     for finding in found:
-        proxy.lab.sh(f"export XTABLES_LOCKFILE={proxy.lab.folder}/xtables.lock; {finding.fix}")
+        proxy.lab.sh(f"export XTABLES_LOCKFILE={proxy.lab.directory}/xtables.lock; {finding.fix}")

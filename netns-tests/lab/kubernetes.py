@@ -31,36 +31,38 @@ class Kubernetes:
     def __init__(self, lab):
         install()
         self._lab, self._connection = lab, None
-        self.folder = lab.folder / "kubernetes"
-        self.folder.mkdir()
-        lab.sh(f"openssl genrsa -out {self.folder}/accounts.key 2048")
-        (self.folder / "tokens.csv").write_text("admin,admin,admin,system:masters\nproxy,system:kube-proxy,proxy\n")
-        self.spawn(PREFIX / "bin/etcd", f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync")
+        self.directory = lab.directory / "kubernetes"
+        self.directory.mkdir()
+        lab.sh(f"openssl genrsa -out {self.directory}/accounts.key 2048")
+        (self.directory / "tokens.csv").write_text("admin,admin,admin,system:masters\nproxy,system:kube-proxy,proxy\n")
+        self.spawn(PREFIX / "bin/etcd", f"--data-dir={self.directory}/etcd", "--unsafe-no-fsync")
         self.start_apiserver()
-        self.authority = self.folder / "apiserver.crt"
+        self.ca_file = self.directory / "apiserver.crt"
         self.kubeconfig = self.write_kubeconfig("proxy")
         self.create(node())
 
     def spawn(self, *command):
-        with open(self.folder / "log", "a") as log:
+        with open(self.directory / "log", "a") as log:
             return self._lab.spawn(*command, stdout=log, stderr=log)
 
     def start_apiserver(self):
         flags = {
             "etcd-servers": "http://127.0.0.1:2379",
-            "cert-dir": self.folder,
+            "cert-dir": self.directory,
             "advertise-address": "192.168.50.2",
-            "token-auth-file": self.folder / "tokens.csv",
+            "token-auth-file": self.directory / "tokens.csv",
             "authorization-mode": "RBAC",
             "allow-privileged": "true",
             "disable-admission-plugins": "ServiceAccount",
             "endpoint-reconciler-type": "none",
             "service-cluster-ip-range": "10.96.0.0/14,fd00:96::/112",
             "service-account-issuer": "tests",
-            "service-account-key-file": self.folder / "accounts.key",
-            "service-account-signing-key-file": self.folder / "accounts.key",
+            "service-account-key-file": self.directory / "accounts.key",
+            "service-account-signing-key-file": self.directory / "accounts.key",
         }
-        self.apiserver = self.spawn(PREFIX / "bin/kube-apiserver", *(f"--{name}={it}" for name, it in flags.items()))
+        self.apiserver = self.spawn(
+            PREFIX / "bin/kube-apiserver", *(f"--{name}={value}" for name, value in flags.items())
+        )
         eventually(self._is_up, seconds=180)
 
     def _is_up(self):
@@ -70,8 +72,8 @@ class Kubernetes:
             )
 
     def write_kubeconfig(self, token):
-        path = self.folder / f"{token}.kubeconfig"
-        cluster = {"server": "https://192.168.50.2:6443", "certificate-authority": str(self.authority)}
+        path = self.directory / f"{token}.kubeconfig"
+        cluster = {"server": "https://192.168.50.2:6443", "certificate-authority": str(self.ca_file)}
         path.write_text(json.dumps({
             "apiVersion": "v1", "kind": "Config", "current-context": "it",
             "clusters": [{"name": "it", "cluster": cluster}],

@@ -1,4 +1,4 @@
-"""Other programs on the node: what kube-proxy's iptables mode leaves behind, and a firewall that is never still."""
+"""Other programs on the node: what kube-proxy's iptables mode leaves behind, and a firewall that keeps changing."""
 
 import base64
 import contextlib
@@ -29,7 +29,7 @@ table {ip} mangle {{
 def iptables(lab, variant, family=4, suffix=""):
     """The command, with the lock that the lab's proxies take."""
     program = f"{'iptables' if family == 4 else 'ip6tables'}-{variant}{suffix}"
-    return f"XTABLES_LOCKFILE={lab.folder}/xtables.lock {program} {'' if suffix == '-save' else '--wait'}"
+    return f"XTABLES_LOCKFILE={lab.directory}/xtables.lock {program} {'' if suffix == '-save' else '--wait'}"
 
 
 def leave_kube_proxy_rules(lab, variant, services, mark=0x4000, guard=True, flush=False):
@@ -88,7 +88,9 @@ def busy_firewall(lab, variant, per_second):
         edits = [f"nft '{add}'", "nft 'delete chain ip firewall ban; flush chain ip filter BAN'"]
     else:
         restore = f"printf '%s\\n' '*filter' LINES COMMIT | {iptables(lab, variant, suffix='-restore')} --noflush"
-        edits = [restore.replace("LINES", it) for it in ("':BAN -' '-I INPUT -j BAN'", "'-D INPUT -j BAN' '-X BAN'")]
+        edits = [
+            restore.replace("LINES", lines) for lines in ("':BAN -' '-I INPUT -j BAN'", "'-D INPUT -j BAN' '-X BAN'")
+        ]
     turns = itertools.cycle(edits)
     return repeating(lambda: lab.sh(next(turns)), 1 / per_second)
 

@@ -35,9 +35,9 @@ class Proxy:
     def __init__(self, lab, mode, *flags):
         self.lab, self.mode, self.process = lab, mode, None
         self.program = VIPLINE
-        self.manifests, self._log = lab.folder / "manifests.json", lab.folder / f"proxy-{next(_serial)}.log"
+        self.manifests, self._log = lab.directory / "manifests.json", lab.directory / f"proxy-{next(_serial)}.log"
         self.flags = [*mode.flags, *CLUSTER_FLAGS, f"--netns={lab.name()}", *flags]
-        self.environment = os.environ | {"XTABLES_LOCKFILE": str(lab.folder / "xtables.lock")}
+        self.environment = os.environ | {"XTABLES_LOCKFILE": str(lab.directory / "xtables.lock")}
         if not self.manifests.exists():
             self.write()
         lab.callback(self.kill)

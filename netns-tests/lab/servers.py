@@ -20,7 +20,7 @@ http {{
 
 
 def nginx(lab, host, address):
-    directory = lab.folder / f"nginx-{address}"
+    directory = lab.directory / f"nginx-{address}"
     directory.mkdir()
     kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
     paths = " ".join(f"{kind}_temp_path {directory};" for kind in kinds)
@@ -31,7 +31,7 @@ def nginx(lab, host, address):
 
 def redis(lab, host, address, *options):
     options = "--bind", address, "--port", str(PORT), "--protected-mode", "no", "--save", "", *options
-    return _start(lab, host, address, PING, "redis-server", "usr/bin/redis-server", *options, "--dir", lab.folder)
+    return _start(lab, host, address, PING, "redis-server", "usr/bin/redis-server", *options, "--dir", lab.directory)
 
 
 def _start(lab, host, address, question, package, program, *arguments):

@@ -25,7 +25,7 @@ NEW = under("prod", TYPO) | under("test", PLAIN)
 )
 def test_a_line_accepts_only_what_it_names(pull_request, line, status):
     found = pull_request(OLD, NEW | {".vipline-accept": line})
-    assert (found.status, any("matches no breakage" in it for it in found.remarks)) == (status, status == 1)
+    assert (found.status, any("matches no breakage" in remark for remark in found.remarks)) == (status, status == 1)
 
 
 def test_an_accepted_breakage_is_printed_and_is_still_a_change(pull_request):

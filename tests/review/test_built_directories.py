@@ -156,8 +156,8 @@ def test_a_kustomization_keeps_its_types_and_anchors(pull_request):
 
 def test_status_shows_each_environment(tmp_path):
     save(tmp_path, BASE | overlay("prod", 5) | chart("web"))
-    rows = [it.split() for it in invoke("status", "-R", "-f", ".").stdout.splitlines() if it.startswith("[")]
-    assert [(it[0], it[4]) for it in rows] == [("[prod]", "5"), ("[shop]", "2")]
+    rows = [line.split() for line in invoke("status", "-R", "-f", ".").stdout.splitlines() if line.startswith("[")]
+    assert [(row[0], row[4]) for row in rows] == [("[prod]", "5"), ("[shop]", "2")]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def diff(*arguments):
 def said(*arguments):
     """Each consequence, with a "!" if it breaks traffic."""
     status, text = diff("-o", "json", *arguments)
-    found = [f"{'!' * it['breaks']}{it['text']}" for it in json.loads(text)["consequences"]]
+    found = [f"{'!' * consequence['breaks']}{consequence['text']}" for consequence in json.loads(text)["consequences"]]
     assert status == bool(found)
     return found
 
@@ -154,8 +154,8 @@ def test_policies_are_put_in_words(saved, fields, desired):
 
 
 def test_shares_are_shown(saved):
-    web, piece = service("web", "10.96.0.1"), endpoint_slice("web", [pod_endpoint("canary", R), S])
-    files = "--from", saved("old", [web, piece]), "-f", saved("new", [annotated(web, split="canary=10"), piece])
+    web, web_slice = service("web", "10.96.0.1"), endpoint_slice("web", [pod_endpoint("canary", R), S])
+    files = "--from", saved("old", [web, web_slice]), "-f", saved("new", [annotated(web, split="canary=10"), web_slice])
     assert said(*files) == [f"now shares connections as {S} 90%, {R} 10%"] * 2
 
 
@@ -208,7 +208,7 @@ def cluster(*, with_pods):
         [{"name": "api", "port": 80, "targetPort": "grpc", "nodePort": 30080}],
     )
     containers = [{"ports": [{"name": "grpc", "containerPort": 7070}]}]
-    piece = endpoint_slice("cart", [pod_endpoint(*it) for it in names.items()]) | {
+    cart_slice = endpoint_slice("cart", [pod_endpoint(*it) for it in names.items()]) | {
         "ports": [{"name": "api", "port": 7070}]
     }
     pods = [
@@ -216,7 +216,7 @@ def cluster(*, with_pods):
         for name, address in names.items()
     ]
     cart = service("cart", "10.96.0.7", type="NodePort", ports=ports, selector={"app": "cart"})
-    return [node(), cart, piece, *pods * with_pods]
+    return [node(), cart, cart_slice, *pods * with_pods]
 
 
 @pytest.mark.parametrize("with_pods", [True, False])

@@ -76,11 +76,11 @@ def test_a_new_selector_is_a_typo_or_has_its_pods_elsewhere(pull_request, label,
 def test_the_target_port_of_a_new_service(pull_request, pods, target, desired):
     old = {"deployment.yaml": pods}
     said = pull_request(old, old | {"service.yaml": service(port=f"port: 80, targetPort: {target}")}).said
-    assert next((it for it in said if it[0] in "!?"), None) == desired
+    assert next((line for line in said if line[0] in "!?"), None) == desired
 
 
 def test_declaring_a_first_and_unrelated_port_is_harmless(pull_request):
-    old, new = (PLAIN | {"deployment.yaml": workload(ports=it)} for it in ("[]", "[{containerPort: 9102}]"))
+    old, new = (PLAIN | {"deployment.yaml": workload(ports=ports)} for ports in ("[]", "[{containerPort: 9102}]"))
     assert pull_request(old, new) == (0, [], [])
 
 
@@ -107,7 +107,7 @@ def test_a_second_claim_is_breakage(pull_request, address, port, claimed):
     old = {"deployment.yaml": workload(ports="[]"), "web.yaml": balanced(port="port: 80, nodePort: 30080")}
     status, said, _ = pull_request(old, old | {"api.yaml": balanced("api", address, port)})
     desired = [f"! default/api:80 claims {claimed}, and so does default/web"] if claimed else []
-    assert (status, [it for it in said if it.startswith("! default/api")]) == (len(desired), desired)
+    assert (status, [line for line in said if line.startswith("! default/api")]) == (len(desired), desired)
 
 
 def test_two_environments_may_claim_the_same(pull_request):
@@ -116,7 +116,7 @@ def test_two_environments_may_claim_the_same(pull_request):
 
 
 def test_a_headless_service_that_loses_its_pods_is_breakage(pull_request):
-    old, new = (PODS | {"web.yaml": service(app=it, more="clusterIP: None")} for it in ("web", "wbe"))
+    old, new = (PODS | {"web.yaml": service(app=app, more="clusterIP: None")} for app in ("web", "wbe"))
     desired = "! default/web is headless, and its name no longer resolves (no Pod matches app=wbe)"
     assert pull_request(old, new)[:2] == (1, [desired])
 
@@ -144,7 +144,7 @@ def test_a_renamed_port_that_an_ingress_names(pull_request, backend, status):
     )
     found = pull_request(old, new)
     lines = ["! default/web:80 is no longer named http, which Ingress shop sends to"] * status
-    assert (found.status, [it for it in found.said if it[0] == "!"]) == (status, lines)
+    assert (found.status, [line for line in found.said if line[0] == "!"]) == (status, lines)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_the_pods_of_a_rollouts_experiment_may_exist(pull_request):
     steps = "[{experiment: {templates: [{name: a, metadata: {labels: {app: web-test}}}]}}]"
     pods = {"rollout.yaml": workload("argoproj.io/v1alpha1 Rollout") + f"  strategy: {{canary: {{steps: {steps}}}}}"}
     status, said, _ = pull_request(pods, pods | {"service.yaml": service(app="web-test")})
-    assert (status, [it for it in said if it[0] in "!?"]) == (0, [])
+    assert (status, [line for line in said if line[0] in "!?"]) == (0, [])
 
 
 @pytest.mark.parametrize(("spec", "mark"), [("replicas: 2", "?"), ("endpoints: []", "!")])

@@ -6,17 +6,17 @@ import subprocess
 NAMES = "IP:127.0.0.1,IP:127.0.0.2,DNS:api.test"
 
 
-def make_certificate(folder, name, issuer=None):
-    """Write NAME.crt and NAME.key. Each can serve as an authority, a server's and a client's."""
+def make_certificate(directory, name, issuer=None):
+    """Write NAME.crt and NAME.key. Each can serve as a CA, a server's and a client's."""
     command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
     command += f" -keyout {name}.key -out {name}.crt -addext subjectAltName={NAMES}"
     command += f" -CA {issuer}.crt -CAkey {issuer}.key" if issuer else ""
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    subprocess.run(command.split(), cwd=directory, check=True, capture_output=True)
 
 
-def make_bare_certificate(folder, name, subject, issuer=None):
-    """As `make_certificate`, but with no key ids, and only one without an issuer is an authority."""
-    (folder / "empty.cnf").touch()
+def make_bare_certificate(directory, name, subject, issuer=None):
+    """As `make_certificate`, but with no key ids, and only one without an issuer is a CA."""
+    (directory / "empty.cnf").touch()
     command = (
         f"openssl req -x509 -config empty.cnf -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={subject}"
     )
@@ -27,12 +27,12 @@ def make_bare_certificate(folder, name, subject, issuer=None):
         command += f" -CA {issuer}.crt -CAkey {issuer}.key -addext subjectAltName={NAMES}"
     else:
         command += " -addext basicConstraints=critical,CA:true"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    subprocess.run(command.split(), cwd=directory, check=True, capture_output=True)
 
 
-def server_context(folder, name):
+def server_context(directory, name):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / f"{name}.crt", folder / f"{name}.key")
+    context.load_cert_chain(directory / f"{name}.crt", directory / f"{name}.key")
     return context
 
 

@@ -93,8 +93,8 @@ def every_shape():
         ["Cluster", "Local"], ["None", "ClientIP"], [[], ["10.0.0.0/8", "fd00::1/128", "fc00::/64"], ["junk"]], pools
     )
     for n, (policy, affinity, ranges, pool) in enumerate(choices, 1):
-        protocols, six = ["TCP", "UDP", "SCTP"], [it.format("fd00:244") for it in pool]
-        four = [endpoint(f"10.244.{it.split(':')[2]}.{it[-2:]}") for it in six]
+        protocols, six = ["TCP", "UDP", "SCTP"], [template.format("fd00:244") for template in pool]
+        four = [endpoint(f"10.244.{address.split(':')[2]}.{address[-2:]}") for address in six]
         fields = {"externalTrafficPolicy": policy, "internalTrafficPolicy": policy, "sessionAffinity": affinity}
         yield service(
             f"s{n}",
@@ -120,4 +120,4 @@ def every_shape():
         ranged = service(f"s{n}", f"10.96.0.{n}", node_port=30000 + n, externalTrafficPolicy="Local", protocols=["TCP"])
         yield annotated(ranged, port_range="tcp=80-89", **annotations)
         pods = {"canary": "10.244.1.11", "a": "10.244.1.12", "b": "10.244.2.31"}
-        yield endpoint_slice(f"s{n}", [pod_endpoint(*it) for it in pods.items()], protocols=["TCP"])
+        yield endpoint_slice(f"s{n}", [pod_endpoint(*item) for item in pods.items()], protocols=["TCP"])

@@ -8,7 +8,7 @@ from support.waiting import require
 
 
 def install(prefix, program, *packages):
-    """Returns the folder of the programs. `program` is one of them."""
+    """Returns the directory of the programs. `program` is one of them."""
     prefix.parent.mkdir(exist_ok=True)
     with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

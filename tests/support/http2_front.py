@@ -136,14 +136,17 @@ class _Link(asyncio.Protocol):
         reader, writer = await asyncio.open_connection("127.0.0.1", self._front.api.server_port)
         try:
             http = h11.Connection(h11.CLIENT)
-            plain = [(b"host", headers[b":authority"]), *(it for it in headers.items() if it[0][:1] != b":")]
+            plain = [
+                (b"host", headers[b":authority"]),
+                *(header for header in headers.items() if header[0][:1] != b":"),
+            ]
             request = h11.Request(method=headers[b":method"], target=headers[b":path"], headers=plain)
             writer.write(b"".join(map(http.send, (request, h11.Data(bytes(body)), h11.EndOfMessage()))))
             while not isinstance(event := http.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
                     http.receive_data(await reader.read(1 << 16))
                 elif isinstance(event, h11.Response):
-                    kept = [it for it in event.headers if it[0] not in _HOP_BY_HOP]
+                    kept = [header for header in event.headers if header[0] not in _HOP_BY_HOP]
                     self._http.send_headers(number, [(":status", str(event.status_code)), *kept])
                 else:
                     await self._send(number, bytes(event.data))

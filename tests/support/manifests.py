@@ -28,8 +28,8 @@ def service(
     **spec,
 ):
     ports = [
-        {"name": it.lower(), "protocol": it, "port": port, "targetPort": 8080, "nodePort": node_port}
-        for it in protocols
+        {"name": protocol.lower(), "protocol": protocol, "port": port, "targetPort": 8080, "nodePort": node_port}
+        for protocol in protocols
     ]
     spec = {
         "type": "LoadBalancer" if ingress else "NodePort" if node_port else "ClusterIP",
@@ -38,7 +38,7 @@ def service(
         "ports": ports,
         **spec,
     }
-    status = {"loadBalancer": {"ingress": [{"ip": it} if isinstance(it, str) else it for it in ingress]}}
+    status = {"loadBalancer": {"ingress": [{"ip": entry} if isinstance(entry, str) else entry for entry in ingress]}}
     return _object("v1", "Service", name, namespace, creationTimestamp=created, labels=labels) | {
         "spec": spec,
         "status": status,
@@ -59,12 +59,12 @@ def endpoint(address, state="ready", **fields):
 def endpoint_slice(
     owner, endpoints, *, name=None, protocols=("TCP", "UDP"), port=8080, family=None, namespace="default"
 ):
-    endpoints = [endpoint(it) if isinstance(it, str) else it for it in endpoints]
+    endpoints = [endpoint(entry) if isinstance(entry, str) else entry for entry in endpoints]
     family = family or (6 if endpoints and ":" in endpoints[0]["addresses"][0] else 4)
     labels = {"kubernetes.io/service-name": owner, MANAGED_BY: "endpointslice-controller.k8s.io"}
     return _object("discovery.k8s.io/v1", "EndpointSlice", name or f"{owner}-v{family}", namespace, labels=labels) | {
         "addressType": f"IPv{family}",
-        "ports": [{"name": it.lower(), "protocol": it, "port": port} for it in protocols],
+        "ports": [{"name": protocol.lower(), "protocol": protocol, "port": port} for protocol in protocols],
         "endpoints": endpoints,
     }
 

@@ -16,7 +16,7 @@ from vipline.startup import tracker_for
 
 
 @dataclass
-class Held(Snapshot):
+class MemorySnapshot(Snapshot):
     frontends: dict
 
     def frontend_keys(self):
@@ -28,7 +28,10 @@ class Writes(Plan):
     frontends: dict  # None deletes one.
 
     def lines(self):
-        return (Line(it and it.service, "+" if it else "-", str(key)) for key, it in sorted(self.frontends.items()))
+        return (
+            Line(frontend and frontend.service, "+" if frontend else "-", str(key))
+            for key, frontend in sorted(self.frontends.items())
+        )
 
 
 class MemoryBackend(Backend):
@@ -47,11 +50,11 @@ class MemoryBackend(Backend):
     def read(self):
         self._called("read")
         self.was_edited = False
-        return Held(dict(self.kernel))
+        return MemorySnapshot(dict(self.kernel))
 
-    def plan(self, desired, held):
+    def plan(self, desired, actual):
         self._called("plan")
-        old, new = held.frontends if held else {}, desired.frontends
+        old, new = actual.frontends if actual else {}, desired.frontends
         return Writes({key: new.get(key) for key in old.keys() | new.keys() if old.get(key) != new.get(key)})
 
     def plan_changes(self, desired, changes):
@@ -64,7 +67,7 @@ class MemoryBackend(Backend):
             raise self.failures.pop(0)
         if culprits := [key for key in self.refused if plan.frontends.get(key)]:
             raise WriteFailed("too big", culprits)
-        self.kernel = {key: it for key, it in (self.kernel | plan.frontends).items() if it}
+        self.kernel = {key: frontend for key, frontend in (self.kernel | plan.frontends).items() if frontend}
 
     def drifted(self):
         self._called("drifted")
@@ -134,12 +137,12 @@ class Running(Observer):
 @contextlib.asynccontextmanager
 async def running(*objects, **fields):
     chosen = settings(**fields)
-    it = Running(chosen)
+    rig = Running(chosen)
     async with Worker("kernel") as worker:
-        task = asyncio.create_task(SyncLoop(chosen, it.tracker, it.backend, worker, [it], clock=it.clock).run())
+        task = asyncio.create_task(SyncLoop(chosen, rig.tracker, rig.backend, worker, [rig], clock=rig.clock).run())
         try:
-            await it.put(*objects)
-            yield it
+            await rig.put(*objects)
+            yield rig
         finally:
             task.cancel()
 

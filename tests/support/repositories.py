@@ -82,8 +82,10 @@ def check(*arguments):
         return Verdict(result.exit_code, [], [])
     report = json.loads(result.stdout)
     said = []
-    for it in report["consequences"]:
-        mark = "! " if it["breaks"] else "? " if it["uncertain"] else ""
-        environment = f"[{it['environment']}] " if it["environment"] not in (None, ".") else ""
-        said.append(f"{mark}{environment}{':'.join(filter(None, (it['service'], it['port'])))} {it['text']}")
-    return Verdict(result.exit_code, said, report["remarks"] + [f"Not checked: {it}" for it in report["unchecked"]])
+    for consequence in report["consequences"]:
+        mark = "! " if consequence["breaks"] else "? " if consequence["uncertain"] else ""
+        environment = f"[{consequence['environment']}] " if consequence["environment"] not in (None, ".") else ""
+        subject = ":".join(filter(None, (consequence["service"], consequence["port"])))
+        said.append(f"{mark}{environment}{subject} {consequence['text']}")
+    unchecked = [f"Not checked: {reason}" for reason in report["unchecked"]]
+    return Verdict(result.exit_code, said, report["remarks"] + unchecked)

@@ -22,20 +22,22 @@ def printing(answer, seconds=0):
     return f"sleep {seconds}; cat <<'END'\n{json.dumps(answer)}\nEND"
 
 
-def install(folder, scripts):
+def install(directory, scripts):
     """For each node, `scripts` has what its proxy does, or None if it has none. Returns the environment to use."""
 
     def pod(node):
         spec = {"nodeName": node, "hostNetwork": True, "containers": [{"name": "kube-proxy", "image": "any"}]}
         return {"metadata": {"name": f"proxy-{node}", "namespace": "kube-system"}, "spec": spec}
 
-    (folder / "kubectl").write_text(_SCRIPT)
-    (folder / "kubectl").chmod(0o755)
-    (folder / "nodes.json").write_text(json.dumps({"items": [{"metadata": {"name": it}} for it in scripts]}))
-    (folder / "pods.json").write_text(json.dumps({"items": [pod(node) for node, it in scripts.items() if it]}))
+    (directory / "kubectl").write_text(_SCRIPT)
+    (directory / "kubectl").chmod(0o755)
+    (directory / "nodes.json").write_text(json.dumps({"items": [{"metadata": {"name": node}} for node in scripts]}))
+    (directory / "pods.json").write_text(
+        json.dumps({"items": [pod(node) for node, script in scripts.items() if script]})
+    )
     for node, script in scripts.items():
-        (folder / f"proxy-{node}").write_text(f"{script}\n")
-    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+        (directory / f"proxy-{node}").write_text(f"{script}\n")
+    return os.environ | {"PATH": f"{directory}:{os.environ['PATH']}"}
 
 
 def diagnosis(states, findings=()):

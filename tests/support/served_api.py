@@ -18,21 +18,21 @@ PROTOCOLS = "http1", "http2"
 
 
 @contextlib.contextmanager
-def served_api(folder, protocol, certificate="ca"):
+def served_api(directory, protocol, certificate="ca"):
     """The server's `front` is what the client connects to: itself for HTTP/1.1."""
     if certificate == "ca":
-        make_certificate(folder, "ca")
-    tls = server_context(folder, certificate)
+        make_certificate(directory, "ca")
+    tls = server_context(directory, certificate)
     with contextlib.ExitStack() as stack:
         api = stack.enter_context(ScriptedApi(tls if protocol == "http1" else None))
         api.front = api if protocol == "http1" else stack.enter_context(Http2Front(api, tls))
-        api.folder = folder
+        api.directory = directory
         api.put(A, B)
         yield api
 
 
 def source(api, user=None, fields=None, **cluster):
-    path = api.folder / "kubeconfig"
+    path = api.directory / "kubeconfig"
     path.write_text(json.dumps(kubeconfig(cluster.pop("server", api.front.url), user, **cluster)))
     return ApiSource(settings(kubeconfig=str(path), **fields or {}))
 
@@ -51,7 +51,9 @@ def load(source):
 
 
 def await_watches(api):
-    eventually(lambda: all(api.watches[it] for it in ("services", "endpointslices", "nodes", "servicecidrs")))
+    eventually(
+        lambda: all(api.watches[resource] for resource in ("services", "endpointslices", "nodes", "servicecidrs"))
+    )
 
 
 def cut(api):

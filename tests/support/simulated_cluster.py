@@ -85,7 +85,9 @@ class Cluster:
         self.silent.update(name for number in numbers for name in (f"10.{number}.", host(number)))
 
     def _is_silent(self, address):
-        return not self.silent.isdisjoint([address, *(address[: at + 1] for at, it in enumerate(address) if it == ".")])
+        return not self.silent.isdisjoint(
+            [address, *(address[: at + 1] for at, character in enumerate(address) if character == ".")]
+        )
 
     # ---- The network
 
@@ -175,15 +177,19 @@ class Cluster:
     async def clients_try(self, addresses, seconds, service="shop/web", protocol="tcp", outcome="unanswered"):
         destination = FrontendKey(service, protocol, 80)
         for _ in range(round(2 * seconds)):
-            self._signs += (Sign(it, "", protocol == "udp", destination, 8080, outcome) for it in addresses)
+            self._signs += (Sign(address, "", protocol == "udp", destination, 8080, outcome) for address in addresses)
             await asyncio.sleep(0.5)
 
     # ---- The results
 
     def _set_unhealthy(self, service, unhealthy):
         self.unhealthy[service] = unhealthy
-        self.ever.update((it.address, verdict.state) for it, verdict in unhealthy.items() if verdict.state != "suspect")
-        assert {it.address for it, verdict in unhealthy.items() if verdict.ends_connections} <= self.listed_before_reset
+        self.ever.update(
+            (target.address, verdict.state) for target, verdict in unhealthy.items() if verdict.state != "suspect"
+        )
+        assert {
+            target.address for target, verdict in unhealthy.items() if verdict.ends_connections
+        } <= self.listed_before_reset
 
     async def _before_reset(self, addresses):
         self.listed_before_reset.update(addresses)

@@ -10,7 +10,7 @@ _STICKY = re.compile(rf"{_KEY} \. \S+ : {_SLOT}")
 
 def without_slot_order(lines):
     """A pool's slot numbers and endpoints become separate lines. Affinity names the endpoint, and not its slot."""
-    endpoints = {(it["key"], it["slot"]): it["endpoint"] for it in map(_ENDPOINT.search, lines) if it}
+    endpoints = {(match["key"], match["slot"]): match["endpoint"] for match in map(_ENDPOINT.search, lines) if match}
     result = []
     for line in lines:
         if found := _ENDPOINT.search(line):

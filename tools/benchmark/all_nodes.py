@@ -12,8 +12,8 @@ from support.scripted_kubectl import diagnosis, install, printing
 
 def all_nodes(nodes: int, seconds: int) -> Iterator[measure.Row]:
     answer = diagnosis({f"web-{n} on node{n}": "ok" if n else "refused!" for n in range(20)})
-    with tempfile.TemporaryDirectory() as folder:
-        env = install(Path(folder), {f"node{n}": printing(answer, seconds) for n in range(nodes)})
+    with tempfile.TemporaryDirectory() as directory:
+        env = install(Path(directory), {f"node{n}": printing(answer, seconds) for n in range(nodes)})
         for flags in [], ["--sample=0"], ["--sample=0", "--parallel=64"]:
             started = time.monotonic()
             output = vipline("doctor", "--all-nodes", "shop/web", *flags, env=env, timeout=600).stdout

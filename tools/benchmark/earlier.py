@@ -62,7 +62,7 @@ def beside_earlier(
 
 def _floor(python: str, case: _Case) -> measure.Row:
     with Lab() as lab:
-        paths = [lab.folder / f"{kind}.json" for kind in ("Service", "EndpointSlice")]
+        paths = [lab.directory / f"{kind}.json" for kind in ("Service", "EndpointSlice")]
         for path in paths:
             path.write_text(json.dumps({"items": [obj for obj in case.objects if obj["kind"] == path.stem]}))
         with lab.inside():

@@ -80,9 +80,9 @@ def relay(seconds: float) -> Iterator[measure.Row]:
         lab.sysctl("ipv4/tcp_tw_reuse", 1)
         vipline = lab.proxy(USERSPACE).start()
         vipline.serve(service("it", "10.96.0.1"), endpoint_slice("it", [V4.a], port=9000))
-        (lab.folder / "haproxy.cfg").write_text(_HAPROXY)
+        (lab.directory / "haproxy.cfg").write_text(_HAPROXY)
         with lab.inside():
-            haproxy = subprocess.Popen(["haproxy", "-q", "-f", lab.folder / "haproxy.cfg"])
+            haproxy = subprocess.Popen(["haproxy", "-q", "-f", lab.directory / "haproxy.cfg"])
         lab.callback(haproxy.kill)
         eventually(lambda: ":7000" in lab.sh("ss -ltn"))
         proxies = (("10.96.0.1", 80), vipline.process.pid), ((V4.node, 7000), haproxy.pid)

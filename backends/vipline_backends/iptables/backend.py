@@ -263,7 +263,9 @@ class IptablesBackend(Backend[IptablesSnapshot, IptablesPlan]):
             expected = set(rules or ())
             if chain not in actual or (chain.name.startswith(OWN_CHAINS) and listed != rules):
                 return False
-            relevant = (it for it in listed if it in expected or frontend_of(it, part.family) in desired.frontends)
+            relevant = (
+                rule for rule in listed if rule in expected or frontend_of(rule, part.family) in desired.frontends
+            )
             if tuple(relevant) != rules:
                 return False
         return True

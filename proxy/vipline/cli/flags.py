@@ -111,7 +111,9 @@ class Command(click.Command):
             ctx.exit(self._fails_with)
 
     def _settings(self, flags: dict[str, Any], default_mode: str) -> Settings:
-        lists = {flag: ",".join(it) for flag, it in flags.items() if isinstance(it, tuple) and flag not in _VERBATIM}
+        lists = {
+            flag: ",".join(value) for flag, value in flags.items() if isinstance(value, tuple) and flag not in _VERBATIM
+        }
         settings, warnings, ignored = load_settings(flags | lists, default_mode)
         is_daemon = self._is_daemon and not settings.once
         logs.configure(settings.logging_format, settings.verbosity, is_daemon=is_daemon)

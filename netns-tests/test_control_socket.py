@@ -23,13 +23,13 @@ WEB = serving("web", "10.96.0.1", [V4.a, V4.r], node_port=30080, externalTraffic
 _SQUATTER = """
 import os, socket, sys
 os.setuid(65534)
-held = [socket.socket(socket.AF_UNIX, kind) for kind in (socket.SOCK_DGRAM, socket.SOCK_DGRAM, socket.SOCK_STREAM)]
-for sock, name in zip(held, ("running", "ready", "control")):
+taken = [socket.socket(socket.AF_UNIX, kind) for kind in (socket.SOCK_DGRAM, socket.SOCK_DGRAM, socket.SOCK_STREAM)]
+for sock, name in zip(taken, ("running", "ready", "control")):
     sock.bind("\\0vipline/" + name)
-held[2].listen()
+taken[2].listen()
 print(flush=True)
 while True:
-    held[2].accept()[0].sendall(b"{}\\n\\n")
+    taken[2].accept()[0].sendall(b"{}\\n\\n")
 """
 _EAVESDROPPER = """
 import os, socket
@@ -55,7 +55,7 @@ def test_the_answers_follow_the_running_proxys_settings(proxy):
 @pytest.mark.modes(NFTABLES)
 def test_a_flag_that_names_a_source_is_obeyed(proxy):
     proxy.serve(*WEB)
-    (empty := proxy.lab.folder / "other.json").write_text(json.dumps(node()))
+    (empty := proxy.lab.directory / "other.json").write_text(json.dumps(node()))
     status = json.loads(proxy.ask("status", "-o", "json", "-f", empty).stdout)
     assert (status["services"], status["runningProxy"]) == ([], None)
 
@@ -101,7 +101,7 @@ _OWN_CONTAINER = "unshare", "--mount", "--pid", "--kill-child", "--mount-proc"
 
 
 def with_capabilities(*names):
-    return "setpriv", "--inh-caps=-all", "--bounding-set=" + ",".join(["-all", *(f"+{it}" for it in names)])
+    return "setpriv", "--inh-caps=-all", "--bounding-set=" + ",".join(["-all", *(f"+{name}" for name in names)])
 
 
 @pytest.mark.modes(NFTABLES)
@@ -140,12 +140,12 @@ def test_net_admin_in_another_namespace_or_a_wrong_proof_gets_no_answer(lab, mod
     proxy = lab.proxy(mode)
     proxy.program = [*_OWN_CONTAINER, *VIPLINE]
     proxy.start()
-    assert answer_to(lambda it: send_proof(it, lab.name())) == b"{"
-    assert answer_to(lambda it: send_proof(it, lab.name("pod-a"))) == b""
-    assert answer_to(lambda it: it.send(b"\n")) == b""
+    assert answer_to(lambda sock: send_proof(sock, lab.name())) == b"{"
+    assert answer_to(lambda sock: send_proof(sock, lab.name("pod-a"))) == b""
+    assert answer_to(lambda sock: sock.send(b"\n")) == b""
     with open(__file__) as file:
-        assert answer_to(lambda it: socket.send_fds(it, [b"\n"], [file.fileno()])) == b""
-    assert answer_to(lambda it: send_proof(it, lab.name())) == b"{"
+        assert answer_to(lambda sock: socket.send_fds(sock, [b"\n"], [file.fileno()])) == b""
+    assert answer_to(lambda sock: send_proof(sock, lab.name())) == b"{"
 
 
 @pytest.mark.modes(NFTABLES)
@@ -166,7 +166,7 @@ def test_status_of_one_service_shows_its_recent_changes(proxy):
     proxy.serve(*serving("recent", "10.96.0.9", [V4.r, V4.s], protocols=["TCP"]), *WEB)
     proxy.serve(*serving("recent", "10.96.0.9", [V4.r], protocols=["TCP"]), *WEB)
     status = json.loads(proxy.ask("status", "default/recent", "-o", "json").stdout)
-    assert [it["service"] for it in status["services"]] == ["default/recent"]
+    assert [service["service"] for service in status["services"]] == ["default/recent"]
     assert status["history"][-1]["text"] == f"default/recent:80 loses {V4.s} (on node-2); 1 remains"
     assert f"{status['history'][-1]['time']}  default/recent:80 loses" in proxy.ask("status", "recent").stdout
     assert proxy.ask("status", "default/absent").returncode == 2

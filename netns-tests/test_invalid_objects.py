@@ -1,4 +1,4 @@
-"""One bad object never blocks another."""
+"""One invalid object never blocks another."""
 
 from lab.network import V4
 from lab.traffic import SILENT
