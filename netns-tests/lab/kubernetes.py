@@ -30,7 +30,8 @@ class Kubernetes:
 
     def __init__(self, lab):
         install()
-        self._lab, self._connection = lab, None
+        self._lab = lab
+        self._connection = None
         self.directory = lab.directory / "kubernetes"
         self.directory.mkdir()
         lab.sh(f"openssl genrsa -out {self.directory}/accounts.key 2048")

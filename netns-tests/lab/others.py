@@ -39,7 +39,8 @@ def leave_kube_proxy_rules(lab, variant, services, mark=0x4000, guard=True, flus
     """
     family = 6 if ":" in next(iter(services)) else 4
     names = (base64.b32encode(number.to_bytes(10)).decode() for number in itertools.count())
-    chains, rules = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"], []
+    chains = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"]
+    rules = []
     for address, endpoints in services.items():
         chains.append(service := f"KUBE-SVC-{next(names)}")
         rules.append(f"-A KUBE-SERVICES -d {address} -p tcp --dport 80 -j {service}")
@@ -50,7 +51,8 @@ def leave_kube_proxy_rules(lab, variant, services, mark=0x4000, guard=True, flus
                 f"-A {chain} -s {endpoint} -j KUBE-MARK-MASQ",
                 f"-A {chain} -p tcp -j DNAT --to-destination {endpoint if family == 4 else f'[{endpoint}]'}:8080",
             ]
-    note, nl = '-m comment --comment "kubernetes service portals"', "\n"
+    note = '-m comment --comment "kubernetes service portals"'
+    nl = "\n"
     firewall = """:KUBE-FIREWALL -
 -I INPUT -j KUBE-FIREWALL
 -A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m comment --comment "block incoming localnet connections" \

@@ -33,9 +33,12 @@ _serial = itertools.count()
 
 class Proxy:
     def __init__(self, lab, mode, *flags):
-        self.lab, self.mode, self.process = lab, mode, None
+        self.lab = lab
+        self.mode = mode
+        self.process = None
         self.program = VIPLINE
-        self.manifests, self._log = lab.directory / "manifests.json", lab.directory / f"proxy-{next(_serial)}.log"
+        self.manifests = lab.directory / "manifests.json"
+        self._log = lab.directory / f"proxy-{next(_serial)}.log"
         self.flags = [*mode.flags, *CLUSTER_FLAGS, f"--netns={lab.name()}", *flags]
         self.environment = os.environ | {"XTABLES_LOCKFILE": str(lab.directory / "xtables.lock")}
         if not self.manifests.exists():

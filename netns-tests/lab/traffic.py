@@ -23,7 +23,8 @@ class Answer(NamedTuple):
 
 class Servers:
     def __init__(self, network, hosts):
-        self._selector, self._stop = selectors.DefaultSelector(), threading.Event()
+        self._selector = selectors.DefaultSelector()
+        self._stop = threading.Event()
         self.turn = threading.Lock()  # hold it to keep the servers still
         for host in hosts:
             with network.inside(host):
@@ -87,7 +88,8 @@ def dial(network, origin, address, port, protocol, source=None, source_port=0):
 
 def exchange(sockets, seconds=1.2):
     """One question on each socket, all at once. Only silence takes the whole wait."""
-    answers, deadline = (dict.fromkeys(sockets, Answer(SILENT)), time.monotonic() + seconds * (SLOWDOWN + 2) / 3)
+    answers = dict.fromkeys(sockets, Answer(SILENT))
+    deadline = time.monotonic() + seconds * (SLOWDOWN + 2) / 3
     with selectors.DefaultSelector() as selector:
         for sock in sockets:
             selector.register(sock, selectors.EVENT_WRITE)

@@ -48,7 +48,7 @@ class Document(NamedTuple):
 
 
 class Sign(NamedTuple):
-    """What has become of a client's SYN, datagram or data at one endpoint."""
+    """Evidence for failover: how one endpoint responded to a client's SYN, datagram or data."""
 
     address: str
     # The client's address, if the backend knows it.
@@ -82,9 +82,9 @@ class Reconnect(NamedTuple):
 class Observations(NamedTuple):
     """What packets have shown since the last call of `Backend.observe_traffic`. Later releases may add fields."""
 
-    # New connections whose client could not be remembered, because the room for affinity was full.
+    # New connections whose client could not be remembered, because the affinity table was full.
     affinity_overflows: int = 0
-    # Probes confirm each, so there may be too many, and they may repeat those of the last call.
+    # The core confirms each sign with probes, so false ones and repeats from the last call do no harm.
     signs: Collection[Sign] = ()
     # The endpoints that have sent a client any packet in the last second.
     heard: Collection[tuple[Endpoint, Protocol]] = ()
@@ -123,7 +123,7 @@ class TrafficPath(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """What is a backend's own, so that `vipline doctor` never blames it on another program."""
+    """A backend's own kernel objects, so that `vipline doctor` never blames them on another program."""
 
     # Whole tables, in any family.
     nftables_tables: Collection[str] = ()
@@ -177,7 +177,7 @@ class Snapshot(ABC):
         """The frontends that have rules, so that flows of one deleted while we were down can be ended."""
 
     def frontends(self) -> Collection[Frontend] | None:
-        """What the kernel does now, so that `diff` can put a plan in words. None says that this cannot be told.
+        """The frontends that the kernel serves now, so that `diff` can describe a plan's effect. None if unknown.
 
         Only the keys, kinds, Services, endpoints, weights, blocks and source ranges need to be right.
         """
@@ -211,18 +211,18 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
 
     @abstractmethod
     def read(self) -> SnapshotT:
-        """What the kernel holds of this backend's."""
+        """Read this backend's state from the kernel."""
 
     @abstractmethod
     def plan(self, desired: Ruleset, actual: SnapshotT | None) -> PlanT:
-        """The least that turns `actual`, which it may consume, into `desired`. None is an empty kernel."""
+        """The smallest plan that turns `actual`, which it may consume, into `desired`. None is an empty kernel."""
 
     @abstractmethod
     def plan_changes(self, desired: Ruleset, changes: Sequence[Change]) -> PlanT:
-        """The least that turns the last plan's result into `desired`, at a cost that follows the change.
+        """The smallest plan that turns the last plan's result into `desired`, at a cost that follows the change.
 
         `changes` covers the frontends alone, so it must notice a change to the rest of `desired` by itself. It is
-        also called with no changes about twice a second, for work that time brings about.
+        also called with no changes about twice a second, for timed work such as draining.
         """
 
     @abstractmethod
@@ -305,7 +305,7 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         return None
 
     def flow_targets(self, frontend: Frontend) -> Collection[Endpoint]:
-        """Where conntrack may have a UDP flow to this frontend going. Other flows to it are ended."""
+        """The endpoints that a UDP flow to this frontend may go to. The core deletes its other conntrack entries."""
         return frontend.serving
 
     # ---- For `render`, `doctor` and `connections`
@@ -323,9 +323,9 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
         return TrafficPath(masquerade_mark=1 << self.settings.masquerade_bit)
 
     def lacking(self, desired: Ruleset) -> Sequence[Line] | None:
-        """What the kernel lacks of the rules for these few frontends, at a cost that does not grow with the others.
+        """The rules for these few frontends that are missing from the kernel, at a cost independent of the others.
 
-        It only looks. With None, a question about one Service compares the whole ruleset.
+        It must not write. If it returns None, a command about one Service compares the whole ruleset instead.
         """
         return None
 
@@ -345,7 +345,7 @@ class Backend(ABC, Generic[SnapshotT, PlanT]):
     # Set before a removal: the mode that goes on serving the node, "kube-proxy", or empty if no proxy stays.
     # With a successor, whatever other programs expect of a proxy must stay.
     successor: str = ""
-    # The backends that come with vipline remove in turn, the lowest first. Plug-ins follow, all at once.
+    # The order in which the bundled backends run their removals, lowest first. Plug-ins follow, all at once.
     removal_turn: ClassVar[int] = 0
 
     def remove_leftovers(self) -> None:
@@ -375,7 +375,7 @@ def backend_names() -> list[str]:
 
 
 def bundled_backend_names() -> list[str]:
-    """Those that come with vipline."""
+    """The names of the backends that come with vipline."""
     return sorted(entry.name for entry in _installed(*sys.path) if entry.dist and entry.dist.name == "vipline")
 
 

@@ -93,7 +93,7 @@ class Scheduler(StrEnum):
     """How a new connection gets its endpoint. Each follows the weights, and affinity comes before it."""
 
     RANDOM = "random"
-    # Each frontend has turns of its own.
+    # Each frontend has its own round-robin position.
     ROUND_ROBIN = "round-robin"
     # These two hash the client's address, or its address and port. The result depends on the pool alone, and an
     # endpoint that leaves moves few clients of the others.
@@ -252,7 +252,7 @@ class Frontend(Struct, frozen=True, gc=False):
 
 
 def one_for_each_range(frontends: Iterable[Frontend]) -> list[Frontend]:
-    """Of a range, the listed port or, if another Service has won that, the lowest."""
+    """Keep one frontend of each port range: its listed port or, if another Service has won that, the lowest."""
     plain = []
     of_range = dict[tuple[str, str], Frontend]()
     for frontend in frontends:
@@ -374,7 +374,7 @@ class Problem(Struct, frozen=True, order=True, omit_defaults=True, rename="camel
     service: str  # namespace/name
     kind: Literal["skipped", "conflict", "degraded", "ejected", "steered"]
     message: str
-    # It comes of this node's health checks, and the Service's owner has made no mistake.
+    # Whether this node's health checks caused it, rather than a mistake by the Service's owner.
     is_of_health: bool = False
-    # A canary that is scaled to zero looks the same.
+    # Whether the owner may have intended it, as with a split for a canary that is scaled to zero.
     may_be_meant: bool = False

@@ -23,7 +23,8 @@ _RANGES = ["192.168.50.0/24", "192.168.50.100/32", "10.244.0.0/16", "fd00:50::/6
 
 
 def _service(rng):
-    name, number = rng.choice(_NAMES), rng.randint(1, 5)
+    name = rng.choice(_NAMES)
+    number = rng.randint(1, 5)
     return service(
         name,
         *[f"10.96.0.{number}", f"fd00:96::{number}"][: rng.randint(1, 2)],
@@ -59,7 +60,8 @@ def _slice(rng):
 
 def _pod(rng):
     labels = rng.choice([{}, {"app": "x"}, {"app": "x", "tier": "y"}])
-    phase, where = rng.choice(["Running", "Running", "Failed"]), rng.choice(["node-1", "node-2"])
+    phase = rng.choice(["Running", "Running", "Failed"])
+    where = rng.choice(["node-1", "node-2"])
     return pod(rng.choice(_NAMES), rng.choice(_ADDRESSES[4]), phase=phase, labels=labels, nodeName=where)
 
 
@@ -93,7 +95,8 @@ def every_shape():
         ["Cluster", "Local"], ["None", "ClientIP"], [[], ["10.0.0.0/8", "fd00::1/128", "fc00::/64"], ["junk"]], pools
     )
     for n, (policy, affinity, ranges, pool) in enumerate(choices, 1):
-        protocols, six = ["TCP", "UDP", "SCTP"], [template.format("fd00:244") for template in pool]
+        protocols = ["TCP", "UDP", "SCTP"]
+        six = [template.format("fd00:244") for template in pool]
         four = [endpoint(f"10.244.{address.split(':')[2]}.{address[-2:]}") for address in six]
         fields = {"externalTrafficPolicy": policy, "internalTrafficPolicy": policy, "sessionAffinity": affinity}
         yield service(

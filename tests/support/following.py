@@ -9,7 +9,8 @@ from support.tracking import tracked
 
 class Following(contextlib.AbstractContextManager):
     def __init__(self, source):
-        self.tracker, self.complete = tracked(), threading.Event()
+        self.tracker = tracked()
+        self.complete = threading.Event()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(source.follow(self.tracker, self.complete.set))
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=(asyncio.wait([self._task]),))

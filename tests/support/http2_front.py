@@ -18,7 +18,9 @@ _HOP_BY_HOP = b"transfer-encoding", b"connection"
 
 class Http2Front(contextlib.AbstractContextManager):
     def __init__(self, api, tls, most_streams=100):
-        self.api, self.tls, self.most_streams = api, tls, most_streams
+        self.api = api
+        self.tls = tls
+        self.most_streams = most_streams
         self.links = set()
         self.attempt_times = []
         self.pings = 0
@@ -58,8 +60,12 @@ class Http2Front(contextlib.AbstractContextManager):
 
 class _Link(asyncio.Protocol):
     def __init__(self, front):
-        self._front, self._tasks, self._bodies = front, {}, {}
-        self._is_frozen, self._last_stream, self._early = False, None, b""
+        self._front = front
+        self._tasks = {}
+        self._bodies = {}
+        self._is_frozen = False
+        self._last_stream = None
+        self._early = b""
         self._socket = self._transport = None
         self._window_opened = asyncio.Event()
         self._http = H2Connection(H2Configuration(client_side=False))

@@ -39,9 +39,12 @@ class MemoryBackend(Backend):
 
     def __init__(self, settings):
         super().__init__(settings)
-        self.kernel, self.failures, self.refused = {}, [], set()
+        self.kernel = {}
+        self.failures = []
+        self.refused = set()
         self.was_edited = False
-        self.calls, self.threads = [], set()
+        self.calls = []
+        self.threads = set()
 
     def _called(self, name):
         self.calls.append(name)
@@ -54,7 +57,8 @@ class MemoryBackend(Backend):
 
     def plan(self, desired, actual):
         self._called("plan")
-        old, new = actual.frontends if actual else {}, desired.frontends
+        old = actual.frontends if actual else {}
+        new = desired.frontends
         return Writes({key: new.get(key) for key in old.keys() | new.keys() if old.get(key) != new.get(key)})
 
     def plan_changes(self, desired, changes):
@@ -85,7 +89,8 @@ class ManualClock(Clock):
     """It serves one waiter, the sync loop. `sleeps` lists the backoffs and pauses that the loop asked for."""
 
     def __init__(self):
-        self.time, self.sleeps = 1000.0, []
+        self.time = 1000.0
+        self.sleeps = []
         self._waiting_for = None
 
     def now(self):
@@ -118,9 +123,11 @@ class ManualClock(Clock):
 
 class Running(Observer):
     def __init__(self, chosen):
-        self.backend, self.clock = MemoryBackend(chosen), ManualClock()
+        self.backend = MemoryBackend(chosen)
+        self.clock = ManualClock()
         self.tracker = tracker_for(chosen, self.backend)
-        self.reports, self.errors = [], []
+        self.reports = []
+        self.errors = []
 
     def synced(self, report):
         self.reports.append(report)

@@ -34,7 +34,8 @@ class ScriptedApi(ThreadingHTTPServer):
 
     def __init__(self, tls=None, address="127.0.0.1", port=0):
         super().__init__((address, port), _Handler)
-        self.tls, self.url = tls, f"http{'s' * bool(tls)}://{address}:{self.server_port}"
+        self.tls = tls
+        self.url = f"http{'s' * bool(tls)}://{address}:{self.server_port}"
         self.objects = defaultdict(dict)
         self.faults = defaultdict(deque)
         self.requests = []
@@ -49,7 +50,8 @@ class ScriptedApi(ThreadingHTTPServer):
         self.connection_count = self.list_bytes = 0
         self.lock = threading.Lock()
         self.closing = threading.Event()
-        self._open, self._compressed = set(), {}
+        self._open = set()
+        self._compressed = {}
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -164,10 +166,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def reply(self, code, body, headers=None):
-        data, headers = body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = headers or {}
         may_compress = "gzip" in self.headers.get("Accept-Encoding", "") and "Content-Encoding" not in headers
         if may_compress and len(data) > COMPRESSED_ABOVE:
-            data, headers = self.server.compress(data), headers | {"Content-Encoding": "gzip"}
+            data = self.server.compress(data)
+            headers = headers | {"Content-Encoding": "gzip"}
         self.server.list_bytes += len(data)
         self.send_response(code)
         for name, value in {"Content-Length": len(data), **headers}.items():
@@ -186,8 +190,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.reply(201, {})
 
     def do_GET(self):
-        url, api = urlsplit(self.path), self.server
-        resource, query = url.path.rpartition("/")[2], dict(parse_qsl(url.query))
+        url = urlsplit(self.path)
+        api = self.server
+        resource = url.path.rpartition("/")[2]
+        query = dict(parse_qsl(url.query))
         verb = "watch" if "watch" in query else "peek" if query.get("limit") == "1" else "list"
         self._record(resource, verb, query)
         if api.token and self.headers["Authorization"] != f"Bearer {api.token}":
@@ -205,14 +211,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _list(self, resource, query, page_size):
         metadata = {"resourceVersion": str(self.server.version)}
-        items, start = list(self.server.objects[resource].values()), int(query.get("continue", 0))
+        items = list(self.server.objects[resource].values())
+        start = int(query.get("continue", 0))
         end = start + (page_size or len(items))
         if end < len(items):
             metadata["continue"] = str(end)
         self.reply(200, {"metadata": metadata, "items": items[start:end]})
 
     def _watch(self, resource, version, seconds):
-        api, queue, deadline = self.server, SimpleQueue(), time.monotonic() + seconds
+        api = self.server
+        queue = SimpleQueue()
+        deadline = time.monotonic() + seconds
         with api.lock:
             missed = [line for kind, line in api.history[version - 1 :] if kind == resource]
             for line in [error_event(410), None] if version < api.oldest_version else missed:

@@ -72,14 +72,25 @@ class Cluster:
         # Addresses, or prefixes that end in a dot, that answer no probe.
         self.silent = set()
         # Addresses that are answering some client, and those whose UDP port is closed.
-        self.answers_clients, self.closed_udp = set(), set()
+        self.answers_clients = set()
+        self.closed_udp = set()
         # By address, a function that gives the result of a probe of its port.
         self.results = {}
         self.round_trip = 0.002
-        self.unknown_nodes, self.is_reachable, self.local_error = set(), True, None
-        self.pings, self.probes, self.reads = Counter(), Counter(), Counter()
-        self.unhealthy, self.ever, self.listed_before_reset, self.dead_nodes = {}, set(), set(), []
-        self._members, self._checks, self._signs, self._withdrawals = {}, {}, [], {}
+        self.unknown_nodes = set()
+        self.is_reachable = True
+        self.local_error = None
+        self.pings = Counter()
+        self.probes = Counter()
+        self.reads = Counter()
+        self.unhealthy = {}
+        self.ever = set()
+        self.listed_before_reset = set()
+        self.dead_nodes = []
+        self._members = {}
+        self._checks = {}
+        self._signs = []
+        self._withdrawals = {}
 
     def kill(self, *numbers):
         self.silent.update(name for number in numbers for name in (f"10.{number}.", host(number)))
@@ -171,7 +182,8 @@ class Cluster:
         while True:
             await asyncio.sleep(0.5)
             heard = {(Endpoint(address, 8080), "tcp") for address in self.answers_clients}
-            signs, self._signs = self._signs, []
+            signs = self._signs
+            self._signs = []
             self.checker.observe(Observations(signs=signs, heard=heard))
 
     async def clients_try(self, addresses, seconds, service="shop/web", protocol="tcp", outcome="unanswered"):

@@ -1,4 +1,4 @@
-"""The backend's operations."""
+"""iptables mode: the `Backend` that reads, plans and writes our chains."""
 
 import logging
 import time

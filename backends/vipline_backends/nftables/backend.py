@@ -1,4 +1,4 @@
-"""The backend's operations."""
+"""nftables mode: the `Backend` that reads, plans and writes our tables."""
 
 from collections.abc import Sequence
 

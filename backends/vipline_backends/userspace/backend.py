@@ -1,4 +1,4 @@
-"""The backend's operations."""
+"""Userspace mode: the `Backend` that runs the relay, and writes the rules that lead to it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ def is_in_our_container(client: socket.socket) -> bool:
 
 async def proves_net_admin(client: socket.socket) -> bool:
     """Raises OSError if the client sends nothing in time, or something that is no socket."""
-    import asyncio  # A command, which imports this module too, would take a tenth longer.
+    import asyncio  # Imported late: commands import this module too, and would start a tenth slower.
 
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()

@@ -17,7 +17,7 @@ from vipline.resolve.health import Verdict
 
 
 class Question(Struct, frozen=True, tag="service"):
-    """It asks for the objects of one Service alone: the one that is named, or the one at `destination`."""
+    """A request for the objects of one Service: the one that is named, or the one at `destination`."""
 
     service: str = ""
     destination: FrontendKey | None = None
@@ -26,7 +26,7 @@ class Question(Struct, frozen=True, tag="service"):
 
 
 class Everything(Struct, frozen=True, tag="everything"):
-    """It asks for all of the proxy's objects."""
+    """A request for all of the proxy's objects."""
 
 
 class NodesQuestion(Struct, tag="nodes"):

@@ -58,7 +58,7 @@ _QUESTIONS: msgspec.json.Decoder[_AnyQuestion] = msgspec.json.Decoder(_AnyQuesti
 
 
 class ControlServer(Observer):
-    """It answers one question for each connection of an admitted command."""
+    """Answers one question for each connection of an admitted command."""
 
     def __init__(self, settings: Settings, source: Source, tracker: Tracker, history: History) -> None:
         self._settings = settings

@@ -34,7 +34,7 @@ _VERBS: Mapping[ProbeState, str] = {
 
 
 class Fault(Struct, rename="camel"):
-    # With "policy" it is no finding: a NetworkPolicy that shuts out other nodes looks just so.
+    # "policy" is not a finding: a NetworkPolicy that shuts out other nodes would look the same.
     place: FaultLocation
     text: str
     endpoints: list[str]

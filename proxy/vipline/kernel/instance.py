@@ -1,4 +1,4 @@
-"""One proxy for each network namespace, whether one has its rules in, and where it can be asked.
+"""The abstract sockets of a running proxy: its lock on the network namespace, its readiness and its control socket.
 
 Each is a name in the abstract socket namespace. That belongs to the network namespace, so it spans containers,
 needs no writable directory, and is released however the process ends. A name counts only if its holder is trusted.

@@ -11,7 +11,7 @@ from vipline.wording import some
 
 
 class Finding(Struct):
-    """Something that harms Service traffic. `fix` is a shell command, in which a word in capitals is the reader's."""
+    """Something that harms Service traffic. `fix` is a shell command, in which a word in capitals is a placeholder."""
 
     check: str
     summary: str

@@ -72,6 +72,8 @@ class Check(Struct, frozen=True, gc=False):
 
 
 class Balancing(Struct, frozen=True, gc=False):
+    """The parsed `vipline/` annotations of one Service. `read_balancing` fills it in."""
+
     scheduler: Scheduler | None = None
     # Prefixes of Pod names, the longest first, each with its percentage.
     split: tuple[tuple[str, Fraction], ...] = ()

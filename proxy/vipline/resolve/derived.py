@@ -26,7 +26,8 @@ from vipline.resolve.candidates import pod_addresses
 
 
 def slices_of_endpoints(endpoints: Endpoints) -> Iterator[EndpointSlice]:
-    metadata = replace(endpoints.metadata, labels=None)  # Its author must not pose as the EndpointSlice controller.
+    # Drop the labels, so that the Endpoints' author cannot pose as the EndpointSlice controller.
+    metadata = replace(endpoints.metadata, labels=None)
     for subset in endpoints.subsets or ():
         unready = {parse_address(entry.ip or "") for entry in subset.not_ready_addresses or ()}
         for entry in (*(subset.addresses or ()), *(subset.not_ready_addresses or ())):

@@ -69,7 +69,7 @@ def probes_for(check: Check, ports: Iterable[PortEndpoints], restricted: Set[str
 
 
 def verdicts_on(port: PortEndpoints, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> Unhealthy:
-    """The gravest verdict on each endpoint. Mere silence counts only where no active check knows better."""
+    """The most severe verdict on each endpoint. Silence counts only where no active check contradicts it."""
     of_address = {target.address: verdict for target, verdict in unhealthy.items() if not target.port}
     failed = (
         {target: verdict for target, verdict in unhealthy.items() if verdict.state in _OF_ACTIVE_CHECKS}
@@ -100,7 +100,7 @@ def is_eviction(verdict: Verdict, check: Check) -> bool:
 
 
 def to_leave_out(pool: Sequence[Endpoint], verdicts: Unhealthy) -> tuple[Endpoint, ...]:
-    """The worst go first, and never the last: when all fail, the verdicts are more likely wrong than they are."""
+    """The endpoints to remove, worst first. A pool is never emptied: if all fail, the verdicts are probably wrong."""
     left = set(pool)
     for states in ("dead",), _OF_ACTIVE_CHECKS:
         left = {

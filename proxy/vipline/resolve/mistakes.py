@@ -7,7 +7,7 @@ from vipline.resolve.annotations import Balancing, quoted
 from vipline.resolve.candidates import Candidate
 from vipline.resolve.shares import has_prefix
 
-# Comparing names is slow, and these bound it for a Service of any size.
+# Comparing names is slow, and these limits bound the work for a Service of any size.
 _MAX_NAMED = 5
 _MAX_COMPARED = 200
 

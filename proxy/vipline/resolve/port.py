@@ -93,7 +93,7 @@ class PortPolicy:
         return Names(found.pod_name or None, found.node or None).after(endpoint)
 
     def apply_health(self, check: Check, probes: Probes | None, unhealthy: Unhealthy) -> None:
-        """It may widen the pool beyond its hints, and so call for more probes."""
+        """Apply the health verdicts. That may widen the pool beyond its topology hints, which needs more probes."""
         offered = PortEndpoints(self._protocol, tuple(candidate.endpoint for candidate in self._candidates))
         self.verdicts = verdicts_on(offered, check, probes, unhealthy)
         self.evictions = {
@@ -105,7 +105,7 @@ class PortPolicy:
             self._pools["Cluster"] = cluster_pool(self._candidates, self._node, unusable)
 
     def balance(self, warnings: list[str]) -> None:
-        # A pool that loses an endpoint loses that one's sticky clients for good, so steering leaves it whole.
+        # Do not steer in a sticky pool: removing an endpoint would move its clients permanently.
         verdicts = self.evictions if self._is_sticky else self.verdicts
         for scope, chosen in self._pools.items():
             pool = balance(chosen, self._candidates, self._balancing, verdicts, warnings)

@@ -19,7 +19,7 @@ _IGNORED = "the annotation vipline/port-range is ignored"
 
 
 def read_ranges(text: str, ports: Sequence[ServicePort], node: NodeView, warnings: list[str]) -> dict[str, PortRange]:
-    """By the name of the port. One mistake voids them all, since half of a protocol's ports is of no use."""
+    """The port ranges, by port name. One error voids them all, since half of a protocol's ports is of no use."""
     listed = {port.name: port for port in ports if port.name and port.port}
     ranges: dict[str, PortRange] = {}
     try:
@@ -54,7 +54,7 @@ def _parse(item: str, listed: Mapping[str, ServicePort]) -> tuple[str, PortRange
 
 
 def covers(kind: Kind, address: str, node: NodeView) -> bool:
-    """A range escapes admission policies, and on a node's address it could take the kubelet's port."""
+    """Whether a range may apply here. It bypasses admission, and on a node's address could take the kubelet's port."""
     if kind is Kind.CLUSTER_IP:
         return True
     return kind is not Kind.NODE_PORT and any(ip_address(address) in network for network in node.port_range_addresses)

@@ -70,7 +70,7 @@ def _hashing(members: Sequence[Candidate], weights: tuple[int, ...], split: _Spl
     names = tuple([member.hashed_as or member.endpoint for member in members])
     places = {prefix: place for place, (prefix, _) in enumerate(split)}
     groups = tuple([places.get(_group_of(member, split) or "", len(split)) for member in members]) if split else ()
-    # A group of 0% is in a pool only where nobody else is, and then the split does not count.
+    # A group of 0% is in a pool only if no other endpoint is, and then the split is ignored.
     if not split or any(place < len(split) and not split[place][1] for place in set(groups)):
         return Hashing(names, weights)
     own = tuple([member.weight for member in members])
@@ -78,7 +78,7 @@ def _hashing(members: Sequence[Candidate], weights: tuple[int, ...], split: _Spl
 
 
 def name_for_hashes(ports: Sequence[list[Candidate]]) -> None:
-    """Give each Pod, in place, the name that it has at its first port. An address may be listed twice in a port."""
+    """Name each Pod by its endpoint at the first port, in place. An address may be listed twice in a port."""
     names: dict[tuple[str, int], Endpoint] = {}
     for candidates in ports:
         seen: Counter[str] = Counter()

@@ -80,7 +80,7 @@ def _size(
 
 
 def _size_with_balancing(frontends: Frontends, spans: Mapping[str, PortRange], node: NodeView) -> int:
-    """It is 0 for a Service with no scheduler and no weights."""
+    """The Service's size under its scheduler and weights, or 0 if it has neither."""
     tables = _tables(frontends)
     if not tables and not any(pool.scheduler for pool in _all_pools(frontends)):
         return 0

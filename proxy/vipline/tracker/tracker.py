@@ -15,8 +15,8 @@ from vipline.kube.objects import TRIGGER_TIME, EndpointSlice, Key, Node, Object,
 from vipline.model import Change, Frontend, FrontendKey, HealthCheck, HostFacts, Problem, Ruleset
 from vipline.resolve import claims, unowned
 from vipline.resolve.annotations import Check
+from vipline.resolve.cache import ResolutionCache
 from vipline.resolve.health import Probes, Unhealthy
-from vipline.resolve.kinds import Kinds
 from vipline.resolve.node import family_rules, is_eligible, missing_node_warning, service_ranges, view_node
 from vipline.resolve.quota import NO_QUOTA, QuotaRequest
 from vipline.resolve.service import Resolution, resolve
@@ -65,7 +65,7 @@ class Tracker:
         self._other_proxy_ips: dict[Key, tuple[str, ...]] = {}
         self._spared: frozenset[str] | None = None  # None until `collect` has recomputed them.
         self.view = view_node(settings, capabilities, HostFacts(), None)
-        self._kinds = Kinds(self.view)
+        self._resolution_cache = ResolutionCache(self.view)
         self._update_node()
         self.ruleset = Ruleset(self._families, self._claims.frontends.winners)
 
@@ -130,7 +130,7 @@ class Tracker:
         view = view_node(self._settings, self._capabilities, host, self.node)
         if view != self.view:
             self.view = view
-            self._kinds = Kinds(view)
+            self._resolution_cache = ResolutionCache(view)
             self.store.dirty.update(self.store.services)
 
     def refuse(self, keys: Iterable[FrontendKey], reason: str) -> None:
@@ -191,8 +191,8 @@ class Tracker:
         name = "/".join(key)
         if service:
             unhealthy = self.store.unhealthy.get(key, {})
-            of_kind = None if unhealthy or self.store.pods else self._kinds.resolve(name, service, slices)
-            new = of_kind or resolve(service, slices, self.view, self.store.pods, unhealthy, quota)
+            cached = None if unhealthy or self.store.pods else self._resolution_cache.resolve(name, service, slices)
+            new = cached or resolve(service, slices, self.view, self.store.pods, unhealthy, quota)
         self.quotas.request(key, QuotaRequest(claims.creation_time(service), new.cost) if new.cost else None)
         if new.cost and new.cost != quota.cost:
             return  # The Service is resolved again once its new request has been answered.

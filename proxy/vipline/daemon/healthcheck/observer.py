@@ -1,4 +1,4 @@
-"""Health checks as the sync loop meets them: it passes on what packets have shown, and the tracker gets verdicts."""
+"""The sync loop's observer for health checks: it takes in the backend's evidence, and gives verdicts to the tracker."""
 
 import asyncio
 import logging

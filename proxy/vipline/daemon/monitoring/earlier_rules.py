@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def has_earlier_rules(settings: Settings) -> bool:
-    """It blocks. The configured mode is asked first, since that settles a plain restart."""
+    """Whether the kernel has Service rules. Blocks. The configured mode is tried first, as a restart is commonest."""
     for mode in dict.fromkeys([settings.mode, *bundled_backend_names()]):
         try:
             with netns.inside(settings.netns), contextlib.ExitStack() as stack:

@@ -32,7 +32,7 @@ _MAX_COUNTED_WRITES = 20
 
 
 class SyncLoop:
-    """It runs on the event loop, and calls the backend through `worker`. `preparations` precede each sync."""
+    """Runs on the event loop, and calls the backend through `worker`. `preparations` precede each sync."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ class Written(NamedTuple):
 
 
 class KernelWriter:
-    """It calls `plan_changes` only after a plan that the kernel accepted whole, and otherwise reads the kernel."""
+    """Calls `plan_changes` only after a plan that the kernel accepted whole, and otherwise reads the kernel."""
 
     def __init__(self, backend: AnyBackend, *, applies: bool, before_removal: BeforeRemoval | None = None) -> None:
         self.planned_from_read = False

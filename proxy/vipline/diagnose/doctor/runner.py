@@ -205,6 +205,8 @@ class Doctor:
 
 
 _Checks = Sequence[tuple[str, Callable[[Context], Results]]]
+# Checks that need the Services. A check of the host alone goes in `Doctor._check_all`. The name here only labels the
+# note about a check that could not run: each `Finding` carries its own.
 # These run while traffic is being watched.
 _CONFIGURATION_CHECKS: _Checks = (
     ("node-name", proxy.check_node),

@@ -1,4 +1,4 @@
-"""Every table that is not a proxy's, each read by the best means that works."""
+"""Listing every table that is not a proxy's, each by the most exact method that works on this host."""
 
 import errno
 import json

@@ -1,4 +1,4 @@
-"""Running what lists other programs' rules, with a deadline."""
+"""Running the commands that list other programs' rules, with a deadline."""
 
 import os
 import shutil

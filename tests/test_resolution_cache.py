@@ -1,4 +1,4 @@
-"""Resolving each kind of Service once must give what the general path gives."""
+"""The cache of resolved Services must give the same result as resolving each one."""
 
 import random
 
@@ -8,7 +8,7 @@ from support.manifests import STATES, endpoint, endpoint_slice, pod_endpoint, se
 from support.tracking import CLUSTER_CIDRS, slim, tracked
 from vipline.capabilities import Capabilities
 from vipline.kube.objects import TRIGGER_TIME
-from vipline.resolve import kinds
+from vipline.resolve import cache
 from vipline.resolve.service import resolve
 from vipline_backends.nftables.backend import NftablesBackend
 
@@ -81,12 +81,12 @@ def random_objects(rng, name):
 @pytest.mark.parametrize(
     "fields", [{}, {"cluster_cidrs": (), "failover": False}, {"masquerade_all": True, "passive_health_checks": True}]
 )
-def test_a_kind_gives_what_the_general_path_gives(fields, monkeypatch):
+def test_a_cached_resolution_equals_an_uncached_one(fields, monkeypatch):
     rng = random.Random(len(fields))
     view = tracked(capabilities=Capabilities.of(NftablesBackend), **{"cluster_cidrs": CLUSTER_CIDRS, **fields}).view
-    known = kinds.Kinds(view)
+    known = cache.ResolutionCache(view)
     decided = []
-    monkeypatch.setattr(kinds, "resolve", lambda *arguments: decided.append(1) or resolve(*arguments))
+    monkeypatch.setattr(cache, "resolve", lambda *arguments: decided.append(1) or resolve(*arguments))
     answered = 0
     for number in range(4000):
         its_service, slices = random_objects(rng, f"s{number}")
@@ -96,9 +96,9 @@ def test_a_kind_gives_what_the_general_path_gives(fields, monkeypatch):
     assert answered - len(decided) > 1000
 
 
-def test_services_as_clusters_have_them_are_of_one_kind(monkeypatch):
+def test_typical_services_share_one_cache_entry(monkeypatch):
     decided = []
-    monkeypatch.setattr(kinds, "resolve", lambda *arguments: decided.append(1) or resolve(*arguments))
+    monkeypatch.setattr(cache, "resolve", lambda *arguments: decided.append(1) or resolve(*arguments))
     objects = []
     for number in range(1, 10):
         name = f"s{number}"

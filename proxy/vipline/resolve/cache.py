@@ -1,7 +1,7 @@
-"""Resolving each kind of Service once. Most Services differ from another only in their name and addresses.
+"""A cache of resolved Services. Most Services differ from another only in their name and addresses.
 
-No policy is decided here. The first Service of a kind goes through `resolve`, and later ones get its result with
-their own addresses. `_kind_of` must hold all else that `resolve` reads, which a property test checks.
+No policy is decided here. The first Service with a cache key goes through `resolve`, and later ones get its result with
+their own addresses. `_cache_key` must hold all else that `resolve` reads, which a property test checks.
 """
 
 from collections.abc import Hashable, Sequence
@@ -16,36 +16,36 @@ from vipline.resolve.exposure import is_usable_frontend_address
 from vipline.resolve.node import NodeView
 from vipline.resolve.service import Resolution, resolve
 
-_MAX_KINDS = 1000
+_MAX_ENTRIES = 1000
 
 
-class Kinds:
-    """It is for Services without Pod objects and without verdicts on their endpoints, and for one view of the node."""
+class ResolutionCache:
+    """For Services without Pod objects and without verdicts on their endpoints, and for one view of the node."""
 
     def __init__(self, node: NodeView) -> None:
         self._node = node
         self._examples: dict[Hashable, Resolution] = {}
 
     def resolve(self, name: str, service: Service, slices: Sequence[EndpointSlice]) -> Resolution | None:
-        """What `resolve` gives, or None if the Service is of no common kind."""
-        found = _kind_of(service, slices[0]) if len(slices) == 1 else None
+        """What `resolve` gives, or None if the Service cannot be cached."""
+        found = _cache_key(service, slices[0]) if len(slices) == 1 else None
         if found is None:
             return None
-        kind, cluster_ip, addresses = found
-        example = self._examples.get(kind)
+        cache_key, cluster_ip, addresses = found
+        example = self._examples.get(cache_key)
         if example is None:
             resolution = resolve(service, slices, self._node, {}, {})
-            if len(self._examples) == _MAX_KINDS:
+            if len(self._examples) == _MAX_ENTRIES:
                 self._examples.clear()
             if not resolution.problems:
-                self._examples[kind] = resolution
+                self._examples[cache_key] = resolution
             return resolution
         frontends = [_filled_in(frontend, name, cluster_ip, addresses) for frontend in example.frontends]
         return replace(example, frontends=tuple(frontends))
 
 
-def _kind_of(service: Service, endpoint_slice: EndpointSlice) -> tuple[Hashable, str, list[str]] | None:
-    """The kind, the ClusterIP and the endpoints' sorted addresses."""
+def _cache_key(service: Service, endpoint_slice: EndpointSlice) -> tuple[Hashable, str, list[str]] | None:
+    """The cache key, the ClusterIP and the endpoints' sorted addresses."""
     spec = service.spec
     metadata = service.metadata
     slice_annotations = endpoint_slice.metadata.annotations
