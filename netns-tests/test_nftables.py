@@ -127,7 +127,7 @@ def test_a_full_affinity_map_is_reported_and_is_never_listed(lab, mode):
     assert [len(endpoints) for endpoints in chosen] == [1] * 8
     assert set().union(*chosen) == {V4.a, V4.b}
     eventually(lambda: lab.metric("vipline_affinity_overflows_total"), 65)
-    assert proxy.log().count("the room for session affinity is full") == 1
+    assert proxy.log().count("the session affinity table is full") == 1
     proxy.serve(*sticky([V4.s]))
     assert lab.reached("10.96.0.1") == {V4.s}
     backend = NftablesBackend(settings())

@@ -79,7 +79,7 @@ def test_a_broken_backend_that_is_not_in_use_is_logged_and_passed_over(lab, tmp_
     proxy.environment |= install(tmp_path, source)
     proxy.start().serve(*WEB)
     assert lab.reached("10.96.0.1") == {V4.r}
-    assert proxy.log().count("the backend of mode extra is broken, and is passed over") == 1
+    assert proxy.log().count("the backend of mode extra is broken, and is skipped") == 1
     assert "left-by-kube-proxy" not in lab.kernel_state()
 
 

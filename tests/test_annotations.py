@@ -52,7 +52,7 @@ def test_an_annotation_on_the_wrong_object_is_named():
     ("annotations", "ending"),
     [
         ({"split": "web-canry=10"}, "if it is scaled to zero, or did you mean 'web-canary'?"),
-        ({"split": "web-blue=10"}, "That is as it should be if it is scaled to zero"),
+        ({"split": "web-blue=10"}, "That is expected if it is scaled to zero"),
         ({"drain": "web-canary-b"}, "did you mean 'web-canary-a'?"),
     ],
 )

@@ -31,7 +31,7 @@ def costly(modes: Sequence[str]) -> Iterator[measure.Row]:
             for step, name in enumerate(("made_s", "changed_s")):
                 api.put(*_objects(case, step))
                 time.sleep(0.05)
-                row[name] = max(_change_seconds(lab, api, 10 * step + it) for it in range(5))
+                row[name] = max(_change_seconds(lab, api, 10 * step + attempt) for attempt in range(5))
                 time.sleep(1)
             yield row
 

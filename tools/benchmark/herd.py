@@ -55,7 +55,9 @@ def herd(clients: int, sizes: Sequence[int], outage: float) -> Iterator[measure.
     for services in sizes:
         measure.progress(f"{clients} clients, {services} Services")
         ours, theirs = multiprocessing.Pipe()
-        process = multiprocessing.get_context("fork").Process(target=lambda it=theirs: asyncio.run(_nodes(clients, it)))
+        process = multiprocessing.get_context("fork").Process(
+            target=lambda end=theirs: asyncio.run(_nodes(clients, end))
+        )
         process.start()
         try:
             yield {"clients": clients, "services": services} | _restart(clients, services, outage, ours)
@@ -71,12 +73,12 @@ async def _nodes(clients: int, pipe: Connection) -> None:
     settings = Settings(master=pipe.recv(), node_name="node-1")
     nodes = {_Node(): ApiSource(settings) for _ in range(clients)}
     async with asyncio.TaskGroup() as tasks:
-        for it, source in nodes.items():
-            tasks.create_task(source.follow(it, it.is_listed.set))
-            await it.is_listed.wait()
-        for it in nodes:
-            await it.is_current.wait()
-        pipe.send((time.monotonic(), sum(it.client.request_counts["<error>", "GET"] for it in nodes.values())))
+        for sink, source in nodes.items():
+            tasks.create_task(source.follow(sink, sink.is_listed.set))
+            await sink.is_listed.wait()
+        for sink in nodes:
+            await sink.is_current.wait()
+        pipe.send((time.monotonic(), sum(source.client.request_counts["<error>", "GET"] for source in nodes.values())))
 
 
 def _server(services: int, port: int = 0) -> ScriptedApi:
@@ -116,7 +118,9 @@ def _restart(clients: int, services: int, outage: float, nodes: Connection) -> m
 
 def _await_watches(api: ScriptedApi, clients: int) -> None:
     def is_done() -> bool:
-        return all(min(len(api.watches[it]), len(api.seen(it, "list"))) >= clients for it in _RESOURCES)
+        return all(
+            min(len(api.watches[resource]), len(api.seen(resource, "list"))) >= clients for resource in _RESOURCES
+        )
 
     assert measure.seconds_until(is_done, time.monotonic(), _TIMEOUT_SECONDS, 0.2) is not None, (
         "the clients do not watch"

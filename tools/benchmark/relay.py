@@ -92,5 +92,7 @@ def relay(seconds: float) -> Iterator[measure.Row]:
                 for _ in range(_ROUNDS)
             ]
         for index, name in enumerate(("gigabits_per_s", "connections_per_s", "cpu_us_per_connection")):
-            ours, theirs = (statistics.median(it[index] for it in results) for results in zip(*rounds, strict=True))
+            ours, theirs = (
+                statistics.median(result[index] for result in results) for results in zip(*rounds, strict=True)
+            )
             yield {"measure": name, "vipline": ours, "haproxy": theirs, "ratio": ours / theirs}

@@ -26,7 +26,7 @@ def scale(cases: Sequence[str], changes: int, seconds: float, flags: Sequence[st
             api.put(node(), *cluster(kind, services, endpoints), quietly=True)
             row = {
                 "case": case,
-                "addresses": sum(len(it["endpoints"]) for it in api.objects["endpointslices"].values()),
+                "addresses": sum(len(item["endpoints"]) for item in api.objects["endpointslices"].values()),
             }
             proxy = lab.proxy(Mode(*mode.split("-")), "-v=0", *flags)
             row |= _starts(lab, api, proxy, services)

@@ -132,7 +132,7 @@ class Remover:
             if loopback.is_guarded(tables, [loopback.KUBELETS_GUARD, *[INPUT] * keeps_ours]):
                 return
         if not loopback.turn_off() and self._owner is VIPLINE:
-            log.warning("chain %s stays, to keep neighbours from loopback while route_localnet is on", INPUT.name)
+            log.warning("chain %s stays, to block other hosts from 127.0.0.0/8 while route_localnet is on", INPUT.name)
             loopback.add_guard(first, alone=True)
             self._spares_guard = True
 

@@ -132,9 +132,7 @@ def find_removable(settings: Settings, removal: Removal) -> tuple[list[Leftover]
 
 
 def _broken(mode: str, error: BaseException) -> RemovalFailure:
-    return RemovalFailure(
-        mode, f"the backend of mode {mode} is broken, and is passed over: {error!r}", is_transient=False
-    )
+    return RemovalFailure(mode, f"the backend of mode {mode} is broken, and is skipped: {error!r}", is_transient=False)
 
 
 def _method(backend: AnyBackend, removal: Removal) -> Callable[[], None]:

@@ -23,13 +23,13 @@ def unmatched_names(balancing: Balancing, candidates: Collection[Candidate]) -> 
             starts = {start for pod in pods for start in _starts(pod, prefix.count("-") + 1)}
             yield (
                 f"no Pod matches {quoted(prefix)} in vipline/split, so its share goes to the others. "
-                f"That is as it should be if it is scaled to zero{_nearest(prefix, starts)}"
+                f"That is expected if it is scaled to zero{_nearest(prefix, starts)}"
             )
     known = pods | {candidate.endpoint.address for candidate in candidates} if balancing.drain else pods
     for name in sorted(balancing.drain - known)[:_MAX_NAMED]:
         yield (
             f"no endpoint has the name or address {quoted(name)} in vipline/drain. "
-            f"That is as it should be if it has gone{_nearest(name, known)}"
+            f"That is expected if it has gone{_nearest(name, known)}"
         )
 
 

@@ -62,7 +62,7 @@ def _ranges_ignored(reason: str) -> str:
 
 
 def _balancing_ignored(reason: str) -> str:
-    return f"its scheduler, split and weights are ignored, but for those of 0: {reason}"
+    return f"its scheduler, split and weights are ignored, except weights of 0: {reason}"
 
 
 def _ports(frontend: Frontend, spans: Mapping[str, PortRange], node: NodeView) -> int:

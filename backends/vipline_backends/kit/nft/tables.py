@@ -122,7 +122,7 @@ class Tables(Generic[LayoutT]):
         if self._takes_lease:
             self._renewer = lease.LeaseRenewer([self._name, *other_tables])
         else:
-            log.warning("with no proxy to renew a lease, a host port or other DNAT rule goes before these Services")
+            log.warning("no proxy renews the lease, so a hostPort or other DNAT rule takes precedence over Services")
 
     def lapsed_leases(self) -> list[str]:
         return [f"nftables table {table}" for table in lease.lapsed(self._name)]

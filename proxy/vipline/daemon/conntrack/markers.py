@@ -44,7 +44,7 @@ def mark_deleted(keys: Collection[FrontendKey]) -> None:
     try:
         write_entries([_creation(key) for key in keys])
     except OSError as error:
-        log.warning("cannot note deleted UDP frontends (%s): a restart right now would leave their flows", error)
+        log.warning("cannot record deleted UDP frontends (%s): a restart now would leave their stale flows", error)
 
 
 def _creation(key: FrontendKey) -> bytes:

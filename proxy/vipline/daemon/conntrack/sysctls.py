@@ -29,7 +29,7 @@ def tune_conntrack(settings: Settings) -> None:
     if in_initial_namespace():
         values |= machine_values(settings, os.cpu_count() or 1, read_sysctl(_PREFIX + "buckets") or 0)
     elif settings.conntrack_max_per_core:
-        log.info("leaving the size of the conntrack table alone: this is not the machine's own network")
+        log.info("leaving the conntrack table's size alone: this is not the host's network namespace")
     for name, value in values.items():
         set_sysctl(_PREFIX + name, value)
 

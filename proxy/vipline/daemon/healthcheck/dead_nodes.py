@@ -128,7 +128,7 @@ class DeadNodes:
         if was_dead == (failure.state.state is NodePhase.DEAD):
             return
         if was_dead:
-            log.info("%s is no longer taken for dead, and gets new connections again", failure.name)
+            log.info("%s is no longer considered dead, and gets new connections again", failure.name)
         else:
             log.warning("%s is dead: neither it nor its endpoints answer, while others do", failure.name)
             if self._nodes.api and not failure.only_for:

@@ -93,6 +93,6 @@ class EjectionMarkers:
         try:
             write_entries([*creations, *(ejection.deletion() for ejection in self._written - desired)])
         except OSError as error:
-            log.warning("cannot note ejections in conntrack (%s): a restart would forget them", error.strerror)
+            log.warning("cannot record ejections in conntrack (%s): a restart would forget them", error.strerror)
             return
         self._written, self._renewed_at = desired, time.monotonic() if is_due else self._renewed_at

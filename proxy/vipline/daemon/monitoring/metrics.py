@@ -68,7 +68,7 @@ class Metrics(Observer):
         )
         self._retries = self._counter("vipline_retries_total", "Connections retried on another endpoint", ())
         self._overflows = self._counter(
-            "vipline_affinity_overflows_total", "Connections whose client found the room for affinity full", ()
+            "vipline_affinity_overflows_total", "Connections whose client found the affinity table full", ()
         )
         for family in FAMILIES:
             for counter in self._deleted, *self._mode_failures:

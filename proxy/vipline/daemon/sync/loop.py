@@ -115,11 +115,11 @@ class SyncLoop:
         except (ViplineError, OSError) as error:
             if self._clock.now() >= self._next_blind_warning:
                 self._next_blind_warning = self._clock.now() + _WARNING_SECONDS
-                log.warning("cannot read what packets have shown, so failover cannot see failures: %s", error)
+                log.warning("cannot read the backend's evidence of traffic, so failover cannot see failures: %s", error)
             return
         if observations.affinity_overflows and self._clock.now() >= self._next_overflow_warning:
             self._next_overflow_warning = self._clock.now() + _WARNING_SECONDS
-            log.warning("the room for session affinity is full: new clients are placed by a hash of their address")
+            log.warning("the session affinity table is full: new clients are placed by a hash of their address")
         notify(self._observers, lambda observer: observer.observed(observations))
 
     async def sync(self, look_for_drift: bool) -> None:

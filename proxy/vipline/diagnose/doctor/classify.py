@@ -213,7 +213,7 @@ class ProbeEvidence:
                 return "is behind an MTU black hole", [sizes], f"ip route get {endpoint.address}  # {hint}"
             case "slow":
                 own, usual = (1000 * (seconds or 0) for seconds in (result.seconds, self._usual_seconds(target)))
-                times = f"It takes {own:.0f} ms, and they {usual:.1f} ms."
+                times = f"It takes {own:.0f} ms, and its peers take {usual:.1f} ms."
                 fix = f"{look}  # its backlog may be full, or its node or link overloaded"
                 return "is much slower to connect than its peers", [times], fix
             case "node-silent":
@@ -233,14 +233,14 @@ class ProbeEvidence:
                 evidence.append(f"It did not react in {HANG_SECONDS:g} s when a probe closed its connection.")
             if flows.abandoned:
                 gave_up = f"Clients closed {plural(flows.abandoned, 'connection')} that it never closed"
-                evidence.append(f"{gave_up}. Its peers have {peers.abandoned:,} such, of {peers.answered:,}.")
+                evidence.append(f"{gave_up}. At its peers, that is {peers.abandoned:,} of {peers.answered:,}.")
             what = "is hung: its kernel accepts connections, and the server does not answer"
             return what, evidence, "restart it, and give it a readiness probe that needs a reply"
         if was_probed:
             evidence.append("It closed a probe's connection before the probe had sent anything.")
         if flows.reset:
             resets = f"{flows.reset:,} of its clients' connections were reset"
-            evidence.append(f"{resets}. Its peers have {peers.reset:,} such, of {peers.answered:,}.")
+            evidence.append(f"{resets}. At its peers, that is {peers.reset:,} of {peers.answered:,}.")
         what = "accepts connections and closes them at once"
         return what, evidence, "it may be at its limit of connections, such as Redis's maxclients"
 

@@ -156,8 +156,8 @@ def _bypass_finding(context: Context, flows: Collection[FlowKey]) -> Finding:
     count = sum(context.traffic.flows[key].unanswered for key in flows)
     endpoints = some(sorted({key.endpoint for key in flows if key.endpoint}))
     evidence = [
-        f"No reply came back here for {plural(count, 'connection')} to {endpoints}, though this host's own work.",
-        "They are not masqueraded, so an endpoint replies to the client directly, from an address that it did not ask.",
+        f"No reply came back here for {plural(count, 'connection')} to {endpoints}. This host's own connections work.",
+        "They are not masqueraded, so an endpoint replies directly, from an address that the client did not dial.",
     ]
     return Finding(
         "asymmetric",
