@@ -160,6 +160,7 @@ def test_probes_leave_no_conntrack_entry_and_survive_a_stall_of_the_proxy(lab, m
     server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
     assert server.recv(1) == b""
     eventually(lambda: lab.sh("conntrack -L -p tcp --dport 9000 2>/dev/null"), "")
+    assert lab.sh("ss -Htn dport 9000") == ""  # A half-closed socket could still make a new entry.
     assert "Service default/web" not in proxy.log()
 
 

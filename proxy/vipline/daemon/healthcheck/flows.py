@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OPEN_STATES = "ESTABLISHED", "FIN_WAIT", "CLOSE_WAIT"
-# A probe's conntrack entry is deleted after one to two of these periods. Sooner, its last packets would recreate it.
-_PROBE_ENTRY_SECONDS = 2.0
+# The conntrack entries of ended probes are deleted in batches, after one to two of these periods.
+_PROBE_ENTRY_SECONDS = 0.25
 
 
 def _peer(endpoint: Endpoint) -> Peer:

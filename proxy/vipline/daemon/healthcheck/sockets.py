@@ -1,7 +1,9 @@
 """The `Network` of a real node."""
 
+import asyncio
 import contextlib
 import socket
+import struct
 from collections.abc import Callable, Iterator
 
 from vipline.daemon.healthcheck.probe import probe_with
@@ -14,6 +16,18 @@ from vipline.resolve.annotations import Check
 from vipline.runtime.clock import Clock
 
 _DATAGRAM_TIMEOUT_SECONDS = 0.5
+_CLOSE_TIMEOUT_SECONDS = 0.1
+_NO_LINGER = struct.pack("ii", 1, 0)
+
+
+async def _close_in_order(sock: socket.socket) -> None:
+    """Give the server a moment to close its side, since many log a reset as an error."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+        async with asyncio.timeout(_CLOSE_TIMEOUT_SECONDS):
+            for _ in range(4):  # A greeting may come first.
+                if not await asyncio.get_running_loop().sock_recv(sock, 4096):
+                    break
 
 
 class SocketNetwork:
@@ -27,6 +41,8 @@ class SocketNetwork:
     @contextlib.contextmanager
     def _closing(self, sock: socket.socket, protocol: Protocol, target: Endpoint) -> Iterator[socket.socket]:
         with sock:
+            # A connection that is left half closed would hold a conntrack entry for an hour, so it is reset.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
             try:
                 yield sock
             finally:
@@ -43,7 +59,10 @@ class SocketNetwork:
 
     async def probe(self, target: Endpoint, check: Check) -> Failure | None:
         with self._closing(open_socket(self._namespace, target), "tcp", target) as sock:
-            return await probe_with(sock, target, check)
+            failure = await probe_with(sock, target, check)
+            if failure is None or failure.had_connected:
+                await _close_in_order(sock)
+        return failure
 
     async def ping(self, target: Endpoint) -> bool:
         with self._closing(open_socket(self._namespace, target), "tcp", target) as sock:
