@@ -1,10 +1,11 @@
 """The images that every node has. There is no registry, so those of Kubernetes are put together here."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
-from lab import first_release, kubernetes
+from lab import debian, first_release, kubernetes
 from support.commands import CHECKOUT
 from testbed import programs
 from testbed.processes import run
@@ -23,13 +24,18 @@ ARCHIVE = "images.tar"
 
 _PODMAN = CHECKOUT / "tools/podman"
 _PACKAGES = "/opt/vipline/lib/python3.13/site-packages"
+# kube-proxy and the first release write through `nft`, and their real images have Debian 12's. Sets made by ours would
+# crash the nodes' own `nft`.
+_WITH_OLDER_NFT = f"""FROM {VIPLINE}
+        COPY older-nft /opt/older-nft
+        COPY nft /usr/sbin/nft"""
 # They start from our image for its Debian, so that a node unpacks that only once.
 _RECIPES = {
-    FIRST_RELEASE: f"""FROM {VIPLINE}
+    FIRST_RELEASE: f"""{_WITH_OLDER_NFT}
         RUN rm -r {_PACKAGES}/vipline*
         COPY first-release {_PACKAGES}
         RUN python3 -m compileall -q -f --invalidation-mode unchecked-hash {_PACKAGES}/vipline*""",
-    KUBE_PROXY: f"""FROM {VIPLINE}
+    KUBE_PROXY: f"""{_WITH_OLDER_NFT}
         RUN rm -r /opt/vipline /usr/local/bin/*
         COPY kube-proxy coredns /usr/local/bin/
         ENTRYPOINT ["/usr/local/bin/kube-proxy"]""",
@@ -54,6 +60,14 @@ def build_from(recipe, tag, context):
     run(_PODMAN, "build", *options, f"--tag={tag}", "--file=-", context, stdin=recipe)
 
 
+def _add_older_nft(context):
+    root = debian.unpacked("bookworm", "nftables")
+    shutil.copytree(root, context / "older-nft", symlinks=True, ignore=shutil.ignore_patterns("gconv", "share"))
+    command = shlex.join(debian.command(root, "usr/sbin/nft")).replace(str(root), "/opt/older-nft")
+    (context / "nft").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    (context / "nft").chmod(0o755)
+
+
 def build(directory):
     """It leaves ARCHIVE in the directory. podman's cache makes all but the first call quick."""
     context = directory / "context"
@@ -61,6 +75,7 @@ def build(directory):
     (packages,) = Path(first_release.install()[0]).parents[1].glob("lib/python*/site-packages")
     for package in packages.glob("vipline*"):
         shutil.copytree(package, context / "first-release" / package.name)
+    _add_older_nft(context)
     shutil.copy2(kubernetes.PREFIX / "bin/kube-proxy", context)
     shutil.copy2(programs.CLIENTS / "bin/coredns", context)
     for tag, recipe in _RECIPES.items():
