@@ -1,7 +1,6 @@
 """The images that every node has. There is no registry, so those of Kubernetes are put together here."""
 
 import os
-import shlex
 import shutil
 from pathlib import Path
 
@@ -24,11 +23,10 @@ ARCHIVE = "images.tar"
 
 _PODMAN = CHECKOUT / "tools/podman"
 _PACKAGES = "/opt/vipline/lib/python3.13/site-packages"
-# kube-proxy and the first release write through `nft`, and their real images have Debian 12's. Sets made by ours would
-# crash the nodes' own `nft`.
+# kube-proxy and the first release write through libnftables, and their real images have Debian 12's. Sets made by
+# Debian 13's would crash the nodes' own `nft`.
 _WITH_OLDER_NFT = f"""FROM {VIPLINE}
-        COPY older-nft /opt/older-nft
-        COPY nft /usr/sbin/nft"""
+        COPY older-nft /"""
 # They start from our image for its Debian, so that a node unpacks that only once.
 _RECIPES = {
     FIRST_RELEASE: f"""{_WITH_OLDER_NFT}
@@ -62,10 +60,10 @@ def build_from(recipe, tag, context):
 
 def _add_older_nft(context):
     root = debian.unpacked("bookworm", "nftables")
-    shutil.copytree(root, context / "older-nft", symlinks=True, ignore=shutil.ignore_patterns("gconv", "share"))
-    command = shlex.join(debian.command(root, "usr/sbin/nft")).replace(str(root), "/opt/older-nft")
-    (context / "nft").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-    (context / "nft").chmod(0o755)
+    for path in [root / "usr/sbin/nft", *root.glob("usr/lib/*/libnftables.so.1.*")]:
+        copy = context / "older-nft" / path.relative_to(root)
+        copy.parent.mkdir(parents=True)
+        shutil.copy2(path, copy)
 
 
 def build(directory):
