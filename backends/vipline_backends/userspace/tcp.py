@@ -30,6 +30,8 @@ _FIRST_DIAL_SECONDS, _MAX_DIAL_SECONDS = 1.0, 22.0
 # A sticky or hashed client leaves its endpoint only when that has answered nobody for this long.
 _STICKY_SECONDS = 3.0
 _UNANSWERED_SECONDS = 0.3
+# A client that every endpoint has failed waits this long at most for the core's verdict, which may widen the pool.
+_VERDICT_SECONDS, _VERDICT_POLL_SECONDS = 2.0, 0.1
 _MAX_TRIED_ENDPOINTS = 32
 _MAX_SAMPLED_CONNECTIONS = 256
 # Of `struct tcp_info`: tcpi_retransmits, and tcpi_last_ack_recv in milliseconds.
@@ -78,7 +80,7 @@ class TcpRelay:
         """Called from another thread. Copying a set is atomic in CPython."""
         dialing = self.dialing.copy()
         for connection in self.connections.copy():
-            if connection.tried:
+            if connection.is_dialed:
                 yield FlowGroup(
                     connection.request.destination,
                     connection.tried[-1],
@@ -150,14 +152,32 @@ class _Connection:
         self._accepted_at = self._dialed_at = time.monotonic()
         relay.connections.add(self)
 
+    @property
+    def is_dialed(self) -> bool:
+        return self._server is not None
+
     def _choose(self) -> Endpoint | None:
         return self._relay.balancer.choose(self.request, self.tried) if len(self.tried) < _MAX_TRIED_ENDPOINTS else None
 
     def dial_next(self) -> None:
         if endpoint := self._choose():
             self._dial(endpoint)
+        elif self._awaits_verdict():
+            self._close_server()
+            self._relay.poller.call_later(_VERDICT_POLL_SECONDS, self._dial_again)
         else:
             self.close(is_broken=True)
+
+    def _awaits_verdict(self) -> bool:
+        """Topology hints give way once their endpoints are known to fail."""
+        pool = self._relay.balancer.pool_of(self.request)
+        if not pool or not pool.retries or not self.tried or len(pool.failing) == len(pool.endpoints):
+            return False
+        return time.monotonic() - self._accepted_at < _VERDICT_SECONDS
+
+    def _dial_again(self) -> None:
+        if self in self._relay.connections:
+            self.dial_next()
 
     def _dial(self, endpoint: Endpoint) -> None:
         relay = self._relay
