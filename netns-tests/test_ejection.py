@@ -161,6 +161,7 @@ def test_probes_leave_no_conntrack_entry_and_survive_a_stall_of_the_proxy(lab, m
     assert server.recv(1) == b""
     eventually(lambda: lab.sh("conntrack -L -p tcp --dport 9000 2>/dev/null"), "")
     assert lab.sh("ss -Htn dport 9000") == ""  # A half-closed socket could still make a new entry.
+    assert server.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0  # It has had no reset.
     assert "Service default/web" not in proxy.log()
 
 

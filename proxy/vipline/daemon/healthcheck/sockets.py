@@ -18,16 +18,20 @@ from vipline.runtime.clock import Clock
 _DATAGRAM_TIMEOUT_SECONDS = 0.5
 _CLOSE_TIMEOUT_SECONDS = 0.1
 _NO_LINGER = struct.pack("ii", 1, 0)
+_TCP_REPAIR = 19
 
 
 async def _close_in_order(sock: socket.socket) -> None:
-    """Give the server a moment to close its side, since many log a reset as an error."""
+    """Send a FIN and no reset, which many servers log as an error."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_WR)
         async with asyncio.timeout(_CLOSE_TIMEOUT_SECONDS):
             for _ in range(4):  # A greeting may come first.
                 if not await asyncio.get_running_loop().sock_recv(sock, 4096):
                     break
+    with contextlib.suppress(OSError):
+        # In repair mode, `close` discards the socket and sends nothing.
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
 
 
 class SocketNetwork:
@@ -41,7 +45,7 @@ class SocketNetwork:
     @contextlib.contextmanager
     def _closing(self, sock: socket.socket, protocol: Protocol, target: Endpoint) -> Iterator[socket.socket]:
         with sock:
-            # A connection that is left half closed would hold a conntrack entry for an hour, so it is reset.
+            # A socket that lingers half closed could recreate its conntrack entry after that has been deleted.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
             try:
                 yield sock
