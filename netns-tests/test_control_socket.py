@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import first_release
+from lab import old_releases
 from lab.network import V4
 from lab.proxy import NFTABLES
 from support.commands import VIPLINE, vipline
@@ -151,7 +151,7 @@ def test_net_admin_in_another_namespace_or_a_wrong_proof_gets_no_answer(lab, mod
 @pytest.mark.modes(NFTABLES)
 def test_releases_exclude_each_other_and_an_old_one_is_named(lab, mode):
     old, new = lab.proxy(mode), lab.proxy(mode)
-    old.program = first_release.install()
+    old.program = old_releases.install()
     old.start()
     assert "another vipline is running" in new.command("run").stderr
     assert "it is an older release" in new.ask("status").stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab import first_release
+from lab import old_releases
 from lab.hammer import hammering
 from lab.network import V4, V6
 from lab.proxy import IPTABLES_NFT, MODES, NFTABLES, USERSPACE
@@ -28,10 +28,10 @@ TARGETS = (
 )
 
 
-@pytest.fixture(params=first_release.COMMITS)
+@pytest.fixture(params=old_releases.COMMITS)
 def releases(request, lab, mode):
     old, new = lab.proxy(mode), lab.proxy(mode)
-    old.program = first_release.install(request.param)
+    old.program = old_releases.install(request.param)
     return old, new
 
 
@@ -58,7 +58,7 @@ def test_an_upgrade_fails_no_connection_and_moves_no_flow_and_no_client(lab, rel
 @pytest.mark.modes(NFTABLES, IPTABLES_NFT, USERSPACE)
 def test_no_new_connection_fails_from_the_last_release_and_back(lab, mode):
     old, new = lab.proxy(mode), lab.proxy(mode)
-    old.program = first_release.install("0.3.0")
+    old.program = old_releases.install("0.3.0")
     old.start().serve(*OBJECTS)
     with hammering(lab, *TARGETS) as seen:
         for running, successor in (old, new), (new, old):

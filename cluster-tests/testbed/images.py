@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from lab import debian, first_release, kubernetes
+from lab import debian, kubernetes, old_releases
 from support.commands import CHECKOUT
 from testbed import programs
 from testbed.processes import run
@@ -70,7 +70,7 @@ def build(directory):
     """It leaves ARCHIVE in the directory. podman's cache makes all but the first call quick."""
     context = directory / "context"
     build_ours()
-    (packages,) = Path(first_release.install()[0]).parents[1].glob("lib/python*/site-packages")
+    (packages,) = Path(old_releases.install()[0]).parents[1].glob("lib/python*/site-packages")
     for package in packages.glob("vipline*"):
         shutil.copytree(package, context / "first-release" / package.name)
     _add_older_nft(context)

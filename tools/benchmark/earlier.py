@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmark import floor, measure
 from benchmark.clusters import KINDS, Objects, cluster, pod_addresses
 from benchmark.scale import backlog
-from lab import Lab, first_release
+from lab import Lab, old_releases
 from lab.proxy import Mode, Proxy
 from support.commands import CHECKOUT
 from support.manifests import endpoint_slice, node
@@ -41,8 +41,8 @@ def beside_earlier(
 ) -> Iterator[measure.Row]:
     """A case is as for `scale`. Each figure is the median of the rounds. The earlier commit never gets `flags`."""
     head = subprocess.check_output(["git", "-C", CHECKOUT, "rev-parse", "--short", "HEAD"], text=True).strip()
-    earlier_program = first_release.install(commit)
-    program = first_release.install(head)
+    earlier_program = old_releases.install(commit)
+    program = old_releases.install(head)
     for text in cases:
         measure.progress(text)
         case = _Case.parse(text)
