@@ -19,7 +19,7 @@ IMAGES = {
     "localhost/busybox:1.29": "",
     "localhost/jessie-dnsutils:1.0": "",
 }
-_TOOLS = """FROM localhost/vipline-base
+_TOOLS = """FROM localhost/vipline-base-trixie
     RUN apt-get update && apt-get install --yes --no-install-recommends \\
         bind9-dnsutils conntrack curl iproute2 netbase netcat-openbsd procps wget && rm -r /var/lib/apt/lists
     RUN mkdir /uploads && ln -sf bash /bin/sh
