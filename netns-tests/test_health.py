@@ -167,7 +167,7 @@ def test_a_write_that_keeps_failing_turns_the_checks_red_until_it_works(proxy):
     lock.mkdir()  # cannot be opened as the lock
     proxy.write(*serving("web", "10.96.0.1", [V4.r]))
     eventually(lambda: proxy.lab.status(V4.node, 10256, "/livez"), 503)
-    assert proxy.lab.metric("vipline_sync_failures_total") >= 2
+    eventually(lambda: proxy.lab.metric("vipline_sync_failures_total") >= 2)
     lock.rmdir()
     eventually(lambda: proxy.lab.status(V4.node, 10256, "/livez"), 200)
     assert proxy.lab.reached("10.96.0.1") == {V4.r}

@@ -143,7 +143,7 @@ def test_the_lease_is_renewed_without_a_sync_and_is_never_drift(lab, mode):
 def test_rules_that_no_proxy_looks_after_have_no_lease_and_doctor_says_so(lab, mode):
     proxy = lab.proxy(mode)
     proxy.write(*front(V4))
-    assert "a host port or other DNAT rule goes before" in proxy.command("run", "--once").stderr
+    assert "a hostPort or other DNAT rule takes precedence" in proxy.command("run", "--once").stderr
     assert "element ip vipline lease" not in proxy.command("render").stdout
     assert (seconds_left(lab, "vipline"), lab.reached("10.96.0.1", times=1)) == (0, {V4.r})
     assert "lease of nftables table ip vipline" in proxy.ask("doctor").stdout

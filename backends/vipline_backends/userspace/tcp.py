@@ -30,7 +30,7 @@ _FIRST_DIAL_SECONDS, _MAX_DIAL_SECONDS = 1.0, 22.0
 # A sticky or hashed client leaves its endpoint only when that has answered nobody for this long.
 _STICKY_SECONDS = 3.0
 _UNANSWERED_SECONDS = 0.3
-# A client that every endpoint has failed waits this long at most for the core's verdict, which may widen the pool.
+# A client that its only endpoint has failed waits this long at most for the core's verdict, which may widen the pool.
 _VERDICT_SECONDS, _VERDICT_POLL_SECONDS = 2.0, 0.1
 _MAX_TRIED_ENDPOINTS = 32
 _MAX_SAMPLED_CONNECTIONS = 256
@@ -169,9 +169,9 @@ class _Connection:
             self.close(is_broken=True)
 
     def _awaits_verdict(self) -> bool:
-        """Topology hints give way once their endpoints are known to fail."""
+        """A pool of one has retries if it may widen, as when topology hints lead only to a failing endpoint."""
         pool = self._relay.balancer.pool_of(self.request)
-        if not pool or not pool.retries or not self.tried or len(pool.failing) == len(pool.endpoints):
+        if not pool or not pool.retries or not self.tried or len(pool.endpoints) > 1 or pool.failing:
             return False
         return time.monotonic() - self._accepted_at < _VERDICT_SECONDS
 
