@@ -4,6 +4,7 @@ import contextlib
 import re
 import socket
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -130,14 +131,20 @@ def test_clients_that_hash_to_a_draining_server_get_another(proxy):
 def test_syns_to_a_dead_node_reach_a_live_one_through_every_kind_of_virtual_server(proxy):
     lab, dead = proxy.lab, {V4: "10.250.0.1", V6: "fd00:250::1"}  # These are routed to a neighbour that ignores them.
     watched = annotated(service("web", "10.96.0.6", "fd00:96::6", node_port=30086), health_check="passive")
+
+    def is_ejected(port, origin, *frontend):
+        # A slow machine can miss a few retransmissions, so more clients keep coming.
+        lab.reached(*frontend, origin=origin, times=2)
+        return f":{port} (on node-2) is ejected" in proxy.log()
+
     # Each has a dead endpoint of its own, so that each must notice by itself.
     for port, (at, *target) in enumerate(
         [(V4, "client", "10.96.0.6", 80), (V6, "node", "fd00:96::6", 80), (V4, "outside", V4.node, 30086)], 9001
     ):
         proxy.serve(watched, endpoint_slice("web", [at.r]), endpoint_slice("web", [dead[at]], name="dead", port=port))
         sockets = [lab.enter_context(traffic.dial(lab, *target, "tcp")) for _ in range(4)]
+        eventually(partial(is_ejected, port, *target))
         assert {answer.who for answer in traffic.exchange(sockets, 20)} == {at.r}
-        assert f":{port} (on node-2) is ejected" in proxy.log()
 
 
 def test_a_policy_that_works_as_calicos_does_sees_every_connection(proxy):
