@@ -5,12 +5,10 @@ from typing import Literal
 
 from vipline.backend import Sign
 from vipline.model import Endpoint, FrontendKey, Protocol
+from vipline_backends.kit.nft.evidence import HEARD_SECONDS, MIN_UNANSWERED_SECONDS, REPLIED_SECONDS, SIGN_SECONDS
 
 Outcome = Literal["unanswered", "refused", "accepted"]
 
-_HEARD_SECONDS, _SIGN_SECONDS, _MIN_UNANSWERED_SECONDS = 1.0, 0.9, 0.25
-# An endpoint that has not replied to a datagram for this long counts as one that never does.
-_REPLIED_SECONDS = 3600.0
 _MAX_SIGNS = 16384
 
 
@@ -39,7 +37,7 @@ class Evidence:
 
     def sent_datagram(self, destination: FrontendKey, endpoint: Endpoint, now: float) -> None:
         """Many UDP servers never reply, so only one that has done so can be found silent."""
-        if now - self._heard_at.get((endpoint, "udp"), now) > _HEARD_SECONDS:
+        if now - self._heard_at.get((endpoint, "udp"), now) > HEARD_SECONDS:
             self.note(destination, endpoint, "unanswered", now)
 
     def read(self) -> tuple[list[Sign], set[tuple[Endpoint, Protocol]]]:
@@ -47,15 +45,15 @@ class Evidence:
         heard = set()
         signs = []
         for key, at in self._heard_at.copy().items():
-            if now - at <= _HEARD_SECONDS:
+            if now - at <= HEARD_SECONDS:
                 heard.add(key)
-            elif now - at > (_REPLIED_SECONDS if key[1] == "udp" else 10 * _HEARD_SECONDS):
+            elif now - at > (REPLIED_SECONDS if key[1] == "udp" else 10 * HEARD_SECONDS):
                 del self._heard_at[key]
         for (destination, endpoint, outcome), at in self._signs.copy().items():
             age = now - at
             protocol = destination.protocol
-            if age > _SIGN_SECONDS:
+            if age > SIGN_SECONDS:
                 del self._signs[destination, endpoint, outcome]
-            elif outcome != "unanswered" or (age >= _MIN_UNANSWERED_SECONDS and (endpoint, protocol) not in heard):
+            elif outcome != "unanswered" or (age >= MIN_UNANSWERED_SECONDS and (endpoint, protocol) not in heard):
                 signs.append(Sign(endpoint.address, "", protocol == "udp", destination, endpoint.port, outcome, age))
         return signs, heard

@@ -34,11 +34,12 @@ MONITORED_DATA = "monitored-data"
 
 # The core reads twice a second. `asked` must expire before `heard`, or an endpoint that answered would look silent.
 # The kernel keeps a timeout in ticks, and these timeouts are whole ticks at any CONFIG_HZ.
-_HEARD_SECONDS = 1
+HEARD_SECONDS = 1
 SIGN_SECONDS = 0.9
-_REPLIED_SECONDS = 3600
+# An endpoint that has not replied to a datagram for this long counts as one that never does.
+REPLIED_SECONDS = 3600
 # A younger element of `asked` may only be waiting out the round trip.
-_MIN_UNANSWERED_SECONDS = 0.25
+MIN_UNANSWERED_SECONDS = 0.25
 # The kernel allocates buckets in advance for the low 16 bits of a size, and walks them all for each listing.
 SET_SIZE = 65536
 
@@ -152,8 +153,8 @@ def _reply_chains(family: Family, on_failure: Rule, on_accept: Rule) -> Iterator
         "first-reply",
         (
             (is_icmp(family), goto("icmp-error")),
-            (_IS_UDP, Dynset("update", _REPLIED, endpoint, timeout_seconds=_REPLIED_SECONDS)),
-            (Dynset("add", HEARD, endpoint, timeout_seconds=_HEARD_SECONDS),),
+            (_IS_UDP, Dynset("update", _REPLIED, endpoint, timeout_seconds=REPLIED_SECONDS)),
+            (Dynset("add", HEARD, endpoint, timeout_seconds=HEARD_SECONDS),),
         ),
     )
     # Conntrack kills an entry whose first reply is a reset.
@@ -197,7 +198,7 @@ def read(nftables: Nftables, table: Table) -> tuple[list[Sign], set[tuple[Endpoi
         signs += _signs(table.family, nftables.changing_elements(table, _ACCEPTED), "accepted")
     heard_keys = set(map(elements.key_of, nftables.changing_elements(table, HEARD)))
     unanswered = (packed for packed in asked if _heard_key(table.family, elements.key_of(packed)) not in heard_keys)
-    signs += (sign for sign in _signs(table.family, unanswered, "unanswered") if sign.age >= _MIN_UNANSWERED_SECONDS)
+    signs += (sign for sign in _signs(table.family, unanswered, "unanswered") if sign.age >= MIN_UNANSWERED_SECONDS)
     return signs, set(filter(None, map(_heard_endpoint, heard_keys)))
 
 
